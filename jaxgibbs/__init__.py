@@ -1,0 +1,1 @@
+"""BUGS and JAGS models, compiled to JAX."""

@@ -1,0 +1,95 @@
+"""The syntax tree of a BUGS model. Every node keeps its place in the source."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jaxgibbs.errors import Source, Span
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    value: float
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """`x` has no subscripts (None); in `x[, j]` the blank subscript is None."""
+
+    name: str
+    subscripts: tuple[Expression | None, ...] | None
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function, or an operator by its symbol: `neg`, `!`, `^` (also for `**`), `:`, `==` and the other comparisons."""
+
+    name: str
+    arguments: tuple[Expression, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Left-associative operators of one precedence, kept flat so that a long sum is not a deep tree.
+
+    The operators are `+ -`, `* /`, `%*% %% %/%`, `&&` or `||`.
+    """
+
+    first: Expression
+    rest: tuple[tuple[str, Expression], ...]
+    span: Span
+
+
+Expression = Number | Variable | Call | Chain
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """`T(lower, upper)` or `I(lower, upper)`; a blank bound is None."""
+
+    kind: str
+    lower: Expression | None
+    upper: Expression | None
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Stochastic:
+    target: Variable
+    distribution: Call
+    bounds: Bounds | None
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Deterministic:
+    """`target <- value`, or `link(target) <- value`."""
+
+    target: Variable
+    link: str | None
+    value: Expression
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    counter: str
+    values: Expression
+    body: tuple[Relation | Loop, ...]
+    span: Span
+
+
+Relation = Stochastic | Deterministic
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A whole file. In a declaration the subscripts are the extents."""
+
+    declarations: tuple[Variable, ...]
+    data: tuple[Relation | Loop, ...]
+    model: tuple[Relation | Loop, ...]
+    source: Source
