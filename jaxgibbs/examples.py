@@ -1,0 +1,63 @@
+"""The example models that come with the package.
+
+`models/<name>/model.bug` is the example `<name>`. Models that share data share a folder, where
+`<folder>/<variant>.bug` is the example `<folder>_<variant>`. The data are the folder's `data.*` files.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxgibbs.errors import ModelError, closest
+
+if TYPE_CHECKING:
+    from jaxgibbs.model import Model
+
+
+def names() -> list[str]:
+    """The names of all examples, in alphabetical order."""
+    return sorted(_catalogue())
+
+
+def files(name: str) -> tuple[Path, list[Path]]:
+    """An example's model file and its data files."""
+    catalogue = _catalogue()
+    if not isinstance(name, str) or name not in catalogue:
+        raise ModelError(f"there is no example {name!r}", remedy=_suggestion(str(name), sorted(catalogue)))
+    model = catalogue[name]
+    return model, sorted(model.parent.glob("data.*"))
+
+
+def describe(name: str) -> str:
+    """One line on what an example is and where its data come from: the first comment of its model."""
+    model, _ = files(name)
+    return model.read_text(encoding="utf-8").partition("\n")[0].lstrip("#").strip()
+
+
+def load(name: str) -> Model:
+    """An example compiled with its data."""
+    model, data = files(name)
+    from jaxgibbs.model import Model  # listing the examples must not wait for JAX
+
+    return Model.from_file(model, data=[*data])
+
+
+def _catalogue() -> dict[str, Path]:
+    package = Path(__file__).resolve().parent
+    bundled = package / "bundled"  # in a wheel; a checkout keeps the models beside the package
+    root = bundled if bundled.is_dir() else package.parent / "models"
+    return {
+        path.parent.name if path.stem == "model" else f"{path.parent.name}_{path.stem}": path
+        for path in root.glob("*/*.bug")
+    }
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    # Part of a name, such as "stacks" or "gamma", stands for every example that holds it.
+    matches = [other for other in known if len(name) > 2 and name.lower() in other]
+    if not matches and (guess := closest(name, known)):
+        matches = [guess]
+    if matches:
+        return f"Did you mean {' or '.join(map(repr, matches))}?"
+    return f"The examples are {', '.join(known)}."
