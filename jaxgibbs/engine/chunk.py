@@ -1,0 +1,176 @@
+"""The compiled unit: a stretch of sweeps for a group of lanes. A lane is one chain of one data set.
+
+A chunk is `count` times `stride` sweeps and a report. Every length is traced, so one program serves warm-up (one long
+stride, whose report is ignored) and any thinning. A lane stops at its first fault, which leaves the state to diagnose.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgibbs.engine.packing import Layout, Packed
+from jaxgibbs.engine.sampler import Data, Sampler, State
+from jaxgibbs.kernels.noise import Noise
+
+FINE, STATE_FAULT, REPORT_FAULT, IDLE = range(4)
+SWEEP_STREAM, REPORT_STREAM = range(2)
+DATASET, CHAIN, SLOT, ACTIVE = range(4)  # the columns of the table of lanes; the slot is a row of `batched`
+
+# (order, table of lanes, packed states, shared, batched) -> packed states, (sweeps done, status) of each lane, draws
+Chunk = Callable[[Any, Any, Packed, Data, Data], tuple[Packed, Any, dict[str, Any]]]
+
+
+class Order(NamedTuple):
+    """The scalars of a call. They travel as one uint32 array."""
+
+    seed_high: Any
+    seed_low: Any
+    warmup: Any
+    first: Any  # sweeps already done
+    stride: Any
+    count: Any
+    keeping: Any  # whether the reports are kept draws
+    pitch: Any  # draw j of lane i goes to row `i * pitch + j`
+
+
+def seed_words(seed: int) -> tuple[int, int]:
+    # The spawn key sets these apart from what a sampler's `start` derives from the same seed.
+    high, low = np.random.SeedSequence(seed, spawn_key=(0x5EED, 0xC4A1)).generate_state(2)
+    return int(high), int(low)
+
+
+def noise_of(words: Any, dataset: Any, chain: Any, stream: int) -> Noise:
+    """The stream whose `at(number)` serves that sweep."""
+    return Noise.from_words(words).at(dataset).at(chain).at(stream)
+
+
+class _Lane:
+    """The traced steps of one lane."""
+
+    def __init__(self, sampler: Sampler, layout: Layout, words: Any, row: Any, shared: Data, batched: Data) -> None:
+        self._sampler, self._layout = sampler, layout
+        self._data = {**shared, **{name: _row(array, row[SLOT]) for name, array in batched.items()}}
+        self._sweeps = noise_of(words, row[DATASET], row[CHAIN], SWEEP_STREAM)
+        self._reports = noise_of(words, row[DATASET], row[CHAIN], REPORT_STREAM)
+
+    def sweep(self, state: State, number: Any, warmup: Any) -> State:
+        return self._layout.conform(self._sampler.sweep(state, self._data, self._sweeps.at(number), number, warmup))
+
+    def report(self, state: State, number: Any) -> tuple[dict[str, Any], Any]:
+        """The flat results after sweep `number`, and whether one is invalid."""
+        results = self._sampler.report(self._sampler.keep(state), self._data, self._reports.at(number))
+        flat = {
+            name: jnp.asarray(results[name], _float()).reshape(math.prod(shape))
+            for name, shape in self._sampler.shapes.items()
+        }
+        return flat, jnp.any(results.get("fault", 0) != 0)
+
+
+def _float() -> Any:
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def _row(array: Any, index: Any) -> Any:
+    if len(array) == 1:
+        return array[0]
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _put(array: Any, value: Any, index: Any, axis: int = 0) -> Any:
+    return lax.dynamic_update_index_in_dim(array, value, index, axis, allow_negative_indices=False)
+
+
+def _read(order: Any) -> Order:
+    return Order(*jnp.unstack(order.astype(np.int32)))
+
+
+def _buffers(sampler: Sampler, *lead: int) -> dict[str, Any]:
+    return {name: jnp.zeros((*lead, math.prod(shape)), _float()) for name, shape in sampler.shapes.items()}
+
+
+def _status(state: State, invalid: Any) -> Any:
+    return jnp.where(state["fault"] != 0, np.int32(STATE_FAULT), invalid * np.int32(REPORT_FAULT))
+
+
+def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
+    """Runs the active lanes, which come first, one after another. This is the faster way on a CPU."""
+
+    def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data) -> Any:
+        order = _read(words)
+
+        def run_lane(index: Any, carry: Any) -> Any:
+            packed, outcomes, draws = carry
+            lane = _Lane(sampler, layout, words[:2], _row(table, index), shared, batched)
+
+            def draw(carry: Any) -> Any:
+                done, _, number, state, draws = carry
+                stop = number + order.stride
+                number, state = lax.while_loop(
+                    lambda at: (at[0] < stop) & (at[1]["fault"] == 0),
+                    lambda at: (at[0] + 1, lane.sweep(at[1], at[0], order.warmup)),
+                    (number, state),
+                )
+                results, invalid = lane.report(state, number - 1)
+                row = index * order.pitch + done
+                draws = {name: _put(draws[name], results[name], row) for name in draws}
+                return done + 1, _status(state, invalid & (order.keeping != 0)), number, state, draws
+
+            state = layout.unpack({dtype: _row(cells, index) for dtype, cells in packed.items()})
+            _, status, number, state, draws = lax.while_loop(
+                lambda carry: (carry[0] < order.count) & (carry[1] == FINE),
+                draw,
+                (np.int32(0), np.int32(FINE), order.first, state, draws),
+            )
+            packed = {dtype: _put(packed[dtype], cells, index) for dtype, cells in layout.pack_traced(state).items()}
+            return packed, _put(outcomes, jnp.stack([number, status]), index), draws
+
+        start = (packed, jnp.zeros((len(table), 2), np.int32), _buffers(sampler, rows))
+        return lax.fori_loop(np.int32(0), table[:, ACTIVE].sum(dtype=np.int32), run_lane, start)
+
+    return chunk
+
+
+def vmapped(sampler: Sampler, layout: Layout, pitch: int) -> Chunk:
+    """Runs all lanes at once. The loops stay outside `vmap`, so that the lanes share the sweep number."""
+
+    def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data) -> Any:
+        order = _read(words)
+        own = jax.vmap(lambda slot: {name: _row(array, slot) for name, array in batched.items() if len(array) > 1})
+        common = {**shared, **{name: array[0] for name, array in batched.items() if len(array) == 1}}
+        data = own(table[:, SLOT])
+
+        def sweep(row: Any, data: Data, number: Any, state: State, done: Any, status: Any) -> Any:
+            new = _Lane(sampler, layout, words[:2], row, {**common, **data}, {}).sweep(state, number, order.warmup)
+            moving = status == FINE
+            state = jax.tree.map(lambda after, before: jnp.where(moving, after, before), new, state)
+            return state, done + moving, jnp.where(moving, _status(state, False), status)
+
+        def report(row: Any, data: Data, number: Any, state: State, status: Any) -> Any:
+            results, invalid = _Lane(sampler, layout, words[:2], row, {**common, **data}, {}).report(state, number)
+            return results, jnp.where(status == FINE, _status(state, invalid & (order.keeping != 0)), status)
+
+        def draw(index: Any, carry: Any) -> Any:
+            lanes, draws = carry
+            first = order.first + index * order.stride
+            stop = first + order.stride
+            states, done, status = lax.fori_loop(
+                first, stop, lambda n, lanes: jax.vmap(sweep, (0, 0, None, 0, 0, 0))(table, data, n, *lanes), lanes
+            )
+            results, status = jax.vmap(report, (0, 0, None, 0, 0))(table, data, stop - 1, states, status)
+            return (states, done, status), {name: _put(draws[name], results[name], index, 1) for name in draws}
+
+        width = len(table)
+        status = jnp.where(table[:, ACTIVE] != 0, np.int32(FINE), np.int32(IDLE))
+        start = (layout.unpack(packed), jnp.full(width, order.first), status), _buffers(sampler, width, pitch)
+        (states, done, status), draws = lax.fori_loop(np.int32(0), order.count, draw, start)
+        draws = {name: array.reshape(width * pitch, array.shape[2]) for name, array in draws.items()}
+        return jax.vmap(layout.pack_traced)(states), jnp.stack([done, status], 1), draws
+
+    return chunk

@@ -1,0 +1,133 @@
+"""Turns a JAX function into an executable: precision, compiler options and reuse."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgibbs.engine import cache
+from jaxgibbs.engine.settings import Precision
+
+CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_experimental_ynn_fusion_type": "",  # library calls for small reductions cost more than they save
+}
+# Older versions dispatch each operation of a loop on its own, unless the loop is marked as one kernel.
+_MARK_KERNELS = jax.__version_info__ < (0, 12)
+_NOT_IN_A_KERNEL = re.compile(r"\.(scatter|sort|custom_call|fft|top_k|cholesky|triangular_solve|convolution)\b")
+_MOST_KEPT = 32
+
+_executables: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
+_lock = threading.Lock()
+
+
+def devices() -> list[Any]:
+    """All of JAX's devices, on all hosts, unless the user has set a default one."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.devices(chosen) if chosen is None or isinstance(chosen, str) else [chosen]
+
+
+def default_precision() -> Precision:
+    return "float32" if devices()[0].platform == "tpu" else "float64"
+
+
+@contextlib.contextmanager
+def precision_scope(precision: Precision | None = None) -> Iterator[None]:
+    """The JAX settings that our programs assume, on this thread only. It must enclose tracing and calling."""
+    with (
+        jax.enable_x64((precision or default_precision()) == "float64"),
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def cast(array: Any) -> np.ndarray:
+    """A NumPy array in the precision of the enclosing scope."""
+    array = np.asarray(array)
+    with np.errstate(over="ignore"):
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
+def compiled(
+    function: Callable[..., Any], *example_args: Any, while_compiling: Callable[[], None] | None = None
+) -> Callable[..., Any]:
+    """`function` compiled for arguments shaped like the examples. Call both inside one `precision_scope`.
+
+    A program that this process or an earlier one has compiled is only traced. `while_compiling` runs on another thread
+    while XLA works, and not at all if this process has the program already.
+    """
+    on_cpu = devices()[0].platform == "cpu"
+    options = dict(_known_options(tuple(CPU_OPTIONS.items()))) if on_cpu else {}
+    if on_cpu and _MARK_KERNELS and len(devices()) == 1:
+        function = jax.jit(function)  # so that both lowerings share one trace
+        lowered = jax.jit(_as_kernel(function), keep_unused=True).lower(*example_args)
+        text = lowered.as_text()
+        if not _NOT_IN_A_KERNEL.search(text):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # it holds another operation of that kind
+                return _executable(lowered, text, options, while_compiling)
+    lowered = jax.jit(function, keep_unused=True).lower(*example_args)
+    return _executable(lowered, lowered.as_text(), options, while_compiling)
+
+
+def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    def kernel(*args: Any) -> Any:
+        return set_xla_metadata(function(*args), xla_cpu_small_call="true", inlineable="false")
+
+    return kernel
+
+
+@functools.cache
+def _known_options(options: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
+    """Those that this jaxlib accepts, found by compiling a program that does nothing."""
+    try:
+        with cache.persistent():
+            jax.jit(lambda: ()).lower().compile(dict(options))
+    except (jax.errors.JaxRuntimeError, ValueError, TypeError):
+        return sum((_known_options((option,)) for option in options), ()) if len(options) > 1 else ()
+    return options
+
+
+def _executable(lowered: Any, text: str, options: dict[str, Any], meanwhile: Callable[[], None] | None) -> Any:
+    digest = hashlib.sha256(text.encode()).digest()
+    key = (digest, lowered.in_tree, lowered.out_tree, tuple(devices()), tuple(options.items()))
+    # JAX may pass the arrays that a function closes over as hidden arguments, whose values the text leaves out.
+    reusable = "jax.const" not in text
+    with _lock:
+        if key in _executables:
+            _executables.move_to_end(key)
+            return _executables[key]
+    with _beside(meanwhile), cache.persistent():
+        executable = lowered.compile(options)
+    if reusable:
+        with _lock:
+            _executables[key] = executable
+            if len(_executables) > _MOST_KEPT:
+                _executables.popitem(last=False)
+    return executable
+
+
+@contextlib.contextmanager
+def _beside(task: Callable[[], None] | None) -> Iterator[None]:
+    if task is None:
+        yield
+        return
+    thread = threading.Thread(target=task, name="jaxgibbs-while-compiling")
+    thread.start()
+    yield
+    thread.join()

@@ -1,0 +1,62 @@
+"""The user's view of a run: the progress bar and Ctrl-C."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+import warnings
+from typing import Any
+
+
+class Bar(contextlib.AbstractContextManager):
+    """Counts sweeps on stderr. Silent unless that is a terminal or a notebook."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._wanted = wanted and _is_watched()
+        self._bar: Any = None
+
+    def show(self, label: str, done: int, total: int) -> None:
+        if not self._wanted:
+            return
+        if self._bar is None:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # a notebook without widgets gets the text bar, and no complaint
+                from tqdm.auto import tqdm
+            self._bar = tqdm(desc=label, initial=done, total=total, unit=" sweeps", unit_scale=True, file=sys.stderr)
+        self._bar.total = total
+        self._bar.set_description(label, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _is_watched() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+
+
+class Interrupt(contextlib.AbstractContextManager):
+    """Holds the first Ctrl-C back until the chains stand at one sweep again. A second one raises as usual."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        on_main = threading.current_thread() is threading.main_thread()
+        self._ours = on_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    def __enter__(self) -> Interrupt:
+        if self._ours:
+            signal.signal(signal.SIGINT, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _handle(self, *signal_and_frame: object) -> None:
+        if self.requested:
+            raise KeyboardInterrupt
+        self.requested = True

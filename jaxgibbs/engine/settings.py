@@ -1,0 +1,91 @@
+"""What a run is asked to do."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxgibbs.errors import ModelError
+
+Precision = Literal["float64", "float32"]
+
+MOST_SWEEPS = 2**31 - 2  # sweeps are counted in int32
+_DEFAULT_CAP = 100  # times `draws`
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`draws` are kept per chain, one in `thin` sweeps. With `until_ess` they are the least that are kept."""
+
+    draws: int
+    warmup: int
+    chains: int
+    thin: int
+    seed: int
+    progress: bool = True
+    precision: Precision | None = None
+    checkpoint: Path | None = None
+    until_ess: float | None = None
+    max_draws: int | None = None
+    summary_only: bool = False
+    batch: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in (("draws", 1), ("warmup", 0), ("chains", 1), ("thin", 1), ("seed", 0)):
+            self._set(name, _whole(name, getattr(self, name), least))
+        for name in ("progress", "summary_only", "batch"):
+            self._set(name, bool(getattr(self, name)))
+        if self.precision not in (None, "float64", "float32"):
+            raise ModelError(f"precision must be 'float64' or 'float32', not {self.precision!r}")
+        if self.checkpoint is not None:
+            if not isinstance(self.checkpoint, str | os.PathLike):
+                raise ModelError(f"checkpoint must be the path of a file, not {self.checkpoint!r}")
+            self._set("checkpoint", Path(self.checkpoint).expanduser())
+        self._check_target()
+        check_sweeps(self.warmup + (self.max_draws or self.draws) * self.thin)
+
+    @property
+    def cap(self) -> int:
+        """The most draws per chain that the run may keep."""
+        if self.until_ess is None:
+            return self.draws
+        return self.max_draws or min(_DEFAULT_CAP * self.draws, (MOST_SWEEPS - self.warmup) // self.thin)
+
+    def _check_target(self) -> None:
+        target: Any = self.until_ess
+        if target is None:
+            if self.max_draws is not None:
+                raise ModelError("max_draws is the cap of until_ess, which is not set", remedy="Set draws instead.")
+            return
+        if isinstance(target, bool) or not isinstance(target, numbers.Real) or not 0 < float(target) < math.inf:
+            raise ModelError(f"until_ess must be a positive number, not {target!r}")
+        self._set("until_ess", float(target))
+        if self.summary_only:
+            raise ModelError("until_ess needs the draws, which summary_only drops", remedy="Use one of the two.")
+        if self.max_draws is not None:
+            self._set("max_draws", _whole("max_draws", self.max_draws, self.draws))
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+def check_sweeps(sweeps: int) -> None:
+    if sweeps > MOST_SWEEPS:
+        raise ModelError(
+            f"warmup + draws * thin is {sweeps:,} sweeps per chain, and the most is {MOST_SWEEPS:,}",
+            remedy="Ask for fewer draws or less thinning, and use more chains.",
+        )
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    """Takes 1e4 too, as R users write it."""
+    whole = isinstance(value, int | np.integer) or (isinstance(value, float | np.floating) and value.is_integer())
+    if isinstance(value, bool) or not whole or value < least:
+        raise ModelError(f"{name} must be a whole number of at least {least:,}, not {value!r}")
+    return int(value)
