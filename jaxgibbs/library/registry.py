@@ -1,0 +1,34 @@
+"""Every distribution and function by name, aliases included."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from jaxgibbs.library import compositions, continuous, discrete, functions, indicators, mixtures, multivariate, positive
+from jaxgibbs.library.derived import derived_functions
+from jaxgibbs.library.operators import OPERATORS
+from jaxgibbs.library.records import Distribution, Function
+
+__all__ = ["DISTRIBUTIONS", "FUNCTIONS", "derived_functions"]
+
+_Record = TypeVar("_Record", Distribution, Function)
+
+
+def _by_name(records: Iterable[_Record]) -> dict[str, _Record]:
+    return {name: record for record in records for name in (record.name, *record.aliases)}
+
+
+_RECORDS: tuple[Distribution, ...] = (
+    *continuous.RECORDS,
+    *positive.RECORDS,
+    *mixtures.RECORDS,
+    *discrete.RECORDS,
+    *compositions.RECORDS,
+    *multivariate.RECORDS,
+    *indicators.RECORDS,
+)
+_DERIVED = [function for record in _RECORDS for function in derived_functions(record)]
+
+DISTRIBUTIONS: dict[str, Distribution] = _by_name(_RECORDS)
+FUNCTIONS: dict[str, Function] = _by_name([*_DERIVED, *OPERATORS, *functions.FUNCTIONS, *indicators.FUNCTIONS])
