@@ -1,0 +1,59 @@
+"""Writing a file so that it is either complete or as it was before."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from jaxgibbs.errors import ModelError
+from jaxgibbs.io.text import FilePath
+
+
+@contextmanager
+def atomic(path: FilePath) -> Iterator[Path]:
+    """A temporary path with the same suffix, which replaces `path` when the block ends without an error."""
+    target, temporary = _reserve(path)
+    try:
+        yield temporary
+        with open(temporary, "rb+") as file:
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except OSError as fault:
+        raise unwritable(path, fault) from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def check_writable(path: FilePath) -> None:
+    """Raise now the ModelError that writing `path` would raise after a long run."""
+    _reserve(path)[1].unlink()
+
+
+def unwritable(path: FilePath, fault: Exception) -> ModelError:
+    """The error for a file that cannot be written."""
+    if isinstance(fault, FileNotFoundError):
+        return ModelError(f"cannot write {path}: the folder {Path(path).parent} does not exist", remedy="Create it.")
+    reason = getattr(fault, "strerror", None) or str(fault)
+    return ModelError(f"cannot write {path}: {reason.lower()}")
+
+
+def _reserve(path: FilePath) -> tuple[Path, Path]:
+    """The file behind any links, and a new empty file beside it: a rename is atomic only within one file system."""
+    try:
+        target = Path(os.path.realpath(os.path.expanduser(path)))
+        if target.exists() and not target.is_file():
+            raise ModelError(f"cannot write {path}: it is a folder or a device", remedy="Name a file.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise ModelError(f"cannot write {path}: the file is read-only")
+        temporary = target.with_name(f".{target.stem[:40]}.{secrets.token_hex(4)}{target.suffix}")
+        temporary.touch(exist_ok=False)
+    except (OSError, ValueError) as fault:
+        raise unwritable(path, fault) from None
+    return target, temporary

@@ -1,0 +1,204 @@
+"""CSV, TSV and xlsx files, and DataFrames: each column is a vector."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxgibbs.errors import DataError, ModelWarning
+from jaxgibbs.io.arrays import check_size, convert
+from jaxgibbs.io.cells import DateError, Value, interpret, is_number, tidy
+
+_SAMPLE = 50  # rows in which the separator and the header are looked for
+_COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_POINT = re.compile(r"[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?")
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
+_HEADER = "The first row names the columns, and each row below it is one case."
+
+Needed = Container[str] | None
+
+
+def read_frame(frame: pd.DataFrame, needed: Needed) -> dict[str, Value]:
+    names = [tidy(str(name)) for name in frame.columns]
+    _check_names(names, "the DataFrame")
+    return _collect({name: partial(convert, frame.iloc[:, j], name) for j, name in enumerate(names)}, needed)
+
+
+def read_delimited(text: str, name: str, needed: Needed) -> dict[str, Value]:
+    # Excel's `sep=;` line and leading comments become empty rows, which keeps the rows' numbers.
+    preamble = re.match(r"(?:(?:sep=.|#(?![,;\t])[^\n]*|)\n){0,200}", text)
+    skipped = preamble.group() if preamble else ""
+    text = "\n" * skipped.count("\n") + text[len(skipped) :]
+    try:
+        separator, width = _separator(text)
+        check_size(width * text.count("\n"), name)
+        grid = pd.read_csv(
+            io.StringIO(text),
+            sep=r"\s+" if separator == " " else separator,
+            header=None,
+            names=range(width),
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except (ValueError, csv.Error) as fault:
+        reason = str(fault).strip().rpartition("error: ")[2]
+        remedy = "Every row needs the header's number of cells, and every quote its partner."
+        raise DataError(f"{name} cannot be read as a table: {reason}", remedy=remedy) from None
+    return _read_grid(grid.to_numpy(), name, needed, separator)
+
+
+def read_workbook(content: bytes, name: str, needed: Needed) -> dict[str, Value]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # openpyxl reports the styles that it drops
+            sheets = pd.read_excel(
+                io.BytesIO(content), sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+            )
+    except Exception as fault:  # a damaged workbook raises whatever its zip and XML readers do
+        raise DataError(f"{name} cannot be read as a workbook: {fault}", remedy="Save it as .xlsx or CSV.") from None
+    filled = [title for title, sheet in sheets.items() if sheet.size]
+    if not filled:
+        raise DataError(f"{name} is empty", remedy=_HEADER)
+    if len(filled) > 1:
+        name = f"{name}, sheet '{filled[0]}'"
+        warnings.warn(f"only {name} is read, not {', '.join(map(repr, filled[1:]))}", ModelWarning, stacklevel=2)
+    return _read_grid(sheets[filled[0]].to_numpy(dtype=object, copy=True), name, needed, None)
+
+
+def _separator(text: str) -> tuple[str, int]:
+    """The separator that gives most rows one length, and the longest row. Commas lose ties: they may be decimal."""
+    lines = text.lstrip("\n").split("\n", _SAMPLE)[:_SAMPLE]
+    best, most = (",", 1), 0
+    for separator in "\t;|, ":
+        spaced = [" ".join(line.split()) for line in lines] if separator == " " else lines
+        rows = [row for row in csv.reader(spaced, delimiter=separator, skipinitialspace=True) if row]
+        lengths = Counter(len(row) for row in rows if len(row) > 1)
+        agreeing = max(lengths.values(), default=0)
+        if separator == " " and (most or agreeing < len(rows) or not any(map(is_number, rows[-1] if rows else ()))):
+            continue  # the spaces may be within labels
+        if (
+            separator == ","
+            and rows
+            and len(rows[0]) == 1
+            and all(map(_COMMA.fullmatch, (",".join(r) for r in rows if len(r) > 1)))
+        ):
+            continue  # one column with decimal commas
+        if agreeing > most:
+            best, most = (separator, max(lengths)), agreeing
+    return best if most else ("\t", 1)
+
+
+def _read_grid(grid: np.ndarray, name: str, needed: Needed, separator: str | None) -> dict[str, Value]:
+    filled = np.array([[not isinstance(c, str) or bool(c.strip()) for c in column] for column in grid.T], bool).T
+    if not filled.any():
+        raise DataError(f"{name} is empty", remedy=_HEADER)
+    columns, rows = np.flatnonzero(filled.any(axis=0)), np.flatnonzero(filled.any(axis=1))
+    filled = filled[:, columns]
+    header = _header_row(filled, rows)
+    rows = rows[rows > header]
+    names = [tidy(str(cell)) for cell in grid[header, columns]]
+    if all(is_number(heading) for heading in names if heading) or not len(rows):
+        problem = f"row {header + 1} holds numbers, not names" if len(rows) else "there are no rows below the header"
+        raise DataError(f"{name}: {problem}", remedy=_HEADER)
+    _check_names([heading for heading in names if heading], f"{name}, row {header + 1}")
+    _check_rows(grid[:, columns], filled, rows, header, name)
+
+    def place(j: int, i: int) -> str:
+        letters, number = "", int(columns[j]) + 1
+        while number:
+            number, letter = divmod(number - 1, 26)
+            letters = chr(ord("A") + letter) + letters
+        return f"{name}, row {rows[i] + 1}: {names[j] or 'the value'} (cell {letters}{rows[i] + 1})"
+
+    cells = [grid[rows, column].tolist() for column in columns]
+    for j, heading in enumerate(names):
+        # A first column without a name holds the row names that R and pandas write.
+        if j and not heading:
+            i = int(np.argmax(filled[rows, j]))
+            remedy = "Name the column or remove it. If a cell holds the separator, put it in quotes."
+            raise DataError(f"{place(j, i)} is '{str(cells[j][i])[:40]}', in a column without a name", remedy=remedy)
+    if separator:
+        _settle_decimal_mark(cells, separator, place)
+    readers = {heading: partial(interpret, cells[j], partial(place, j)) for j, heading in enumerate(names) if heading}
+    return _collect(readers, needed)
+
+
+def _header_row(filled: np.ndarray, rows: np.ndarray) -> int:
+    """The first row that is about as full as the table; titles above it are sparse."""
+    counts = filled[rows[:_SAMPLE]].sum(axis=1)
+    for row, count in zip(rows, counts, strict=False):
+        if 2 * count > counts.max() or (filled.shape[1] == 2 and filled[row, 1]):
+            return int(row)
+    return int(rows[0])
+
+
+def _check_names(names: list[str], where: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"{where}: {count} columns are named '{name}'", remedy="Give each a name of its own.")
+
+
+def _check_rows(grid: np.ndarray, filled: np.ndarray, rows: np.ndarray, header: int, name: str) -> None:
+    """Refuse rows that may not be cases, and gaps that may be."""
+    if filled.shape[1] == 1 and rows[-1] - header > len(rows):
+        gap = np.setdiff1d(np.arange(header + 1, rows[-1]), rows)[0]
+        raise DataError(f"{name}, row {gap + 1} is empty", remedy="Write NA if a value is missing, or remove the row.")
+    last = rows[-1]
+    first_cell = tidy(str(grid[last, np.argmax(filled[last])]))
+    if filled.shape[1] == 1 or len(rows) == 1 or is_number(first_cell):
+        return
+    is_total = _TOTAL.fullmatch(first_cell) and not (grid[rows[:-1]] == first_cell).any()
+    is_note = filled[last].sum() == 1 and (last - rows[-2] > 1 or filled[rows[-2]].sum() == 1 or ":" in first_cell)
+    if is_total or (is_note and filled[last, 0] and " " in first_cell):
+        raise DataError(
+            f"{name}, row {last + 1} ('{first_cell[:40]}') looks like a total or a note", remedy="Remove it."
+        )
+
+
+def _settle_decimal_mark(cells: list[list[Any]], separator: str, place: Callable[[int, int], str]) -> None:
+    """Turn decimal commas into points if the table shows that they are decimal. "1,234" alone does not."""
+
+    def matching(pattern: re.Pattern[str], mark: str) -> list[tuple[int, int]]:
+        marked = [(j, column) for j, column in enumerate(cells) if mark in "".join(column)]
+        return [(j, i) for j, column in marked for i, cell in enumerate(column) if pattern.fullmatch(cell.strip())]
+
+    def ambiguous(found: list[tuple[int, int]]) -> bool:
+        return bool(found) and all(_GROUPED.fullmatch(cells[j][i].strip()) for j, i in found)
+
+    commas = matching(_COMMA, ",")
+    points = matching(_POINT, ".") if commas or separator == ";" else []
+    if commas and (ambiguous(commas) or (points and not ambiguous(points))):
+        return  # `interpret` refuses them, cell by cell
+    if ambiguous(points):
+        j, i = points[0]
+        raise DataError(
+            f"{place(j, i)} is '{cells[j][i]}', where the point may mark thousands or decimals",
+            remedy="Save the table without thousands separators, or with commas between the cells.",
+        )
+    for j, i in commas:
+        cells[j][i] = cells[j][i].replace(",", ".")
+
+
+def _collect(readers: dict[str, Any], needed: Needed) -> dict[str, Value]:
+    """Spreadsheets hold dates and remarks beside the data, which need not stop a model that does not use them."""
+    values = {}
+    for name, read in readers.items():
+        try:
+            values[name] = read()
+        except DataError as fault:
+            if name.partition("[")[0] in needed if needed is not None else not isinstance(fault, DateError):
+                raise
+            warnings.warn(f"column {name} is left out: {fault.problem}", ModelWarning, stacklevel=2)
+    return values

@@ -1,0 +1,198 @@
+"""The expression grammar, by precedence climbing, and the token cursor that the statement grammar shares."""
+
+from __future__ import annotations
+
+import math
+
+from jaxgibbs import limits
+from jaxgibbs.errors import ModelSyntaxError, Source, Span
+from jaxgibbs.language.lexer import Token, tokens
+from jaxgibbs.language.syntax import Call, Chain, Expression, Number, Variable
+from jaxgibbs.language.walk import children
+
+_OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _SPECIAL, _RANGE, _SIGN, _POWER = range(1, 11)
+_LEVELS = {
+    "||": _OR,
+    "&&": _AND,
+    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), _COMPARE),
+    **dict.fromkeys(("+", "-"), _SUM),
+    **dict.fromkeys(("*", "/"), _PRODUCT),
+    **dict.fromkeys(("%*%", "%%", "%/%"), _SPECIAL),
+    ":": _RANGE,
+    **dict.fromkeys(("^", "**"), _POWER),
+}
+_CLOSER = {"(": ")", "[": "]"}
+
+# Later passes recurse over the tree, so its height is bounded too. Horner's rule has two operators to a bracket.
+_HEIGHT = 2 * limits.NESTING + 2
+
+NO_IF = "BUGS has no if statement. Write x <- ifelse(condition, a, b), or loop over the subscripts that apply."
+
+
+class ExpressionParser:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._tokens = tokens(source)
+        self._ahead: Token | None = None
+        self.token = next(self._tokens)
+        self.last = Token("end", "", 0, 0)
+        self.depth = 0  # brackets, loops, signs and powers that are open
+        self._height = 0  # operands that wait for the one being read
+
+    def advance(self) -> Token:
+        self.last, self.token, self._ahead = self.token, self._ahead or next(self._tokens), None
+        return self.last
+
+    def peek(self) -> Token:
+        self._ahead = self._ahead or next(self._tokens)
+        return self._ahead
+
+    def accept(self, kind: str) -> bool:
+        if self.token.kind != kind:
+            return False
+        self.advance()
+        return True
+
+    def expect(self, kind: str, wanted: str, remedy: str) -> Token:
+        if self.token.kind != kind:
+            raise self.unexpected(wanted, remedy)
+        return self.advance()
+
+    def span(self, first: Token, last: Token | None = None) -> Span:
+        return Span(self.source, first.start, (last or first).stop)
+
+    def since(self, first: Token) -> Span:
+        return self.span(first, self.last)
+
+    def error(self, problem: str, remedy: str, token: Token | None = None) -> ModelSyntaxError:
+        return ModelSyntaxError(problem, self.span(token or self.token), remedy)
+
+    def unexpected(self, wanted: str, remedy: str) -> ModelSyntaxError:
+        found = "the end of the text" if self.token.kind == "end" else f"'{self.token.text[:40]}'"
+        return self.error(f"expected {wanted} but found {found}", remedy)
+
+    def descend(self) -> None:
+        self.depth += 1
+        if self.depth > limits.NESTING:
+            raise _too_deep(self.span(self.last))
+
+    def expression(self, lowest: int = _OR) -> Expression:
+        """An expression whose operators outside brackets bind at least as tightly as `lowest`."""
+        first = self.token
+        self._height += 1
+        if self._height > _HEIGHT:
+            raise _too_deep(self.span(first))
+        left = self._operand(lowest)
+        while (level := _LEVELS.get(self.token.kind, 0)) >= lowest:
+            if level == _POWER:
+                self.advance()
+                exponent = self._nested(_SIGN)
+                left = Call("^", (left, exponent), self.since(first))
+            elif level in (_COMPARE, _RANGE):
+                operator, right = self.advance().kind, self.expression(level + 1)
+                left = Call(operator, (left, right), self.since(first))
+                if _LEVELS.get(self.token.kind) == level:
+                    remedy = "A range is from:to, in steps of 1." if level == _RANGE else "Write a < b && b < c."
+                    raise self.error(f"'{self.token.text}' cannot follow '{operator}'", remedy)
+            else:
+                rest = []
+                while _LEVELS.get(self.token.kind) == level:
+                    rest.append((self.advance().kind, self.expression(level + 1)))
+                left = Chain(left, tuple(rest), self.since(first))
+        self._height -= 1
+        if not self._height and self.last.stop - first.start > _HEIGHT:
+            _check_height(left)
+        return left
+
+    def variable(self, name: Token) -> Variable:
+        """The variable whose name has just been read."""
+        subscripts = self.bracketed(blanks=True) if self.token.kind == "[" else None
+        if self.token.kind == "[":
+            raise self.error("unexpected second '['", f"Put all subscripts in one pair: {name.text[:40]}[i, j].")
+        return Variable(name.text, subscripts, self.since(name))
+
+    def call(self, name: Token) -> Call:
+        """The call whose name has just been read."""
+        arguments = tuple(item for item in self.bracketed(blanks=False) if item is not None)
+        return Call(name.text, arguments, self.since(name))
+
+    def bracketed(self, *, blanks: bool) -> tuple[Expression | None, ...]:
+        """The items between the bracket at the cursor and its partner. Empty brackets hold one blank."""
+        opening = self.advance()
+        closer = _CLOSER[opening.kind]
+        self.descend()
+        items: list[Expression | None] = []
+        while not items or self.accept(","):
+            may_be_blank = blanks or (not items and self.token.kind == closer)
+            items.append(None if may_be_blank and self.token.kind in (",", closer) else self.expression())
+        self.close(opening, f"',' or '{closer}'")
+        self.depth -= 1
+        return tuple(items)
+
+    def close(self, opening: Token, wanted: str) -> None:
+        closer = _CLOSER[opening.kind]
+        if self.accept(closer):
+            return
+        if self.token.kind == "<-":
+            remedy = "To compare with a negative number, leave a space: a < -1."
+        elif self.token.kind == "=":
+            remedy = "Arguments go by position, without names. To compare two values, write ==."
+        else:
+            remedy = f"The '{opening.kind}' on line {self.span(opening).line} is still open: "
+            remedy += f"close it with '{closer}', or add the comma or operator that is missing."
+        raise self.unexpected(wanted, remedy)
+
+    def _nested(self, lowest: int) -> Expression:
+        self.descend()
+        inner = self.expression(lowest)
+        self.depth -= 1
+        return inner
+
+    def _operand(self, lowest: int) -> Expression:
+        first = self.token
+        if first.kind not in ("number", "name", "(", "-", "+", "!"):
+            after = f" after '{self.last.text}'"
+            raise self.unexpected("a value" + after, "A value is a number, a variable or a function call.")
+        self.advance()
+        if first.kind == "+":
+            return self._nested(_SIGN)
+        if first.kind in ("-", "!"):
+            # As in R, `!a == b` denies the comparison.
+            operand = self._nested(_SIGN if first.kind == "-" else max(_NOT, min(lowest, _SIGN)))
+            return Call("neg" if first.kind == "-" else "!", (operand,), self.since(first))
+        value: Expression
+        if first.kind == "number":
+            value = Number(float(first.text), self.span(first))
+            if math.isinf(value.value):
+                raise self.error(f"{first.text[:40]} is too large", "The largest number is about 1.8E308.", first)
+        elif first.kind == "(":
+            value = self._nested(_OR)
+            self.close(first, "')'")
+        elif self.token.kind == "(":
+            if first.text == "if":
+                raise self.error("unexpected 'if'", NO_IF, first)
+            value = self.call(first)
+        elif first.text in ("TRUE", "FALSE") and self.token.kind != "[":
+            raise self.error(f"BUGS has no {first.text}", "Write 1 for TRUE and 0 for FALSE.", first)
+        else:
+            value = self.variable(first)
+        if self.token.kind == "[":
+            raise self.error("only a name takes subscripts", "Give the value a name with <-, and subscript that.")
+        return value
+
+
+def _check_height(expression: Expression) -> None:
+    layer = [expression]
+    for _ in range(_HEIGHT):
+        layer = [child for node in layer for child in children(node)]
+        if not layer:
+            return
+    raise _too_deep(layer[0].span)
+
+
+def _too_deep(span: Span) -> ModelSyntaxError:
+    return ModelSyntaxError(
+        f"brackets, operators and loops are nested beyond the limit of {limits.NESTING} levels",
+        span,
+        "Give the inner parts names of their own with <-.",
+    )

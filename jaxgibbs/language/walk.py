@@ -1,0 +1,53 @@
+"""Traversals of the syntax tree, in the order of the text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from jaxgibbs.language.syntax import Call, Chain, Expression, Loop, Program, Relation, Stochastic, Variable
+
+
+def children(expression: Expression) -> tuple[Expression, ...]:
+    """The operands, arguments or subscripts directly below an expression."""
+    if isinstance(expression, Call):
+        return expression.arguments
+    if isinstance(expression, Chain):
+        return (expression.first, *(operand for _, operand in expression.rest))
+    if isinstance(expression, Variable) and expression.subscripts:
+        return tuple(subscript for subscript in expression.subscripts if subscript is not None)
+    return ()
+
+
+def variables(expression: Expression) -> Iterator[Variable]:
+    """Every variable in an expression, those within subscripts included."""
+    pending = [expression]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Variable):
+            yield node
+        pending.extend(reversed(children(node)))
+
+
+def relations(
+    body: Iterable[Relation | Loop], loops: tuple[Loop, ...] = ()
+) -> Iterator[tuple[Relation, tuple[Loop, ...]]]:
+    """Every relation of a block with the loops around it, outermost first."""
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from relations(statement.body, (*loops, statement))
+        else:
+            yield statement, loops
+
+
+def names(program: Program) -> set[str]:
+    """Every name that a program uses as a variable or a counter."""
+    found: list[Expression | None] = [*program.declarations]
+    for relation, loops in relations(program.data + program.model):
+        found += [relation.target, *(loop.values for loop in loops)]
+        if isinstance(relation, Stochastic):
+            found.append(relation.distribution)
+            if relation.bounds:
+                found += [relation.bounds.lower, relation.bounds.upper]
+        else:
+            found.append(relation.value)
+    return {variable.name for expression in set(found) if expression for variable in variables(expression)}

@@ -1,0 +1,159 @@
+"""Whether a fit can be trusted, in plain words."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxgibbs.errors import ConvergenceWarning
+from jaxgibbs.results.fit import Draws, Fit, draws_of, group_names
+from jaxgibbs.results.mixing import Screen, rank_diagnostics, screen
+
+RHAT = 1.01
+RHAT_AMONG_MANY = 1.02  # the largest of thousands of R-hats passes 1.01 by chance
+MANY_NODES = 100
+ESS = 400
+DRIFT = 6.0  # standard errors
+
+_SUPERCHAINS = 4
+_NAMED = 5  # nodes or data sets that a sentence names
+_SCREENED = 2**20  # values screened at once
+_CONFIRMED = 2**18  # values that get the exact diagnostics, the most suspect cells first
+
+
+def check(fit: Fit) -> None:
+    """Issue one ConvergenceWarning if the fit has any problems."""
+    if found := problems(fit):
+        text = "\n".join(["the draws may not represent the posterior.", *(f"- {problem}" for problem in found)])
+        warnings.warn(text, ConvergenceWarning, stacklevel=3)
+
+
+def problems(fit: Fit) -> list[str]:
+    """What is wrong with a fit, each with its worst nodes and a remedy. Empty if nothing is found."""
+    groups = group_names(fit)
+    variables = [draws for draws in draws_of(fit) if draws.values.size] if "posterior" in groups else []
+    found = _mixing(_Nodes(variables)) if variables else []
+    if "sample_stats" in groups and "diverging" in fit["sample_stats"].data_vars:
+        found += _divergences(next(draws_of(fit, "diverging", "sample_stats")))
+    return found
+
+
+@dataclass
+class _Nodes:
+    """All cells of all variables in one row, a data set to each row."""
+
+    variables: Sequence[Draws]
+
+    def __post_init__(self) -> None:
+        self.starts = np.cumsum([0, *(draws.values.shape[3] for draws in self.variables)])
+
+    def locate(self, node: int) -> tuple[Draws, int]:
+        k = int(np.searchsorted(self.starts, node, side="right")) - 1
+        return self.variables[k], node - int(self.starts[k])
+
+    def values(self, dataset: int, node: int) -> np.ndarray:
+        draws, cell = self.locate(node)
+        return draws.values[:, :, dataset, cell]
+
+    def describe(self, bad: np.ndarray, badness: np.ndarray, note: Callable[[int, int], str]) -> str:
+        """The worst of the bad nodes. In a batch, the worst data sets, each with its worst node."""
+        score = np.where(bad, badness, -np.inf)
+        datasets = self.variables[0].datasets
+        if datasets is None:
+            count = int(bad.sum())
+            worst = [(0, int(node)) for node in np.argsort(-score[0], kind="stable")[: min(count, _NAMED)]]
+        else:
+            count = int(bad.any(axis=1).sum())
+            rows = np.argsort(-score.max(axis=1), kind="stable")[: min(count, _NAMED)]
+            worst = [(int(row), int(score[row].argmax())) for row in rows]
+        named = []
+        for row, node in worst:
+            draws, cell = self.locate(node)
+            named.append(
+                draws.node(cell) + note(row, node) + ("" if datasets is None else f" in data set {datasets[row]}")
+            )
+        rest = "other nodes" if datasets is None else f"nodes in {count - _NAMED} more of the {len(datasets)} data sets"
+        return ", ".join(named) + (f" and {rest}" if count > _NAMED else "")
+
+
+def _mixing(nodes: _Nodes) -> list[str]:
+    chains, length = nodes.variables[0].values.shape[:2]
+    # Split R-hat needs each chain to mix by itself, which many short chains are not meant to do.
+    nested = chains >= 4 * _SUPERCHAINS and length <= 500
+    rough = _screen(nodes, _SUPERCHAINS if nested else 0)
+    limit = RHAT if rough.varies.sum() <= MANY_NODES else RHAT_AMONG_MANY
+    rhat, ess = (rough.rhat, rough.ess) if nested else _confirm(nodes, rough, limit)
+    found = []
+    if rough.broken.any():
+        found.append(
+            f"Some draws are infinite or undefined for {nodes.describe(rough.broken, rough.broken, lambda *_: '')}. "
+            "Look for an overflow, a division by 0 or a prior that is too vague."
+        )
+    if length < 4 and not nested and rough.varies.any():
+        return [*found, f"Convergence cannot be judged from {length} draws a chain. Raise draws."]
+    if (bad := rhat > limit).any():
+        worst = nodes.describe(bad, rhat, lambda *at: f" ({rhat[at]:.3f})" if rhat[at] < 1e6 else " (stuck)")
+        found.append(
+            f"The chains disagree: {'nested ' * nested}R-hat is above {limit} for {worst}. Raise warmup and draws. "
+            "If that does not help, look for several modes or for parameters that the data cannot tell apart."
+        )
+    if (bad := rough.drift > DRIFT).any():
+        found.append(f"The chains still drift for {nodes.describe(bad, rough.drift, lambda *_: '')}. Raise warmup.")
+    if (bad := ess < ESS).any():
+        worst = nodes.describe(bad, -ess, lambda *at: f" ({int(ess[at])})")
+        found.append(
+            f"The estimates are imprecise: the effective sample size (ESS) is below {ESS} for {worst}. "
+            "Raise draws, centre the covariates, or tighten very vague priors."
+        )
+    return found
+
+
+def _screen(nodes: _Nodes, superchains: int) -> Screen:
+    parts = []
+    for draws in nodes.variables:
+        chains, length, sets, cells = draws.values.shape
+        flat = draws.values.reshape(chains, length, sets * cells)
+        step = max(256, _SCREENED // (chains * length))
+        blocks = [screen(flat[:, :, i : i + step], superchains) for i in range(0, sets * cells, step)]
+        parts.append([np.concatenate(field).reshape(sets, cells) for field in zip(*blocks, strict=True)])
+    rough = Screen(*(np.concatenate(field, axis=1) for field in zip(*parts, strict=True)))
+    rough.rhat[~rough.varies], rough.ess[~rough.varies], rough.drift[~rough.varies] = 1, np.inf, 0
+    return rough
+
+
+def _confirm(nodes: _Nodes, rough: Screen, limit: float) -> tuple[np.ndarray, np.ndarray]:
+    """R-hat and ESS as `summary` gives them, for the cells that come anywhere near a limit. NaN for the rest."""
+    chains, length = nodes.variables[0].values.shape[:2]
+    rhat, ess = np.full(rough.rhat.shape, np.nan), np.full(rough.rhat.shape, np.nan)
+    if length < 4:
+        return rhat, ess
+    suspicion = np.maximum((rough.rhat - 1) / (0.3 * (limit - 1)), 3 * ESS / rough.ess)
+    budget = max(2 * _NAMED, _CONFIRMED // (chains * length))
+    chosen = np.zeros(suspicion.shape, bool)
+    chosen.flat[np.argsort(-suspicion, axis=None, kind="stable")[:budget]] = True
+    chosen[np.arange(len(chosen)), suspicion.argmax(axis=1)] = True  # every data set has its say
+    rows, columns = np.nonzero(chosen & (suspicion > 1))
+    for start in range(0, len(rows), budget):
+        at = rows[start : start + budget], columns[start : start + budget]
+        values = np.stack([nodes.values(row, node) for row, node in zip(*at, strict=True)], dtype=np.float64)
+        rhat[at], ess[at] = rank_diagnostics(np.moveaxis(values, 0, 2))
+    return rhat, ess
+
+
+def _divergences(diverging: Draws) -> list[str]:
+    chains, length = diverging.values.shape[:2]
+    counts = (diverging.values > 0).any(axis=3).sum(axis=(0, 1))
+    if not counts.any():
+        return []
+    where = f"{counts[0]} of {chains * length} draws"
+    if diverging.datasets is not None:
+        worst = [row for row in np.argsort(-counts, kind="stable")[:_NAMED] if counts[row]]
+        named = ", ".join(f"{counts[row]} draws in data set {diverging.datasets[row]}" for row in worst)
+        where = f"{np.count_nonzero(counts)} of {len(counts)} data sets ({named})"
+    return [
+        f"The gradient sampler diverged in {where}, so it may miss a narrow part of the posterior. "
+        "Raise warmup, or tighten the priors on scales."
+    ]

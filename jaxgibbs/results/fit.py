@@ -1,0 +1,165 @@
+"""Arrays of draws to what the installed ArviZ works on, and back."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxgibbs.errors import ModelError, closest
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+Fit = Any  # xarray.DataTree, or arviz.InferenceData under ArviZ 0.x
+
+_NONE: Mapping[Any, Any] = MappingProxyType({})
+_MODEL_NAME = "model_name"  # the attribute of a variable that had to be renamed
+
+
+def make_fit(
+    arrays: Mapping[str, np.ndarray],
+    attrs: Mapping[str, str | int | float],
+    *,
+    batch: bool = False,
+    labels: Mapping[tuple[str, int], Sequence[str]] = _NONE,
+    constants: Mapping[str, np.ndarray] = _NONE,
+    batched: Collection[str] = (),
+) -> Fit:
+    """A fit that holds the arrays, without copying them.
+
+    Keys are "group/variable". `arrays` have the axes (chain, draw, [dataset,] *shape). `constants` have their
+    own shape only, after a dataset axis if their key is in `batched`. `labels[variable, k]` names the cells
+    along axis k of the shape, counted from 0. A variable that has the name of a dimension gets a trailing `_`.
+    """
+    import xarray as xr
+
+    leading = ("chain", "draw", "dataset") if batch else ("chain", "draw")
+    groups: dict[str, dict[str, tuple[tuple[str, ...], np.ndarray]]] = {}
+    for key, array in (*arrays.items(), *constants.items()):
+        group, _, name = key.partition("/")
+        axes = leading if key in arrays else ("dataset",) if key in batched else ()
+        groups.setdefault(group, {})[name] = axes, np.asarray(array)
+    # netCDF has no Boolean or empty attributes, and no integers beyond 64 bits.
+    stored = {key: _storable(value) for key, value in attrs.items() if value is not None}
+    order = sorted(groups, key=lambda group: group != "posterior")
+    datasets = {group: _dataset(groups[group], labels, {} if i else stored) for i, group in enumerate(order)}
+    if arviz := _old_arviz():
+        return arviz.InferenceData(attrs=stored, **datasets)
+    return xr.DataTree(xr.Dataset(attrs=stored), {group: xr.DataTree(ds) for group, ds in datasets.items()})
+
+
+def as_tree(fit: Fit) -> xr.DataTree:
+    """A fit as a DataTree, whichever ArviZ made it. The arrays are shared."""
+    import xarray as xr
+
+    if isinstance(fit, xr.DataTree):
+        return fit
+    if not hasattr(fit, "to_datatree"):
+        raise ModelError(f"expected a fit but got {type(fit).__name__}", remedy="Pass what sample() or load() returns.")
+    return fit.to_datatree()
+
+
+def from_tree(tree: xr.DataTree) -> Fit:
+    """A DataTree as the installed ArviZ wants it."""
+    arviz = _old_arviz()
+    return arviz.InferenceData.from_datatree(tree) if arviz else tree
+
+
+def group_names(fit: Fit) -> list[str]:
+    # InferenceData is read in place: building a tree takes longer than checking a small fit.
+    return list(fit.groups() if hasattr(fit, "to_datatree") else as_tree(fit).children)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """One variable of a fit, with the axes (chain, draw, dataset, cell). A single fit has one data set."""
+
+    name: str
+    values: np.ndarray
+    shape: tuple[int, ...]
+    coordinates: tuple[np.ndarray, ...]
+    datasets: np.ndarray | None
+
+    def node(self, cell: int) -> str:
+        """A cell as the model would write it, such as `x[1,2]` or `u[Lake George]`."""
+        index = np.unravel_index(cell, self.shape) if self.shape else ()
+        subscripts = ",".join(str(labels[i]) for labels, i in zip(self.coordinates, index, strict=True))
+        return f"{self.name}[{subscripts}]" if self.shape else self.name
+
+
+def draws_of(fit: Fit, variables: str | Sequence[str] | None = None, group: str | None = None) -> Iterator[Draws]:
+    """The variables of a group, by their names in the model. The default is the posterior, or else the first group."""
+    names = group_names(fit)
+    drawn = [name for name in names if name != "sample_stats" and "draw" in fit[name].dims]
+    group = group or ("posterior" if "posterior" in drawn or not drawn else drawn[0])
+    if group not in names:
+        raise ModelError(f"the fit has no {group} draws", remedy=f"Its groups are: {', '.join(names) or 'none'}.")
+    dataset = fit[group]
+    stored = dataset.variables
+    known = {str(stored[key].attrs.get(_MODEL_NAME, key)): stored[key] for key in dataset.data_vars}
+    for name in known if variables is None else [variables] if isinstance(variables, str) else variables:
+        if name not in known:
+            near = closest(name, known)
+            remedy = f"Did you mean {near}?" if near else f"It has {', '.join(known)}. Name others in monitor."
+            raise ModelError(f"the fit has no variable {name}", remedy=remedy)
+        variable = known[name]
+        if not {"chain", "draw"} <= set(variable.dims):
+            raise ModelError(f"{name} has no chain and draw dimensions", remedy="Select with lists: chain=[1].")
+        batch = "dataset" in variable.dims
+        leading = ("chain", "draw", "dataset") if batch else ("chain", "draw")
+        if variable.dims[: len(leading)] != leading:
+            variable = variable.transpose(*leading, ...)
+        axes = [stored[dim].values if dim in stored else np.arange(1, n + 1) for dim, n in variable.sizes.items()]
+        shape = variable.shape[len(leading) :]
+        flat = (*variable.shape[:2], variable.shape[2] if batch else 1, int(np.prod(shape)))
+        yield Draws(name, variable.values.reshape(flat), shape, tuple(axes[len(leading) :]), axes[2] if batch else None)
+
+
+@functools.cache
+def _old_arviz() -> Any:
+    """The arviz module if it is version 0.x, whose functions refuse a DataTree. Later versions are not imported."""
+    if not importlib.metadata.version("arviz").startswith("0."):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # its announcement of version 1
+        return importlib.import_module("arviz")
+
+
+def _storable(value: str | int | float) -> str | int | float:
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**63 else str(value)
+    return value
+
+
+def _dataset(
+    variables: Mapping[str, tuple[tuple[str, ...], np.ndarray]],
+    labels: Mapping[tuple[str, int], Sequence[str]],
+    attrs: Mapping[str, Any],
+) -> xr.Dataset:
+    import pandas as pd
+    import xarray as xr
+
+    coordinates: dict[str, Any] = {}
+    dimensions = {}
+    for name, (leading, array) in variables.items():
+        own = tuple(f"{name}_dim_{k}" for k in range(array.ndim - len(leading)))
+        dimensions[name] = (*leading, *own)
+        for k, (dimension, size) in enumerate(zip(dimensions[name], array.shape, strict=True), -len(leading)):
+            if dimension not in coordinates:
+                text = labels.get((name, k), ())
+                named = len(text) == size > 0
+                coordinates[dimension] = pd.Index(text, dtype=object) if named else pd.Index(np.arange(1, size + 1))
+    contents = {}
+    for name, (_, array) in variables.items():
+        key = name
+        while key in coordinates or (key != name and key in variables):
+            key += "_"
+        contents[key] = xr.Variable(dimensions[name], array, {_MODEL_NAME: name} if key != name else None)
+    return xr.Dataset(contents, coordinates, attrs)
