@@ -52,6 +52,9 @@ class Backend:
         """log(1 + exp(x))."""
         return _softplus(x) if self.is_jax else np.logaddexp(x, 0.0)
 
+    def log_ndtr(self, x: Array) -> Array:
+        return self.special.log_ndtr(x)
+
     def times(self, a: Array, b: Array) -> Array:
         """The product in which an exact 0 beats infinity and NaN."""
         return _times(a, b) if self.is_jax else np.where((a == 0) | (b == 0), 0.0, a * b)
@@ -92,7 +95,7 @@ class Backend:
 
     def quadratic(self, m: Array, v: Array) -> Array:
         """v' m v."""
-        return self.sum(m * v[..., :, None] * v[..., None, :], axis=(-2, -1))
+        return self.total(self.einsum("...ij,...j->...i", m, v) * v)
 
     def inner(self, a: Array, b: Array) -> Array:
         """The sum of the elementwise product of two matrices."""

@@ -1,0 +1,135 @@
+"""Evaluates nodes with NumPy or JAX, keeping what has been computed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgibbs.graph.index import Index, gather, scatter_add
+from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
+from jaxgibbs.graph.stepwise import run_levels
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.library.backend import JAX, NUMPY, Backend
+from jaxgibbs.library.records import Array
+
+
+class Arguments:
+    """Names the data and tables under some nodes, so that a compiled function takes them as arguments."""
+
+    def __init__(self, needs: Iterable[Node | Index]) -> None:
+        needs = list(needs)
+        self.names: dict[Constant | Index, str] = {}
+        self.shared: dict[str, np.ndarray] = {}
+        self.batched: dict[str, np.ndarray] = {}
+        self.work = 0
+        roots = [need for need in needs if isinstance(need, Node)]
+        for node in ordered(roots, lambda node: node.children if isinstance(node, Recurrence) else node.inputs):
+            self.work += node.size
+            if isinstance(node, Constant) and not node.literal:
+                self._add(node, node.value)
+            needs += node.tables
+        for need in needs:
+            if isinstance(need, Index) and need.is_stored:
+                self._add(need, need.array)
+
+    def _add(self, owner: Constant | Index, array: np.ndarray) -> None:
+        name = self.names.setdefault(owner, f"{len(self.names):05}")
+        (self.batched if array.ndim > 1 else self.shared)[name] = array
+
+
+class Evaluator:
+    """Values of nodes, given those of the leaves."""
+
+    def __init__(self, xp: Backend, values: Mapping[Leaf, Array]) -> None:
+        self.xp = xp
+        self.dtype = jnp.result_type(float) if xp.is_jax else np.dtype(float)
+        self.stream: Noise | None = None
+        self._known: dict[Node, Array] = dict(values.items())
+        self._names: Mapping[Constant | Index, str] = {}
+        self._data: Mapping[str, Array] = {}
+        self._datasets: Any = slice(None)
+
+    @staticmethod
+    def on_host(values: Mapping[Leaf, Array], datasets: Any = slice(None)) -> Evaluator:
+        """In a batch, `datasets` selects from the leading axis of the data."""
+        ev = Evaluator(NUMPY, values)
+        ev._datasets = datasets
+        return ev
+
+    @staticmethod
+    def traced(
+        values: Mapping[Leaf, Array], arguments: Arguments | None = None, data: Mapping[str, Array] | None = None
+    ) -> Evaluator:
+        """Data that is not among the arguments becomes a constant of the program."""
+        ev = Evaluator(JAX, values)
+        if arguments is not None and data is not None:
+            ev._names, ev._data = arguments.names, data
+        return ev
+
+    def __call__(self, root: Node) -> Array:
+        known = self._known
+        if root not in known:
+            with np.errstate(all="ignore"):
+                for node in ordered([root], lambda node: () if node in known else node.inputs):
+                    if node not in known:
+                        known[node] = node.compute(self, *(known[x] for x in node.inputs))
+        return known[root]
+
+    def given(self, values: Mapping[Leaf, Array]) -> Evaluator:
+        """A new evaluator with some leaves changed. It adds nothing to this one, so it is safe inside a loop."""
+        other = copy.copy(self)
+        changed = frozenset(values)
+        other._known = {node: x for node, x in self._known.items() if node.leaves.isdisjoint(changed)}
+        other._known.update(values.items())
+        return other
+
+    def hoist(self, roots: Iterable[Node], moving: Iterable[Leaf]) -> None:
+        """Computes, ahead of a loop, all that the roots need and that the moving leaves leave unchanged."""
+        for node in frontier(roots, frozenset(moving)):
+            self(node)
+
+    def noise(self) -> Noise:
+        assert self.stream is not None
+        return self.stream.split()
+
+    def as_float(self, x: Array) -> Array:
+        return x if getattr(x, "dtype", None) == self.dtype else self.xp.asarray(x, dtype=self.dtype)
+
+    def constant(self, node: Constant) -> Array:
+        if node in self._names:
+            return self._data[self._names[node]]
+        value = node.value[self._datasets] if node.value.ndim > 1 else node.value
+        if self.xp.is_jax and node.literal:
+            return lax.full((1,), value[0], self.dtype)
+        # A copy, because JAX remembers the precision with which it first met an array.
+        return jnp.asarray(value.astype(self.dtype)) if self.xp.is_jax else value
+
+    def table(self, index: Index) -> Array:
+        if index in self._names:
+            return self._data[self._names[index]]
+        if self.xp.is_jax and index.stride is not None:
+            return lax.iota(np.int32, index.size) * np.int32(index.stride) + index.array[0]
+        return self.xp.asarray(index.array)
+
+    def take(self, x: Array, index: Index) -> Array:
+        if index.stride is None:
+            return gather(self.xp, x, self.table(index))
+        first, stop, step = int(index.array[0]), int(index.array[-1]) + 1, max(index.stride, 1)
+        part = lax.slice_in_dim(x, first, stop, step, axis=-1) if self.xp.is_jax else x[..., first:stop:step]
+        return part if index.stride else self.xp.broadcast_to(part, (*x.shape[:-1], index.size))
+
+    def segment(self, x: Array, index: Index, size: int) -> Array:
+        xp = self.xp
+        if index.stride is None or not xp.is_jax:
+            return scatter_add(xp, xp.zeros((*x.shape[:-1], size), x.dtype), self.table(index), x)
+        x = x if index.stride else xp.sum(x, axis=-1, keepdims=True)
+        around = (int(index.array[0]), size - 1 - int(index.array[-1]), max(index.stride - 1, 0))
+        return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [around])
+
+    def recur(self, node: Recurrence, fixed: dict[Node, Array]) -> Array:
+        return run_levels(self, node, fixed)

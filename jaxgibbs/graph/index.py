@@ -1,0 +1,98 @@
+"""Index tables, and gathering and summing through them on the last axis."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgibbs.library.backend import Backend
+from jaxgibbs.library.records import Array
+
+_IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+_known: weakref.WeakValueDictionary[bytes, Index] = weakref.WeakValueDictionary()
+
+
+def digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array)).digest()
+
+
+class Index:
+    """A table of 0-based positions, checked on the host. Equal tables are one object."""
+
+    def __init__(self, array: np.ndarray, key: bytes) -> None:
+        self.array, self.key, self.size = array, key, array.size
+
+    @staticmethod
+    def of(positions: Any) -> Index:
+        if isinstance(positions, Index):
+            return positions
+        array = np.ascontiguousarray(positions, dtype=np.int32).ravel()
+        key = digest(array)
+        return _known.setdefault(key, Index(array, key))
+
+    @cached_property
+    def stride(self) -> int | None:
+        """The step of a table that is a slice, 0 for one that repeats a single position."""
+        step = int(self.array[1] - self.array[0]) if self.size > 1 else 1
+        return step if self.size and step >= 0 and (np.diff(self.array) == step).all() else None
+
+    @property
+    def is_stored(self) -> bool:
+        return self.stride is None
+
+    def is_identity(self, size: int) -> bool:
+        return self.size == size and self.stride == 1 and self.array[0] == 0
+
+
+def distinct(positions: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct positions, all below `size`, and where each given one is among them."""
+    if size > 8 * positions.size:
+        return np.unique(positions, return_inverse=True)
+    seen = np.zeros(size, bool)
+    seen[positions] = True
+    return np.flatnonzero(seen), (np.cumsum(seen) - 1)[positions]
+
+
+def elements_of(rows: np.ndarray, count: int, width: int) -> np.ndarray:
+    """The elements of some of `count` rows. Element `e` of row `r` is always at `e * count + r`."""
+    return (np.arange(width)[:, None] * count + rows).ravel()
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The concatenation of `arange(start, start + length)`."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+def gather(xp: Backend, x: Array, positions: Array) -> Array:
+    if not xp.is_jax:
+        return np.take(x, positions, axis=-1)
+    last = x.ndim - 1
+    numbers = lax.GatherDimensionNumbers(tuple(range(last)), (last,), (last,))
+    return lax.gather(x, jnp.reshape(positions, (-1, 1)), numbers, (*x.shape[:-1], 1), mode=_IN_BOUNDS)
+
+
+def scatter_add(xp: Backend, into: Array, positions: Array, x: Array) -> Array:
+    if not xp.is_jax:
+        into = np.array(into)
+        np.add.at(into, (..., positions), x)
+        return into
+    last = x.ndim - 1
+    numbers = lax.ScatterDimensionNumbers(tuple(range(last)), (last,), (last,))
+    return lax.scatter_add(into, jnp.reshape(positions, (-1, 1)), x, numbers, mode=_IN_BOUNDS)
+
+
+def gather_each(xp: Backend, x: Array, positions: Array) -> Array:
+    """As `gather`, with positions that have leading axes of their own."""
+    if positions.ndim == 1:
+        return gather(xp, x, positions)
+    if x.ndim == 1:
+        return gather(xp, x, positions.ravel()).reshape(positions.shape)
+    lead = np.broadcast_shapes(x.shape[:-1], positions.shape[:-1])
+    x, positions = (xp.broadcast_to(a, lead + a.shape[-1:]) for a in (x, positions))
+    return xp.take_along_axis(x, positions, axis=-1)

@@ -1,0 +1,325 @@
+"""The kinds of node. Each is a flat array of `size` floats; evaluation may put leading axes before it.
+
+Nodes are made by the functions of `algebra.py`, which simplify them and make equal nodes one object.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxgibbs.graph import ranges
+from jaxgibbs.graph.index import Index, gather_each
+from jaxgibbs.library.records import REAL, Array, Domain, Formula, Function, Shape
+
+if TYPE_CHECKING:
+    from jaxgibbs.graph.evaluate import Evaluator
+
+_serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a node's elements depend on a child's: each on the child's elements in the same group.
+
+    A missing table makes every element its own group.
+    """
+
+    child: Node
+    groups: int
+    child_group: np.ndarray | None = None
+    own_group: np.ndarray | None = None
+
+
+def _one_group(size: int) -> np.ndarray:
+    return np.zeros(size, np.int32)
+
+
+class Node:
+    children: tuple[Node, ...] = ()
+    tables: tuple[Index, ...] = ()
+    range: Domain = REAL  # contains every valid value
+    finite = False  # proved never to be infinite or NaN
+
+    def __init__(self, size: int, *children: Node) -> None:
+        self.size, self.children, self.id = size, children, next(_serial)
+        self.leaves: frozenset[Leaf] = frozenset().union(*(child.leaves for child in children))
+
+    def __hash__(self) -> int:
+        return self.id
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        """The nodes whose values `compute` takes."""
+        return self.children
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        raise NotImplementedError
+
+    def links(self) -> list[Link]:
+        return []
+
+    def _elementwise(self, child: Node) -> Link:
+        return Link(child, child.size, own_group=None if child.size == self.size else _one_group(self.size))
+
+
+class Constant(Node):
+    """Data, or a function of data alone, with a leading axis in a batch. Only a literal is baked into programs."""
+
+    def __init__(self, value: np.ndarray, literal: bool = False) -> None:
+        super().__init__(value.shape[-1])
+        self.value, self.literal = value, literal
+
+    @cached_property
+    def range(self) -> Domain:  # type: ignore[override]
+        return ranges.of_values(self.value)
+
+    @cached_property
+    def finite(self) -> bool:  # type: ignore[override]
+        return bool(np.isfinite(self.value).all())
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        return ev.constant(self)
+
+
+class Leaf(Node):
+    """A value that the evaluator is given. With `simplex`, each row of that many elements sums to 1."""
+
+    def __init__(self, name: str, size: int, values: Domain = REAL, simplex: int = 0, finite: bool = True) -> None:
+        super().__init__(size)
+        self.name, self.range, self.simplex, self.finite = name, values, simplex, finite
+        self.leaves = frozenset([self])
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        raise KeyError(f"no value for {self.name}")
+
+
+class Take(Node):
+    def __init__(self, source: Node, index: Index) -> None:
+        super().__init__(index.size, source)
+        self.source, self.index, self.tables = source, index, (index,)
+        self.range, self.finite = source.range, source.finite
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        return ev.take(inputs[0], self.index)
+
+    def links(self) -> list[Link]:
+        return [Link(self.source, self.source.size, own_group=self.index.array)]
+
+
+class Concat(Node):
+    def __init__(self, parts: tuple[Node, ...]) -> None:
+        self.offsets = np.cumsum([0] + [part.size for part in parts])
+        super().__init__(int(self.offsets[-1]), *parts)
+        self.range, self.finite = ranges.union(part.range for part in parts), all(part.finite for part in parts)
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        lead = np.broadcast_shapes(*(x.shape[:-1] for x in inputs))
+        alike = [x if x.shape[:-1] == lead else ev.xp.broadcast_to(x, lead + x.shape[-1:]) for x in inputs]
+        return ev.xp.concatenate(alike, axis=-1)
+
+    def links(self) -> list[Link]:
+        pairs = zip(self.children, self.offsets, strict=False)
+        return [Link(part, self.size, child_group=offset + np.arange(part.size)) for part, offset in pairs]
+
+
+class Apply(Node):
+    """An elementwise function. An argument of size 1 spreads."""
+
+    def __init__(self, function: Function, arguments: tuple[Node, ...]) -> None:
+        super().__init__(max(argument.size for argument in arguments), *arguments)
+        self.function, self.name = function, function.name
+        domains = [argument.range for argument in arguments]
+        self.range = ranges.of_call(function, domains)
+        self.finite = all(argument.finite for argument in arguments) and ranges.keeps_finite(function, domains)
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        value = self.function.compute(ev.xp, *inputs)
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        return ev.as_float(value if np.shape(value) == shape else ev.xp.broadcast_to(value, shape))
+
+    def links(self) -> list[Link]:
+        return [self._elementwise(child) for child in self.children]
+
+
+class Reduce(Node):
+    """The sum, prod, min or max of each row's `width` elements."""
+
+    def __init__(self, operation: str, source: Node, width: int) -> None:
+        super().__init__(source.size // width, source)
+        self.operation, self.source, self.width = operation, source, width
+        self.range, self.finite = ranges.of_reduction(operation, source.range, width), source.finite
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:  # type: ignore[override]
+        """A matrix and a vector, if this is their product."""
+        terms = self.source
+        if self.operation == "sum" and isinstance(terms, Apply) and terms.name == "product" and self.size > 8:
+            for matrix, vector in (terms.children, terms.children[::-1]):
+                spread = isinstance(vector, Take) and vector.source.size == self.width and matrix.size == terms.size
+                if spread and np.array_equal(vector.tables[0].array, np.arange(terms.size) // self.size):
+                    return matrix, vector.children[0]
+        return (terms,)
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        table = inputs[0].reshape(*inputs[0].shape[:-1], self.width, self.size)
+        if len(inputs) == 2:
+            return ev.xp.einsum("...k,...kn->...n", inputs[1], table)
+        return getattr(ev.xp, self.operation)(table, axis=-2)
+
+    def links(self) -> list[Link]:
+        return [Link(self.source, self.size, child_group=np.arange(self.source.size) % self.size)]
+
+
+class Segment(Node):
+    """Adds each element of the source to the position that the table gives it."""
+
+    def __init__(self, source: Node, index: Index, size: int) -> None:
+        super().__init__(size, source)
+        self.source, self.index, self.tables, self.finite = source, index, (index,), source.finite
+        counts = np.bincount(index.array, minlength=size)
+        self.range = ranges.multiply(source.range, Domain(int(counts.min()), int(counts.max()), whole=True))
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        return ev.segment(inputs[0], self.index, self.size)
+
+    def links(self) -> list[Link]:
+        return [Link(self.source, self.size, child_group=self.index.array)]
+
+
+class Pick(Node):
+    """Element `i` is `options[start[i] + choice[i]]`, and NaN unless the choice is one of 0 to `width - 1`."""
+
+    def __init__(self, options: Node, width: int, start: Index, choice: Node) -> None:
+        super().__init__(start.size, options, choice)
+        self.options, self.width, self.start, self.choice, self.tables = options, width, start, choice, (start,)
+        self.sure = ranges.within(choice.range, Domain(0, width - 1, whole=True))
+        self.range, self.finite = options.range, options.finite and self.sure
+
+    def choose(self, ev: Evaluator, choice: Array, read: Callable[[Array], Array]) -> Array:
+        xp = ev.xp
+        if self.sure and xp.is_jax:
+            return read(choice.astype(np.int32))
+        valid = (choice >= 0) & (choice < self.width) & (choice == xp.floor(choice))
+        return xp.where(valid, read(xp.where(valid, choice, 0).astype(np.int32)), np.nan)
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        options, choice = inputs
+        return self.choose(ev, choice, lambda k: gather_each(ev.xp, options, ev.table(self.start) + k))
+
+    def links(self) -> list[Link]:
+        lists = np.arange(self.options.size) // self.width
+        options = Link(self.options, self.options.size // self.width, lists, self.start.array // self.width)
+        return [options, self._elementwise(self.choice)]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A function of whole vectors and matrices. A random one takes the noise after the backend."""
+
+    name: str
+    compute: Formula
+    shapes: tuple[Shape, ...]
+    shape: Shape
+    values: Domain = REAL
+    continuous: bool = True
+    random: bool = False
+
+
+class Rowwise(Node):
+    """A function applied to each row. An argument with one row spreads."""
+
+    def __init__(self, signature: Signature, arguments: tuple[Node, ...], rows: int) -> None:
+        self.width = math.prod(signature.shape)
+        super().__init__(self.width * rows, *arguments)
+        self.signature, self.rows, self.range = signature, rows, signature.values
+        if signature.random:
+            self.leaves |= {CHANCE}
+
+    def call(self, ev: Evaluator, inputs: Iterable[Array], rows: int) -> Array:
+        xp, signature = ev.xp, self.signature
+        flat = list(inputs)
+        lead = np.broadcast_shapes(*(x.shape[:-1] for x in flat))
+        arguments: list[Any] = []
+        for x, shape in zip(flat, signature.shapes, strict=True):
+            x = xp.swapaxes(x.reshape(*x.shape[:-1], math.prod(shape), -1), -1, -2)
+            x = x.reshape(x.shape[:-1] + shape)
+            arguments.append(xp.broadcast_to(x, (*lead, rows, *shape)) if signature.random else x)
+        if signature.random:
+            arguments.insert(0, ev.noise())
+        value = xp.broadcast_to(ev.as_float(signature.compute(xp, *arguments)), (*lead, rows, *signature.shape))
+        return xp.swapaxes(value.reshape(*lead, rows, self.width), -1, -2).reshape(*lead, -1)
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        return self.call(ev, inputs, self.rows)
+
+    def links(self) -> list[Link]:
+        counts = [child.size // math.prod(s) for child, s in zip(self.children, self.signature.shapes, strict=True)]
+        pairs = zip(self.children, counts, strict=True)
+        return [Link(child, n, np.arange(child.size) % n, np.arange(self.size) % n) for child, n in pairs]
+
+
+class Recurrence(Node):
+    """The concatenated bodies, where each head stands for its own body's value, computed level by level.
+
+    Row `l` of a body's schedule holds its elements of level `l`, or its rows if it is random, padded with -1.
+    """
+
+    def __init__(self, heads: tuple[Leaf, ...], bodies: tuple[Node, ...], schedules: tuple[Index, ...], levels: int):
+        super().__init__(sum(body.size for body in bodies), *bodies)
+        self.heads, self.schedules, self.levels = heads, schedules, levels
+        self.leaves -= set(heads)
+        self.tables = schedules
+        self.range = ranges.union(body.range for body in bodies)
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:  # type: ignore[override]
+        return tuple(frontier(self.children, frozenset(self.heads), structural=True))
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        return ev.recur(self, dict(zip(self.inputs, inputs, strict=True)))
+
+    def links(self) -> list[Link]:
+        return [Link(child, 1, _one_group(child.size), _one_group(self.size)) for child in self.inputs]
+
+
+# Every random node depends on this leaf, so that it is never mistaken for a constant.
+CHANCE = Leaf("chance", 1)
+
+
+def ordered(roots: Iterable[Node], below: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The roots and all that `below` reaches from them, each after what is below it."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            done[node] = None
+        elif node not in done:
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(list(below(node))))
+    return list(done)
+
+
+def dependants(roots: Iterable[Node], leaves: frozenset[Leaf]) -> list[Node]:
+    """The nodes between the roots and some leaves, children first."""
+
+    def depending(nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if not node.leaves.isdisjoint(leaves)]
+
+    return ordered(depending(roots), lambda node: depending(node.children))
+
+
+def frontier(roots: Iterable[Node], moving: frozenset[Leaf], structural: bool = False) -> list[Node]:
+    """The highest nodes under the roots that stay fixed while some leaves move."""
+
+    def below(node: Node) -> Iterable[Node]:
+        return () if node.leaves.isdisjoint(moving) else node.children if structural else node.inputs
+
+    return [node for node in ordered(roots, below) if node.leaves.isdisjoint(moving)]

@@ -1,0 +1,110 @@
+"""Solves definitions that refer to themselves, by putting their elements in levels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import scipy.sparse as sparse
+
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.depends import element_graph
+from jaxgibbs.graph.index import Index, ranges
+from jaxgibbs.graph.nodes import Leaf, Node, Rowwise, dependants
+
+# Nodes that an unrolled recursion may take. Unrolled, it shows exactly which cells each element reads, which is worth
+# more when the unknowns are discrete and move one colour at a time.
+_UNROLLED, _UNROLLED_DISCRETE = 120, 600
+
+
+class Cycle(Exception):
+    """Some cells depend on themselves."""
+
+    def __init__(self, cells: list[tuple[Leaf, int]]) -> None:
+        self.cells = cells
+
+
+def check_acyclic(graph: sparse.csr_array, first: Mapping[Leaf, int]) -> None:
+    from scipy.sparse.csgraph import connected_components
+
+    _, labels = connected_components(graph, connection="strong")
+    cyclic = (np.bincount(labels)[labels] > 1) | (graph.diagonal() != 0)
+    if cyclic.any():
+        inside = labels == labels[cyclic.argmax()]
+        found = {leaf: np.flatnonzero(inside[start : start + leaf.size]) for leaf, start in first.items()}
+        raise Cycle([(leaf, int(cell)) for leaf, cells in found.items() for cell in cells[:3]])
+
+
+def reachable(graph: sparse.csr_array, sources: np.ndarray) -> np.ndarray:
+    from scipy.sparse.csgraph import breadth_first_order
+
+    count = graph.shape[0]
+    indices, starts = np.append(graph.indices, sources), np.append(graph.indptr, graph.nnz + sources.size)
+    rooted = sparse.csr_array((np.ones(indices.size), indices, starts), shape=(count + 1, count + 1))
+    found = np.zeros(count + 1, bool)
+    found[breadth_first_order(rooted, count, return_predecessors=False)] = True
+    return found[:-1]
+
+
+def levels_of(definitions: Sequence[tuple[Leaf, Node]]) -> list[np.ndarray]:
+    """For each cell of each leaf, the length of the longest chain of such cells below it."""
+    graph, first = element_graph([(leaf, np.arange(leaf.size), body) for leaf, body in definitions])
+    check_acyclic(graph, first)
+    is_cell = np.zeros(graph.shape[0], int)
+    for leaf, start in first.items():
+        is_cell[start : start + leaf.size] = 1
+    readers = graph.T.tocsr()
+    starts, targets, step = readers.indptr.tolist(), readers.indices.tolist(), is_cell.tolist()
+    waiting, level = np.diff(graph.indptr).tolist(), [0] * graph.shape[0]
+    ready = [vertex for vertex, count in enumerate(waiting) if not count]
+    for vertex in ready:
+        above = level[vertex] + step[vertex]
+        for reader in targets[starts[vertex] : starts[vertex + 1]]:
+            level[reader] = max(level[reader], above)
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                ready.append(reader)
+    return [np.array(level[first[leaf] : first[leaf] + leaf.size]) for leaf, _ in definitions]
+
+
+def _is_random(node: Node) -> bool:
+    return isinstance(node, Rowwise) and node.signature.random
+
+
+def _schedule(body: Node, level: np.ndarray, depth: int) -> Index:
+    level = level[: body.rows] if isinstance(body, Rowwise) and _is_random(body) else level
+    order, counts = np.argsort(level, kind="stable"), np.bincount(level, minlength=depth)
+    table = np.full((depth, counts.max()), -1)
+    table[level[order], ranges(np.zeros(depth, int), counts)] = order
+    return Index.of(table)
+
+
+def solve(definitions: Sequence[tuple[Leaf, Node]]) -> dict[Leaf, Node]:
+    """Values for leaves, each of which equals a body that may read any of them."""
+    heads, bodies = tuple(leaf for leaf, _ in definitions), [body for _, body in definitions]
+    levels = levels_of(definitions)
+    depth = max(int(level.max()) for level in levels) + 1
+    others = frozenset().union(*(body.leaves for body in bodies)) - set(heads)
+    budget = _UNROLLED_DISCRETE if any(leaf.range.whole for leaf in others) else _UNROLLED
+    short = depth <= 3 or depth * len(dependants(bodies, frozenset(heads))) <= budget
+    if short and not any(map(_is_random, bodies)):
+        return _unroll(heads, bodies, levels, depth)
+    schedules = tuple(_schedule(body, level, depth) for body, level in zip(bodies, levels, strict=True))
+    whole = g.recurrence(heads, bodies, schedules, depth)
+    offsets = np.cumsum([0] + [head.size for head in heads])
+    return {head: g.take(whole, offset + np.arange(head.size)) for head, offset in zip(heads, offsets, strict=False)}
+
+
+def _unroll(heads: Sequence[Leaf], bodies: Sequence[Node], levels: Sequence[np.ndarray], depth: int) -> dict[Leaf, Node]:
+    parts: dict[Leaf, list[tuple[Node, np.ndarray]]] = {head: [] for head in heads}
+    values: dict[Leaf, Node] = {}
+    for now in range(depth):
+        known = g.Substitution(values)
+        for head, body, level in zip(heads, bodies, levels, strict=True):
+            if (at := np.flatnonzero(level == now)).size:
+                parts[head].append((known(g.take(body, at)), at))
+        values = {
+            head: g.merge([*parts[head], (g.literal(np.nan), np.flatnonzero(level > now))])
+            for head, level in zip(heads, levels, strict=True)
+        }
+    return values
