@@ -81,10 +81,12 @@ def interpret(cells: Sequence[Any], place: Place) -> Value:
         words.setdefault(tidy(str(cells[position])), []).append(position)
     # Alphabetical, as R orders a factor, so that the codes do not depend on the order of the rows.
     labels = tuple(sorted(words, key=lambda label: (label.casefold(), label)))
+    spellings: dict[str, str] = {}
     for code, label in enumerate(labels, 1):
         values[words[label]] = code
-        if code > 1 and label.casefold() == labels[code - 2].casefold():
-            message = f"{place(words[label][0])}: '{label}' and '{labels[code - 2]}' count as different labels"
+        twin = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if twin != label:
+            message = f"{place(words[label][0])}: '{label}' and '{twin}' count as different labels"
             warnings.warn(message, ModelWarning, stacklevel=2)
     return Coded(values, labels)
 

@@ -145,7 +145,7 @@ def _assemble(name: str, parts: Mapping[tuple[int, ...], tuple[Value, str]]) -> 
     for index, (value, origin) in parts.items():
         if isinstance(value, Coded):
             raise DataError(f"a column of {name} holds text in {origin}", remedy="A matrix's columns hold numbers.")
-        array[:, *index] = value
+        np.moveaxis(array, 0, -1)[index] = value
     return array
 
 

@@ -71,10 +71,26 @@ def read_workbook(content: bytes, name: str, needed: Needed) -> dict[str, Value]
     filled = [title for title, sheet in sheets.items() if sheet.size]
     if not filled:
         raise DataError(f"{name} is empty", remedy=_HEADER)
+    # Sheets of notes often come first, and are smaller than the data.
+    chosen = max(filled, key=lambda title: sheets[title].size)
     if len(filled) > 1:
-        name = f"{name}, sheet '{filled[0]}'"
-        warnings.warn(f"only {name} is read, not {', '.join(map(repr, filled[1:]))}", ModelWarning, stacklevel=2)
-    return _read_grid(sheets[filled[0]].to_numpy(dtype=object, copy=True), name, needed, None)
+        name = f"{name}, sheet '{chosen}'"
+        others = ", ".join(f"'{title}'" for title in filled if title != chosen)
+        warnings.warn(f"only {name} is read, as the largest, and not {others}", ModelWarning, stacklevel=2)
+    grid = sheets[chosen].to_numpy(dtype=object, copy=True)
+    if len(errors := np.argwhere(pd.isna(grid))):  # empty cells are "", so these are #N/A, #DIV/0! and the like
+        message = f"{name}: spreadsheet errors are read as NA, the first in cell {_cell(*errors[0])}"
+        warnings.warn(message, ModelWarning, stacklevel=2)
+    return _read_grid(grid, name, needed, None)
+
+
+def _cell(row: int, column: int) -> str:
+    """A spreadsheet's name for a cell, such as B4."""
+    letters, number = "", int(column) + 1
+    while number:
+        number, letter = divmod(number - 1, 26)
+        letters = chr(ord("A") + letter) + letters
+    return f"{letters}{row + 1}"
 
 
 def _separator(text: str) -> tuple[str, int]:
@@ -88,12 +104,8 @@ def _separator(text: str) -> tuple[str, int]:
         agreeing = max(lengths.values(), default=0)
         if separator == " " and (most or agreeing < len(rows) or not any(map(is_number, rows[-1] if rows else ()))):
             continue  # the spaces may be within labels
-        if (
-            separator == ","
-            and rows
-            and len(rows[0]) == 1
-            and all(map(_COMMA.fullmatch, (",".join(r) for r in rows if len(r) > 1)))
-        ):
+        split = (",".join(row) for row in rows if len(row) > 1)
+        if separator == "," and rows and len(rows[0]) == 1 and all(map(_COMMA.fullmatch, split)):
             continue  # one column with decimal commas
         if agreeing > most:
             best, most = (separator, max(lengths)), agreeing
@@ -116,11 +128,7 @@ def _read_grid(grid: np.ndarray, name: str, needed: Needed, separator: str | Non
     _check_rows(grid[:, columns], filled, rows, header, name)
 
     def place(j: int, i: int) -> str:
-        letters, number = "", int(columns[j]) + 1
-        while number:
-            number, letter = divmod(number - 1, 26)
-            letters = chr(ord("A") + letter) + letters
-        return f"{name}, row {rows[i] + 1}: {names[j] or 'the value'} (cell {letters}{rows[i] + 1})"
+        return f"{name}, row {rows[i] + 1}: {names[j] or 'the value'} (cell {_cell(int(rows[i]), int(columns[j]))})"
 
     cells = [grid[rows, column].tolist() for column in columns]
     for j, heading in enumerate(names):
@@ -160,8 +168,10 @@ def _check_rows(grid: np.ndarray, filled: np.ndarray, rows: np.ndarray, header: 
     if filled.shape[1] == 1 or len(rows) == 1 or is_number(first_cell):
         return
     is_total = _TOTAL.fullmatch(first_cell) and not (grid[rows[:-1]] == first_cell).any()
-    is_note = filled[last].sum() == 1 and (last - rows[-2] > 1 or filled[rows[-2]].sum() == 1 or ":" in first_cell)
-    if is_total or (is_note and filled[last, 0] and " " in first_cell):
+    # A lone label may be a case whose values are all missing, unless it stands apart or reads like no label.
+    apart = last - rows[-2] > 1 and " " in first_cell
+    is_note = filled[last].sum() == 1 and (apart or ": " in first_cell or not any(map(str.isalnum, first_cell)))
+    if is_total or is_note:
         raise DataError(
             f"{name}, row {last + 1} ('{first_cell[:40]}') looks like a total or a note", remedy="Remove it."
         )

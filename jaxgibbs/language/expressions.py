@@ -37,7 +37,7 @@ class ExpressionParser:
         self.token = next(self._tokens)
         self.last = Token("end", "", 0, 0)
         self.depth = 0  # brackets, loops, signs and powers that are open
-        self._height = 0  # operands that wait for the one being read
+        self._waiting = 0  # operands that wait for the one being read
 
     def advance(self) -> Token:
         self.last, self.token, self._ahead = self.token, self._ahead or next(self._tokens), None
@@ -79,8 +79,8 @@ class ExpressionParser:
     def expression(self, lowest: int = _OR) -> Expression:
         """An expression whose operators outside brackets bind at least as tightly as `lowest`."""
         first = self.token
-        self._height += 1
-        if self._height > _HEIGHT:
+        self._waiting += 1
+        if self._waiting > _HEIGHT + limits.NESTING:  # brackets wait too, but add no height
             raise _too_deep(self.span(first))
         left = self._operand(lowest)
         while (level := _LEVELS.get(self.token.kind, 0)) >= lowest:
@@ -99,8 +99,8 @@ class ExpressionParser:
                 while _LEVELS.get(self.token.kind) == level:
                     rest.append((self.advance().kind, self.expression(level + 1)))
                 left = Chain(left, tuple(rest), self.since(first))
-        self._height -= 1
-        if not self._height and self.last.stop - first.start > _HEIGHT:
+        self._waiting -= 1
+        if not self._waiting and self.last.stop - first.start > _HEIGHT:
             _check_height(left)
         return left
 

@@ -92,8 +92,8 @@ def _mixing(nodes: _Nodes) -> list[str]:
             f"Some draws are infinite or undefined for {nodes.describe(rough.broken, rough.broken, lambda *_: '')}. "
             "Look for an overflow, a division by 0 or a prior that is too vague."
         )
-    if length < 4 and not nested and rough.varies.any():
-        return [*found, f"Convergence cannot be judged from {length} draws a chain. Raise draws."]
+    if length < 4 and not nested and (rough.varies.any() or chains * length == 1):
+        return [*found, f"Convergence cannot be judged from chains of length {length}. Raise draws."]
     if (bad := rhat > limit).any():
         worst = nodes.describe(bad, rhat, lambda *at: f" ({rhat[at]:.3f})" if rhat[at] < 1e6 else " (stuck)")
         found.append(
