@@ -37,6 +37,11 @@ def constant(xp: Any, value: Any) -> Any:
     return lax.stop_gradient(value) if xp.is_jax else value
 
 
+def clamp(xp: Any, x: Any, lower: Any, upper: Any = np.inf) -> Any:
+    """`clip` that keeps NaN. In JAX 0.10, a maximum that XLA fuses with a large reduction drops it."""
+    return xp.where(x < lower, lower, xp.where(x > upper, upper, x))
+
+
 def iterate(xp: Any, limit: int, unfinished: Callable[[Any], Any], body: Callable[[Any, Any], Any], state: Any) -> Any:
     """`state = body(i, state)` for i = 1, 2, ... `limit`, while any element is unfinished."""
     if xp.is_jax:

@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxgibbs.kernels import dense
 from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.special import clamp
 
 _TRIES = 100  # each is accepted with probability above 0.7
 _SMALL_MEAN = 10.0  # transformed rejection holds from here up
@@ -74,9 +75,9 @@ def gamma(noise: Noise, shape: Any, *, at_least_one: bool = False) -> jax.Array:
     """Gamma draws of unit rate, never below the smallest normal float. `at_least_one` promises shapes from 1 up."""
     (shape,) = _floats(shape)
     if at_least_one:
-        return jnp.maximum(_large_gamma(noise, shape, shape >= 1), _tiny(shape))
+        return clamp(jnp, _large_gamma(noise, shape, shape >= 1), _tiny(shape))
     draw, log_factor = _boosted_gamma(noise, shape)
-    return jnp.maximum(draw * lax.exp(log_factor), _tiny(shape))
+    return clamp(jnp, draw * lax.exp(log_factor), _tiny(shape))
 
 
 def log_gamma(noise: Noise, shape: Any) -> jax.Array:
@@ -88,7 +89,7 @@ def log_gamma(noise: Noise, shape: Any) -> jax.Array:
 def beta(noise: Noise, a: Any, b: Any) -> jax.Array:
     """Beta draws strictly between 0 and 1."""
     logs = log_gamma(noise, jnp.stack(_floats(a, b)))
-    return jnp.clip(lax.logistic(logs[0] - logs[1]), _tiny(logs), 1 - float(np.finfo(logs.dtype).epsneg))
+    return clamp(jnp, lax.logistic(logs[0] - logs[1]), _tiny(logs), 1 - float(np.finfo(logs.dtype).epsneg))
 
 
 def dirichlet(noise: Noise, weights: Any) -> jax.Array:
@@ -97,7 +98,7 @@ def dirichlet(noise: Noise, weights: Any) -> jax.Array:
     absent = weights == 0
     logs = jnp.where(absent, -np.inf, log_gamma(noise, jnp.where(absent, 1.0, weights)))
     parts = lax.exp(logs - jnp.max(logs, axis=-1, keepdims=True))
-    return jnp.maximum(parts / jnp.sum(parts, axis=-1, keepdims=True), jnp.where(absent, 0.0, _tiny(logs)))
+    return clamp(jnp, parts / jnp.sum(parts, axis=-1, keepdims=True), jnp.where(absent, 0.0, _tiny(logs)))
 
 
 def wishart(noise: Noise, rate_matrix: Any, df: Any) -> jax.Array:
@@ -151,7 +152,7 @@ def _search(noise: Noise, wanted: jax.Array, at_zero: jax.Array, ratio: Callable
         return k + 1, jnp.where(going, k, count), mass, jnp.where(going, rest - mass, 0.0)
 
     rest = jnp.where(wanted, noise.uniform(at_zero.shape) - at_zero, 0.0)
-    first = (jnp.ones((), at_zero.dtype), jnp.zeros_like(at_zero), at_zero, rest)
+    first: tuple[jax.Array, ...] = (jnp.ones((), at_zero.dtype), jnp.zeros_like(at_zero), at_zero, rest)
     return lax.while_loop(lambda state: (state[0] < _TRIES) & jnp.any(state[3] > 0), body, first)[1]
 
 

@@ -96,7 +96,7 @@ def derived_functions(distribution: Distribution) -> list[Function]:
     if (log_cdf := d.log_cdf) is not None:
 
         def cdf(xp: Any, x: Array, *parameters: Array) -> Array:
-            return xp.where(_valid(xp, d, *parameters), xp.exp(log_cdf(xp, x, *parameters)), np.nan)
+            return xp.where(_valid(xp, d, *parameters) & ~xp.isnan(x), xp.exp(log_cdf(xp, x, *parameters)), np.nan)
 
         functions.append(function("p", cdf, PROBABILITY, smooth))
     if d.log_cdf is not None or d.quantile is not None:

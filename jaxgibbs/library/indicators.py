@@ -8,17 +8,19 @@ import numpy as np
 
 from jaxgibbs.kernels.special import floats
 from jaxgibbs.library import shapes
-from jaxgibbs.library.records import COUNT, Array, Condition, Distribution, Domain, Function, Parameter
+from jaxgibbs.library.records import COUNT, Array, Distribution, Domain, Function, Parameter
 
 
 def _classify(xp: Any, t: Array, cuts: Array) -> Array:
-    """The number of cut points strictly below t."""
-    count = xp.total((cuts < xp.spread(t)).astype(cuts.dtype))
-    return xp.where(shapes.increasing(xp, cuts) & ~xp.isnan(t) & ~xp.isnan(cuts[..., 0]), count, np.nan)
+    """The number of cut points before the first that reaches t. As in JAGS, they may tie or be out of order."""
+    size = xp.length(cuts)
+    count = xp.min(xp.where(xp.spread(t) <= cuts, xp.arange(size, dtype=cuts.dtype), size), axis=-1)
+    return xp.where(xp.isnan(t) | xp.any(xp.isnan(cuts), axis=-1), np.nan, count)
 
 
 def _class_interval(xp: Any, x: Array, cuts: Array) -> tuple[Array, Array]:
-    return xp.where(x < 1, -np.inf, xp.pick(cuts, x)), xp.where(x >= xp.length(cuts), np.inf, xp.pick(cuts, x + 1))
+    passed = xp.where(xp.arange(xp.length(cuts)) < xp.spread(x), cuts, -np.inf)
+    return xp.max(passed, axis=-1), xp.where(x >= xp.length(cuts), np.inf, xp.pick(cuts, x + 1))
 
 
 INTERVAL = Distribution(
@@ -31,7 +33,6 @@ INTERVAL = Distribution(
     bounds=lambda xp, t, cuts: (None, xp.length(cuts)),
     space="indicator",
     shape=shapes.scalar,
-    conditions=(Condition(lambda xp, t, cuts: shapes.increasing(xp, cuts), "increasing cut points"),),
     rigid=(0, 1),
     interval=_class_interval,
 )
@@ -39,7 +40,7 @@ INTERVAL = Distribution(
 
 def _in_units(xp: Any, x: Array, digits: Array) -> Array:
     """x 10^digits, by a power of ten that is exact."""
-    power = xp.round(10.0 ** xp.abs(digits))
+    power = xp.round(10.0 ** xp.abs(xp.round(digits)))
     return xp.where(digits < 0, x / power, x * power)
 
 

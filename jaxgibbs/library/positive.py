@@ -14,6 +14,7 @@ from jaxgibbs.kernels.special import (
     LOG_ROOT_2PI,
     Tails,
     beta_tails,
+    clamp,
     gamma_tails,
     log1mexp,
     log_beta,
@@ -31,7 +32,7 @@ _FREEDOM = Parameter("degrees of freedom", POSITIVE)
 def _representable(xp: Any, x: Array) -> Array:
     """A draw that rounded to 0 or infinity, moved to the nearest float that can serve as a precision."""
     info = np.finfo(x.dtype)
-    return xp.clip(x, float(info.tiny), float(info.max))
+    return clamp(xp, x, float(info.tiny), float(info.max))
 
 
 def _log_start(xp: Any, log_centre: Array, log_spread: Array) -> tuple[Array, Array]:

@@ -28,7 +28,7 @@ _RECORDS: tuple[Distribution, ...] = (
     *multivariate.RECORDS,
     *indicators.RECORDS,
 )
-_DERIVED = [function for record in _RECORDS for function in derived_functions(record)]
+_DERIVED: list[Function] = [function for one in _RECORDS for function in derived_functions(one)]
 
 DISTRIBUTIONS: dict[str, Distribution] = _by_name(_RECORDS)
 FUNCTIONS: dict[str, Function] = _by_name([*_DERIVED, *OPERATORS, *functions.FUNCTIONS, *indicators.FUNCTIONS])
