@@ -12,7 +12,7 @@ from jaxgibbs.library.records import Distribution, Function
 
 __all__ = ["DISTRIBUTIONS", "FUNCTIONS", "derived_functions"]
 
-_Record = TypeVar("_Record", Distribution, Function)
+_Record = TypeVar("_Record", bound=Distribution | Function)
 
 
 def _by_name(records: Iterable[_Record]) -> dict[str, _Record]:
