@@ -142,17 +142,17 @@ class Block:
         table = self._table[padded]
         table[active:, chunk.ACTIVE] = 0
         packed = {dtype: cells[padded] for dtype, cells in self._lane_states.items()}
-        packed, outcomes, draws = self._program(np.array(order, np.uint32), table, packed, self._data)
-
         where = slice(lanes[0], lanes[-1] + 1) if lanes[-1] - lanes[0] < active else lanes
+
+        def take(name: str, flat: np.ndarray) -> None:
+            kept, at = self._draws[name], (stretch.draw or 0) + done
+            cells = kept.shape[2]
+            kept[where, at : at + count] = flat[: active * pitch * cells].reshape(active, pitch, cells)[:, :count]
+
+        packed, outcomes = self._program(order, table, packed, self._data, take)
         for dtype, cells in packed.items():
-            self._lane_states[dtype][where] = np.asarray(cells)[:active]
-        if stretch.draw is not None:
-            at = stretch.draw + done
-            for name, rows in draws.items():
-                rows = np.asarray(rows)[: active * pitch]
-                self._draws[name][where, at : at + count] = rows.reshape(active, pitch, rows.shape[1])[:, :count]
-        return np.asarray(outcomes)[:active]
+            self._lane_states[dtype][where] = cells[:active]
+        return outcomes[:active]
 
     def _fail(self, lane: int, done: int, status: int) -> None:
         slot, chain = divmod(lane, self._settings.chains)

@@ -13,7 +13,6 @@ import math
 import os
 import struct
 import sys
-import tempfile
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -26,8 +25,10 @@ from jaxgibbs.engine import hosts
 from jaxgibbs.engine.snapshot import difference
 from jaxgibbs.engine.store import UNSTARTED, Record, Store
 from jaxgibbs.errors import ModelError
+from jaxgibbs.io.atomic import atomic, check_writable, unwritable
 
 INTERVAL = 2.0  # least seconds between two saves within a block
+_PATIENCE = 20  # times the duration of a save until the next, so that a slow disk gets fewer
 _MAGIC = b"jaxgibbs checkpoint\n"
 _WORD = struct.Struct("<I")
 _LEAST_REWRITE = 2**24
@@ -36,11 +37,11 @@ _ELSEWHERE = "It is left as it was. Choose another path, or delete it to start a
 
 def stored_seed(path: str | os.PathLike[str]) -> int | None:
     """The seed of the run in a checkpoint, or None if there is none at this path."""
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            header = _header(file)
-    except OSError:
-        return None
+    header = None
+    with contextlib.suppress(OSError, TypeError, ValueError):  # the run itself says what is wrong with the path
+        if (found := Path(path).expanduser()).is_file():
+            with found.open("rb") as file:
+                header = _header(file)
     return None if header is None else header.get("seed")
 
 
@@ -55,7 +56,7 @@ class Checkpoint(contextlib.AbstractContextManager):
             with self._reporting():
                 self._open()
         except BaseException:
-            self.__exit__()
+            self._close()
             raise
         self._saved = store.sweeps.copy()
         self._next_save = time.monotonic() + INTERVAL
@@ -72,20 +73,25 @@ class Checkpoint(contextlib.AbstractContextManager):
             self._file.flush()
             if due or stop == len(store.sweeps):
                 os.fsync(self._file.fileno())
-                # A slow disk gets fewer saves, and no more than a twentieth of the time.
-                self._next_save = began + max(INTERVAL, 20 * (time.monotonic() - began))
+                self._next_save = began + max(INTERVAL, _PATIENCE * (time.monotonic() - began))
             self._saved[first:stop] = store.sweeps[first]
             if self._file.tell() > max(_LEAST_REWRITE, 2 * self._base_size):
                 self._replace(self._live_records())
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._close()
+        if kind is not None and self._writes and (self._saved == UNSTARTED).all():
+            # It holds no work, and would only refuse the call that corrects the fault.
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+
+    def _close(self) -> None:
         if self._file is not None:
             with contextlib.suppress(OSError):  # what a full disk refused is reported already
                 self._file.close()
 
     def _open(self) -> None:
-        if self._path.exists() and not self._path.is_file():
-            raise ModelError(f"the checkpoint {self._path} is not a file", remedy="Give the path of a file.")
+        check_writable(self._path)
         if not self._path.exists() or not self._path.stat().st_size:
             if self._writes:
                 self._replace([])
@@ -98,7 +104,6 @@ class Checkpoint(contextlib.AbstractContextManager):
             raise ModelError(f"the checkpoint {self._path} was written {how}", remedy=_ELSEWHERE)
         if self._writes:
             self._lock(self._file)
-            tempfile.TemporaryFile(dir=self._path.parent).close()  # a later rewrite needs the folder
         self._base_size = self._file.tell()
         while (record := _read(self._file)) is not None:
             self._store.restore(record)
@@ -113,19 +118,12 @@ class Checkpoint(contextlib.AbstractContextManager):
                 yield self._store.record(first, stop, 0)
 
     def _replace(self, records: Iterable[Record]) -> None:
-        handle, partial = tempfile.mkstemp(".partial", self._path.name + ".", self._path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_MAGIC)
-                _write(file, (self._identity, {}))
-                for record in records:
-                    _write(file, record)
-                file.flush()
-                os.fsync(file.fileno())
-            self.__exit__()
-            os.replace(partial, self._path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with atomic(self._path) as partial, partial.open("wb") as file:
+            file.write(_MAGIC)
+            _write(file, (self._identity, {}))
+            for record in records:
+                _write(file, record)
+            self._close()  # Windows cannot replace an open file
         self._file = self._path.open("r+b")
         self._lock(self._file)
         self._base_size = self._file.seek(0, os.SEEK_END)
@@ -147,7 +145,7 @@ class Checkpoint(contextlib.AbstractContextManager):
         try:
             yield
         except OSError as error:
-            raise ModelError(f"cannot write the checkpoint {self._path}: {error.strerror or error}") from error
+            raise unwritable(self._path, error) from error
 
 
 def _write(file: IO[bytes], record: Record) -> None:

@@ -7,7 +7,7 @@ stride, whose report is ignored) and any thinning. A lane stops at its first fau
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +23,9 @@ FINE, STATE_FAULT, REPORT_FAULT, IDLE = range(4)
 SWEEP_STREAM, REPORT_STREAM = range(2)
 DATASET, CHAIN, SLOT, ACTIVE = range(4)  # the columns of the table of lanes; the slot is a row of `batched`
 
-# (order, table of lanes, packed states, shared, batched) -> packed states, (sweeps done, status) of each lane, draws
-Chunk = Callable[[Any, Any, Packed, Data, Data], tuple[Packed, Any, dict[str, Any]]]
+# (order, table of lanes, packed states, shared, batched, a spent buffer of draws or None)
+# -> packed states, (sweeps done, status) of each lane, the buffer of draws
+Chunk = Callable[[Any, Any, Packed, Data, Data, Any], tuple[Packed, Any, Any]]
 
 
 class Order(NamedTuple):
@@ -38,6 +39,18 @@ class Order(NamedTuple):
     count: Any
     keeping: Any  # whether the reports are kept draws
     pitch: Any  # draw j of lane i goes to row `i * pitch + j`
+
+
+def regions(shapes: Mapping[str, tuple[int, ...]], rows: int) -> tuple[dict[str, slice], int]:
+    """Where each result's (row, cell) array lies in the flat buffer of draws, and the buffer's length.
+
+    With a buffer for each result, XLA would see independent large writes and no longer make the loop one kernel.
+    """
+    found, end = {}, 0
+    for name, shape in shapes.items():
+        first, end = end, end + rows * math.prod(shape)
+        found[name] = slice(first, end)
+    return found, end
 
 
 def seed_words(seed: int) -> tuple[int, int]:
@@ -91,18 +104,15 @@ def _read(order: Any) -> Order:
     return Order(*jnp.unstack(order.astype(np.int32)))
 
 
-def _buffers(sampler: Sampler, *lead: int) -> dict[str, Any]:
-    return {name: jnp.zeros((*lead, math.prod(shape)), _float()) for name, shape in sampler.shapes.items()}
-
-
 def _status(state: State, invalid: Any) -> Any:
     return jnp.where(state["fault"] != 0, np.int32(STATE_FAULT), invalid * np.int32(REPORT_FAULT))
 
 
 def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
     """Runs the active lanes, which come first, one after another. This is the faster way on a CPU."""
+    places, length = regions(sampler.shapes, rows)
 
-    def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data) -> Any:
+    def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data, spent: Any) -> Any:
         order = _read(words)
 
         def run_lane(index: Any, carry: Any) -> Any:
@@ -119,7 +129,9 @@ def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
                 )
                 results, invalid = lane.report(state, number - 1)
                 row = index * order.pitch + done
-                draws = {name: _put(draws[name], results[name], row) for name in draws}
+                for name, cells in results.items():
+                    at = places[name].start + row * len(cells)
+                    draws = lax.dynamic_update_slice(draws, cells, (at,), allow_negative_indices=False)
                 return done + 1, _status(state, invalid & (order.keeping != 0)), number, state, draws
 
             state = layout.unpack({dtype: _row(cells, index) for dtype, cells in packed.items()})
@@ -131,7 +143,7 @@ def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
             packed = {dtype: _put(packed[dtype], cells, index) for dtype, cells in layout.pack_traced(state).items()}
             return packed, _put(outcomes, jnp.stack([number, status]), index), draws
 
-        start = (packed, jnp.zeros((len(table), 2), np.int32), _buffers(sampler, rows))
+        start = (packed, jnp.zeros((len(table), 2), np.int32), jnp.zeros(length) if spent is None else spent)
         return lax.fori_loop(np.int32(0), table[:, ACTIVE].sum(dtype=np.int32), run_lane, start)
 
     return chunk
@@ -140,7 +152,7 @@ def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
 def vmapped(sampler: Sampler, layout: Layout, pitch: int) -> Chunk:
     """Runs all lanes at once. The loops stay outside `vmap`, so that the lanes share the sweep number."""
 
-    def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data) -> Any:
+    def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data, spent: None) -> Any:
         order = _read(words)
         own = jax.vmap(lambda slot: {name: _row(array, slot) for name, array in batched.items() if len(array) > 1})
         common = {**shared, **{name: array[0] for name, array in batched.items() if len(array) == 1}}
@@ -168,9 +180,10 @@ def vmapped(sampler: Sampler, layout: Layout, pitch: int) -> Chunk:
 
         width = len(table)
         status = jnp.where(table[:, ACTIVE] != 0, np.int32(FINE), np.int32(IDLE))
-        start = (layout.unpack(packed), jnp.full(width, order.first), status), _buffers(sampler, width, pitch)
+        draws = {name: jnp.zeros((width, pitch, math.prod(shape))) for name, shape in sampler.shapes.items()}
+        start = (layout.unpack(packed), jnp.full(width, order.first), status), draws
         (states, done, status), draws = lax.fori_loop(np.int32(0), order.count, draw, start)
-        draws = {name: array.reshape(width * pitch, array.shape[2]) for name, array in draws.items()}
-        return jax.vmap(layout.pack_traced)(states), jnp.stack([done, status], 1), draws
+        flat = jnp.concatenate([jnp.zeros(0), *(draws[name].ravel() for name in sampler.shapes)])
+        return jax.vmap(layout.pack_traced)(states), jnp.stack([done, status], 1), flat
 
     return chunk

@@ -24,6 +24,7 @@ CPU_OPTIONS: dict[str, Any] = {
 # Older versions dispatch each operation of a loop on its own, unless the loop is marked as one kernel.
 _MARK_KERNELS = jax.__version_info__ < (0, 12)
 _NOT_IN_A_KERNEL = re.compile(r"\.(scatter|sort|custom_call|fft|top_k|cholesky|triangular_solve|convolution)\b")
+_REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
 _MOST_KEPT = 32
 
 _executables: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
@@ -63,23 +64,28 @@ def cast(array: Any) -> np.ndarray:
 
 
 def compiled(
-    function: Callable[..., Any], *example_args: Any, while_compiling: Callable[[], None] | None = None
+    function: Callable[..., Any],
+    *example_args: Any,
+    donate: tuple[int, ...] = (),
+    while_compiling: Callable[[], None] | None = None,
 ) -> Callable[..., Any]:
     """`function` compiled for arguments shaped like the examples. Call both inside one `precision_scope`.
 
     A program that this process or an earlier one has compiled is only traced. `while_compiling` runs on another thread
-    while XLA works, and not at all if this process has the program already.
+    while XLA works, and not at all if this process has the program already. A call consumes the device
+    arrays at the positions in `donate`.
     """
     on_cpu = devices()[0].platform == "cpu"
-    options = dict(_known_options(tuple(CPU_OPTIONS.items()))) if on_cpu else {}
+    options = dict(CPU_OPTIONS) if on_cpu else {}
+    jit = functools.partial(jax.jit, keep_unused=True, donate_argnums=donate)
     if on_cpu and _MARK_KERNELS and len(devices()) == 1:
         function = jax.jit(function)  # so that both lowerings share one trace
-        lowered = jax.jit(_as_kernel(function), keep_unused=True).lower(*example_args)
+        lowered = jit(_as_kernel(function)).lower(*example_args)
         text = lowered.as_text()
         if not _NOT_IN_A_KERNEL.search(text):
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # it holds another operation of that kind
                 return _executable(lowered, text, options, while_compiling)
-    lowered = jax.jit(function, keep_unused=True).lower(*example_args)
+    lowered = jit(function).lower(*example_args)
     return _executable(lowered, lowered.as_text(), options, while_compiling)
 
 
@@ -92,15 +98,24 @@ def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-@functools.cache
-def _known_options(options: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
-    """Those that this jaxlib accepts, found by compiling a program that does nothing."""
+def _compile(lowered: Any, options: dict[str, Any]) -> Any:
     try:
-        with cache.persistent():
-            jax.jit(lambda: ()).lower().compile(dict(options))
-    except (jax.errors.JaxRuntimeError, ValueError, TypeError):
-        return sum((_known_options((option,)) for option in options), ()) if len(options) > 1 else ()
-    return options
+        return lowered.compile(options)
+    except _REFUSALS:
+        known = {name: value for name, value in options.items() if _is_known(name, value)}
+        if known == options:
+            raise
+        return lowered.compile(known)
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    """Whether this jaxlib takes the option, found by compiling a program that does nothing."""
+    try:
+        jax.jit(lambda: ()).lower().compile({name: value})
+    except _REFUSALS:
+        return False
+    return True
 
 
 def _executable(lowered: Any, text: str, options: dict[str, Any], meanwhile: Callable[[], None] | None) -> Any:
@@ -113,7 +128,7 @@ def _executable(lowered: Any, text: str, options: dict[str, Any], meanwhile: Cal
             _executables.move_to_end(key)
             return _executables[key]
     with _beside(meanwhile), cache.persistent():
-        executable = lowered.compile(options)
+        executable = _compile(lowered, options)
     if reusable:
         with _lock:
             _executables[key] = executable

@@ -12,9 +12,9 @@ from jaxgibbs.engine.sampler import Sampler
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.errors import ModelError
 
-# On a CPU, a call's states and draws stay in the core's cache.
+# On a CPU, a call's states and draws stay in cache, yet the 0.1 ms that a call costs is small beside its sweeps.
 _CALL_STATE_BYTES = 2**16
-_CALL_DRAW_BYTES = 2**19
+_CALL_DRAW_BYTES = 2**21
 _MOST_LANES = 64
 _MOST_SLOTS = 256
 _BLOCK_BYTES = 2**26

@@ -20,6 +20,7 @@ class Layout:
 
     def __init__(self, states: State) -> None:
         """`states` has leading (data set, chain) axes."""
+        self._tree: Any
         leaves, self._tree = jax.tree.flatten(states)
         self.sizes: dict[str, int] = {}
         self._places: list[tuple[str, slice, tuple[int, ...]]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -39,19 +40,48 @@ class Program:
         self._mesh = Mesh(np.array(geometry.devices), ("lanes",)) if len(geometry.devices) > 1 else None
         self._shared = self._place({name: cast(array) for name, array in sampler.shared.items()}, _WHOLE)
         self._first_block = self._place(_block_data(sampler, geometry, 0), _WHOLE)
+        self._regions, self._length = chunk.regions(sampler.shapes, geometry.rows // len(geometry.devices))
+        self._spent: deque[Any] = deque()
         function = _function(sampler, layout, geometry)
         if self._mesh is not None:
             function = _sharded(function, self._mesh)
         arguments = self._arguments(*_example(layout, geometry), self._first_block)
-        self._executable = compiled(function, *arguments, while_compiling=while_compiling)
+        self._executable = compiled(function, *arguments, self._blank(), donate=(5,), while_compiling=while_compiling)
 
     def data(self, sampler: Sampler, first: int) -> Data:
         """The batched data of the block that begins with this data set."""
         return self._place(_block_data(sampler, self.geometry, first), _WHOLE) if first else self._first_block
 
-    def __call__(self, order: np.ndarray, table: np.ndarray, packed: Packed, batched: Data) -> Any:
-        """The chunk's results, still on the device."""
-        return self._executable(*self._arguments(order, table, packed, batched))
+    def __call__(
+        self,
+        order: chunk.Order,
+        table: np.ndarray,
+        packed: Packed,
+        batched: Data,
+        take: Callable[[str, np.ndarray], None],
+    ) -> tuple[Packed, np.ndarray]:
+        """Returns the states and outcomes. `take` gets each result's flat draws, which it must copy and let go."""
+        try:
+            spent = self._spent.pop()
+        except IndexError:
+            spent = self._blank()
+        arguments = self._arguments(np.array(order, np.uint32), table, packed, batched)
+        packed, outcomes, draws = self._executable(*arguments, spent)
+        outcomes = np.asarray(outcomes)
+        if order.keeping:
+            by_device = np.asarray(draws).reshape(len(self.geometry.devices), self._length)
+            for name, region in self._regions.items():
+                take(name, by_device[:, region].reshape(-1))
+            del by_device  # a view would bar the next call from consuming the buffer
+        if spent is not None:
+            self._spent.append(draws)
+        return {dtype: np.asarray(cells) for dtype, cells in packed.items()}, outcomes
+
+    def _blank(self) -> Any:
+        """On a CPU the buffers of draws go round, as the page faults of a fresh one cost as much as a short call."""
+        if not self.geometry.threaded:
+            return None
+        return jax.device_put(cast(np.zeros(self._length)), self.geometry.devices[0], may_alias=False)
 
     def _arguments(self, order: np.ndarray, table: np.ndarray, packed: Packed, batched: Data) -> tuple[Any, ...]:
         if self._mesh is not None:
@@ -74,7 +104,7 @@ def _function(sampler: Sampler, layout: Layout, geometry: Geometry) -> chunk.Chu
 
 def _sharded(function: chunk.Chunk, mesh: Mesh) -> chunk.Chunk:
     """Each device runs its own loops, so none waits for another within a chunk."""
-    specs = (_WHOLE, _SPLIT, _SPLIT, _WHOLE, _WHOLE)
+    specs = (_WHOLE, _SPLIT, _SPLIT, _WHOLE, _WHOLE, None)
     mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
     # Every host retunes and keeps the results, so each needs them whole.
     return jax.jit(mapped, out_shardings=NamedSharding(mesh, _WHOLE)) if mesh.is_multi_process else mapped
@@ -99,4 +129,4 @@ def lower_for(sampler: Sampler, platform: str, chains: int = 4, precision: Preci
         geometry, _ = for_devices(sampler, layout, settings, devices()[:1], vmap=True)
         shared = {name: cast(array) for name, array in sampler.shared.items()}
         export = jax.export.export(jax.jit(_function(sampler, layout, geometry)), platforms=[platform])
-        return export(*_example(layout, geometry), shared, _block_data(sampler, geometry, 0))
+        return export(*_example(layout, geometry), shared, _block_data(sampler, geometry, 0), None)

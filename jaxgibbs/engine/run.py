@@ -24,8 +24,8 @@ from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.program import Program, lower_for, memo
 from jaxgibbs.engine.sampler import Sampler, State
 from jaxgibbs.engine.settings import MOST_SWEEPS, Settings, check_sweeps
-from jaxgibbs.engine.snapshot import Snapshot, difference, failures_from_json, failures_to_json, identity
-from jaxgibbs.engine.statistics import STATISTICS, summarise
+from jaxgibbs.engine.snapshot import Snapshot, failures_from_json, failures_to_json, identity
+from jaxgibbs.engine.statistics import LEAST_DRAWS, STATISTICS, summarise
 from jaxgibbs.engine.store import UNSTARTED, Store, check_memory
 from jaxgibbs.errors import ModelError, SamplingError
 
@@ -83,8 +83,8 @@ class _Run:
         self._layout = self._find_layout()
         check_memory(sampler, settings, settings.draws, self._layout.bytes)
         self._identity = identity(sampler.fingerprint, sampler.datasets, self._layout.signature, settings)
-        if resume is not None and (how := difference(resume.metadata, self._identity)):
-            raise ModelError(f"this run cannot continue one that was made {how}")
+        if resume is not None:
+            resume.check(self._identity, self._layout.sizes)
         self._origin = 0 if resume is None else resume.sweeps
         self._store = Store(sampler, self._layout, settings, self._origin)
         check_sweeps(self._store.last_sweep)
@@ -132,16 +132,21 @@ class _Run:
         return built[key]
 
     def _open_checkpoint(self, stack: contextlib.ExitStack) -> Checkpoint | None:
-        settings, checkpoint = self._settings, None
+        settings = self._settings
         facts = {name: getattr(settings, name) for name in ("draws", "until_ess", "max_draws", "summary_only")}
         facts = self._identity | facts | {"resume": self._origin}
-        if settings.checkpoint is not None:
-            checkpoint = stack.enter_context(Checkpoint(settings.checkpoint, facts, self._store, self._block_size))
-        if not hosts.agree((facts, self._block_size, self._store.sweeps.tobytes())):
-            raise ModelError(
-                "the processes of this distributed run differ in their model, data, settings, devices or checkpoint",
-                remedy="Make the same call in each, and keep a checkpoint on a file system that all of them see.",
-            )
+        if settings.summary_only:
+            facts["block"] = self._block_size  # an unfinished block is stored whole
+        # This also waits for the first process to finish writing the checkpoint of an earlier call.
+        if not hosts.agree((facts, self._block_size, settings.checkpoint is None)):
+            problem = "the processes of this distributed run differ in their model, data, settings or devices"
+            raise ModelError(problem, remedy="Make the same call in each.")
+        if settings.checkpoint is None:
+            return None
+        checkpoint = stack.enter_context(Checkpoint(settings.checkpoint, facts, self._store, self._block_size))
+        if not hosts.agree(self._store.sweeps.tobytes()):
+            problem = f"the processes of this distributed run do not see the same checkpoint {settings.checkpoint}"
+            raise ModelError(problem, remedy="Keep it on a file system that all of them share.")
         return checkpoint
 
     def _begin(self, first: int, stop: int) -> None:
@@ -243,7 +248,7 @@ class _Run:
             ess = np.fmin.reduce(table[healthy, STATISTICS.index("ess_bulk")], None, initial=ess)
             r_hat = np.fmax.reduce(table[healthy, STATISTICS.index("r_hat")], None, initial=r_hat)
         ess = min(ess, store.target * self._settings.chains) if math.isinf(ess) else ess
-        if ess >= target and r_hat <= _R_HAT:
+        if ess >= target and r_hat <= _R_HAT and store.target >= LEAST_DRAWS:
             return store.target
         return math.ceil(store.target * min(max(1.1 * target / ess, 1.25 if r_hat <= _R_HAT else 1.5), 4))
 
@@ -259,8 +264,8 @@ class _Run:
         store, shapes = self._store, self._sampler.shapes
         sweeps = int(store.sweeps.max())
         level = bool((store.sweeps == sweeps).all()) and not self._settings.summary_only
-        # While `until_ess` extends a batch, every data set has the draws of the round before.
-        draws = store.drawn(int(store.sweeps.min())) or store.drawn(sweeps)
+        # Once `until_ess` extends a batch, every data set has at least the draws of the round before.
+        draws = store.drawn(int(store.sweeps.min()) if store.target > self._settings.draws else sweeps)
         needed = store.target if self._settings.summary_only else draws
         unfinished = SamplingError("the run was interrupted before this data set was finished")
         failures = store.failures.copy()

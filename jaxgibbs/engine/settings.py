@@ -85,7 +85,9 @@ def check_sweeps(sweeps: int) -> None:
 
 def _whole(name: str, value: Any, least: int) -> int:
     """Takes 1e4 too, as R users write it."""
-    whole = isinstance(value, int | np.integer) or (isinstance(value, float | np.floating) and value.is_integer())
+    whole = isinstance(value, int | np.integer) or (
+        isinstance(value, float | np.floating) and float(value).is_integer()
+    )
     if isinstance(value, bool) or not whole or value < least:
         raise ModelError(f"{name} must be a whole number of at least {least:,}, not {value!r}")
     return int(value)

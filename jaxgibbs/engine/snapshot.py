@@ -14,6 +14,7 @@ from jaxgibbs.engine.settings import Settings
 from jaxgibbs.errors import ModelError
 
 VERSION = 1
+_DAMAGED = "the stored state of the chains is damaged, so the run cannot be continued"
 _CHAIN_SETTINGS = ("seed", "chains", "warmup", "thin", "precision", "batch")
 
 
@@ -33,6 +34,14 @@ class Snapshot:
         """The settings that continue the run for `draws` more draws."""
         return Settings(draws=draws, **{name: self.metadata[name] for name in _CHAIN_SETTINGS} | others)
 
+    def check(self, wanted: Mapping[str, Any], cells: Mapping[str, int]) -> None:
+        """Refuses to continue as a run of another identity, whose states have so many cells of each dtype."""
+        if how := difference(self.metadata, wanted):
+            raise ModelError(f"this run cannot continue one that was made {how}")
+        for dtype, size in cells.items():
+            if np.shape(self.arrays.get(dtype, ())) != (wanted["datasets"], wanted["chains"], size):
+                raise ModelError(_DAMAGED)
+
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {**self.arrays, "metadata": np.frombuffer(json.dumps(self.metadata).encode(), np.uint8)}
 
@@ -42,7 +51,7 @@ class Snapshot:
             metadata = json.loads(np.asarray(arrays["metadata"], np.uint8).tobytes())
             version = metadata["version"]
         except (KeyError, TypeError, ValueError):
-            raise ModelError("the stored state of the chains is damaged, so the run cannot be continued") from None
+            raise ModelError(_DAMAGED) from None
         if version != VERSION:
             raise ModelError(f"the stored state of the chains has format {version}, and this jaxgibbs reads {VERSION}")
         return cls({name: np.asarray(arrays[name]) for name in arrays if name != "metadata"}, metadata)
@@ -63,6 +72,8 @@ def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | No
             return "with another model, other data, other initial values or other monitors"
         if name in ("version", "layout"):
             return "by another version of jaxgibbs"
+        if name == "block":
+            return "on other devices"
         if name == "resume":
             return "from another starting point"
         return f"with {name}={stored.get(name)!r}, not {value!r}"

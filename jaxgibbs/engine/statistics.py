@@ -11,9 +11,9 @@ import numpy as np
 
 QUANTILES = {"q2.5": 0.025, "q25": 0.25, "median": 0.5, "q75": 0.75, "q97.5": 0.975}
 STATISTICS = ("mean", "sd", *QUANTILES, "ess_bulk", "r_hat")
+LEAST_DRAWS = 4  # per chain, for ESS and R-hat
 
 _PIECE = 2**16  # values at a time, so that the temporaries stay in cache
-_LEAST_DRAWS = 4
 
 
 def summarise(draws: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def _statistics(series: np.ndarray) -> np.ndarray:
     table[:, 2:-2] = np.where((low == high) | (fraction == 0), low, low + fraction * (high - low))
     table[np.isnan(ordered[:, -1])] = np.nan
     varying = ordered[:, 0] < ordered[:, -1]
-    if series.shape[2] >= _LEAST_DRAWS and varying.any():
+    if series.shape[2] >= LEAST_DRAWS and varying.any():
         half, moving = series.shape[2] // 2, series[varying]
         split = np.concatenate([moving[:, :, :half], moving[:, :, -half:]], 1)
         scores = _normal_scores(split)

@@ -1,0 +1,137 @@
+"""Executables are reused within and between processes, and no state of the cache folder harms a run."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxgibbs.engine import cache
+from jaxgibbs.engine import compile as compiling
+from jaxgibbs.engine.compile import compiled, precision_scope
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+X = np.arange(3.0)
+
+USERS_CACHE = """
+import jax, numpy as np
+from jaxgibbs.engine.compile import compiled
+before = dict(jax.config.values)
+assert compiled(lambda x: x + 1, np.float32(1))(np.float32(1)) == 2
+assert dict(jax.config.values) == before
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXGIBBS_CACHE_DIR", str(tmp_path / "cache"))
+    compiling._executables.clear()
+    with precision_scope("float64"):
+        yield tmp_path / "cache"
+
+
+def as_a_new_process():
+    """Compiles and calls one program with nothing left in memory."""
+    compiling._executables.clear()
+    np.testing.assert_array_equal(compiled(lambda x: x * 3 + 1, X)(X), [1, 4, 7])
+
+
+def test_an_identical_program_is_compiled_once():
+    threads = []
+    first = compiled(lambda x: x + 2, X, while_compiling=lambda: threads.append(threading.current_thread()))
+    assert compiled(lambda y: y + 2, X, while_compiling=lambda: threads.append(None)) is first
+    assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+def test_programs_that_only_look_alike_stay_apart():
+    assert compiled(lambda a, b: a, X, X)(X, -X)[1] == 1
+    assert compiled(lambda a, b: b, X, X)(X, -X)[1] == -1
+    for value in (1.0, 2.0):
+        table = np.full(5_000, value) * np.arange(5_000)
+        for constant in (table, jnp.asarray(table)):
+            assert compiled(lambda x, c=constant: (x[1] * c)[1], X)(X) == value
+
+
+def test_an_unknown_option_is_dropped(monkeypatch):
+    monkeypatch.setitem(compiling.CPU_OPTIONS, "xla_cpu_option_of_the_past", True)
+    as_a_new_process()
+
+
+def test_operations_that_fit_no_single_kernel_compile_quietly(capfd):
+    def function(x):
+        return jnp.sort(x.at[x.astype(int)].add(-2 * x)) + jnp.linalg.cholesky(jnp.diag(x + 1))[0, 0]
+
+    np.testing.assert_array_equal(compiled(function, X)(X), [-1, 0, 1])
+    assert capfd.readouterr().err == ""
+
+
+def test_the_folder_is_hit_and_repaired(folder, capfd):
+    as_a_new_process()
+    (entry,) = folder.iterdir()
+    written = entry.stat().st_ino
+    as_a_new_process()
+    assert entry.stat().st_ino == written
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-5], whole[:100] + bytes(8) + whole[108:]):
+        entry.write_bytes(damaged)
+        as_a_new_process()
+        assert cache.Folder(folder).get(entry.stem) is not None
+    jax.jit(lambda x: x - 5)(X)
+    assert list(folder.iterdir()) == [entry] and capfd.readouterr().err == ""
+
+
+def test_an_unusable_folder_is_done_without(folder, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    folder.write_text("a file")
+    as_a_new_process()
+    folder.unlink()
+    monkeypatch.setattr(cache.os, "replace", refuse)  # permissions would not stop root
+    as_a_new_process()
+    assert not list(folder.iterdir())
+
+
+def test_the_least_recently_used_entries_go_and_other_files_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 2_500)
+    store = cache.Folder(tmp_path)
+    (tmp_path / "notes.txt").write_bytes(bytes(5_000))
+    for age, key in enumerate("ab"):
+        store.put(key, bytes(1_000))
+        os.utime(tmp_path / f"{key}.jaxgibbs", (age, age))
+    store.get("a")
+    store.put("c", bytes(1_000))
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "notes"]
+
+
+def test_concurrent_writers_never_show_half_an_entry(tmp_path):
+    def write_and_read(byte):
+        cache.Folder(tmp_path).put("key", bytes([byte]) * 100_000)
+        return cache.Folder(tmp_path).get("key")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(value == value[:1] * 100_000 for value in pool.map(write_and_read, range(40)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_the_default_folder_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXGIBBS_CACHE_DIR", "")
+    assert cache.folder() is None
+    monkeypatch.delenv("JAXGIBBS_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "jaxgibbs").mkdir(mode=0o777)
+    assert cache.folder().stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(cache.os, "getuid", lambda: -2)
+    assert cache.folder() is None
+
+
+def test_the_users_own_cache_is_kept(folder, tmp_path):
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "own")}
+    subprocess.run([sys.executable, "-c", USERS_CACHE], env=environment, check=True)
+    assert list((tmp_path / "own").iterdir()) and not folder.exists()
