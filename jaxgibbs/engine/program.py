@@ -36,7 +36,7 @@ class Program:
         self, sampler: Sampler, layout: Layout, geometry: Geometry, while_compiling: Callable[[], None] | None
     ) -> None:
         self.geometry = geometry
-        self.pace: dict[bool, float] = {}  # seconds per sweep of a lane, after warm-up or not
+        self.pace: dict[int, float] = {}  # seconds per sweep of a lane, by thinning; 0 stands for warm-up
         self._mesh = Mesh(np.array(geometry.devices), ("lanes",)) if len(geometry.devices) > 1 else None
         self._shared = self._place({name: cast(array) for name, array in sampler.shared.items()}, _WHOLE)
         self._first_block = self._place(_block_data(sampler, geometry, 0), _WHOLE)

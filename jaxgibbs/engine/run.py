@@ -192,20 +192,20 @@ class _Run:
 
     def _step(self, block: Block, at: int) -> int:
         """Advances for about `STEP_SECONDS`. The clock decides where steps end, which no draw depends on."""
-        program, keeping = self._program, at >= self._settings.warmup
-        if keeping not in program.pace:
-            row = geometry.draw_bytes(self._sampler, self._settings) if keeping else 0
-            program.pace[keeping] = max(1e-4, 1e-7 * (self._sampler.work + row), 4 * program.pace.get(False, 0))
+        program, phase = self._program, self._settings.thin if at >= self._settings.warmup else 0
+        if phase not in program.pace:
+            row = geometry.draw_bytes(self._sampler, self._settings) if phase else 0
+            program.pace[phase] = max(1e-4, 1e-7 * (self._sampler.work + row), 4 * program.pace.get(0, 0))
         together = self._workers.count if program.geometry.threaded else program.geometry.width
         turns = -(-len(block.lanes) // together)
-        stretch = self._stretch(at, max(1, int(STEP_SECONDS / (program.pace[keeping] * turns))))
+        stretch = self._stretch(at, max(1, int(STEP_SECONDS / (program.pace[phase] * turns))))
         began = time.perf_counter()
         block.advance(stretch, self._workers)
         seconds, interrupted = hosts.largest(time.perf_counter() - began, self._interrupt.requested)
         self._interrupted = bool(interrupted)
         pace = max(seconds, 1e-6) / ((stretch.stop - at) * turns)
         # A short step is mostly overhead, and says only that sweeps are no slower than this.
-        program.pace[keeping] = pace if seconds > STEP_SECONDS / 10 else min(pace, program.pace[keeping])
+        program.pace[phase] = pace if seconds > STEP_SECONDS / 10 else min(pace, program.pace[phase])
         return stretch.stop
 
     def _stretch(self, at: int, most: int) -> Stretch:
