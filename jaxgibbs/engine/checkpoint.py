@@ -188,7 +188,7 @@ def _read(file: IO[bytes]) -> Record | None:
             if dtype.kind not in "biuf" or not at <= end <= size:
                 return None
             arrays[name] = np.memmap(file, dtype, "r", at, tuple(shape)) if end > at else np.empty(shape, dtype)
-            checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), checksum)
+            checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
             file.seek(end)
         intact = file.read(_WORD.size) == _WORD.pack(checksum) and isinstance(facts, dict)
     except (struct.error, ValueError, TypeError):
