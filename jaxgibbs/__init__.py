@@ -1,1 +1,59 @@
-"""BUGS and JAGS models, compiled to JAX."""
+"""BUGS and JAGS models, unchanged, compiled to JAX. Names are imported on first use, so that importing is instant."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgibbs.errors import ConvergenceWarning, DataError, ModelError, ModelSyntaxError, ModelWarning, SamplingError
+
+if TYPE_CHECKING:
+    from jaxgibbs import closed_form, examples
+    from jaxgibbs.io.coda import write_coda
+    from jaxgibbs.io.fits import load, save
+    from jaxgibbs.library.records import Distribution, Function
+    from jaxgibbs.model import Model
+    from jaxgibbs.results.summary import summary
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Distribution": "library.records",
+    "Function": "library.records",
+    "Model": "model",
+    "load": "io.fits",
+    "save": "io.fits",
+    "summary": "results.summary",
+    "write_coda": "io.coda",
+}
+_MODULES = ("closed_form", "examples")
+
+__all__ = [
+    "ConvergenceWarning",
+    "DataError",
+    "Distribution",
+    "Function",
+    "Model",
+    "ModelError",
+    "ModelSyntaxError",
+    "ModelWarning",
+    "SamplingError",
+    "closed_form",
+    "examples",
+    "load",
+    "save",
+    "summary",
+    "write_coda",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Syntax tree and data to a graph of array statements, on the host."""

@@ -231,7 +231,9 @@ def pick(options: Node, width: int, lists: np.ndarray, choice: Node) -> Node:
     if choice.size == 1 and used.size < size:
         return take(pick(options, width, np.arange(used.size), choice), lists)
     start = Index.of(lists * width)
-    return _once(("pick", options.id, width, start.key, choice.id), lambda: _folded(Pick(options, width, start, choice)))
+    return _once(
+        ("pick", options.id, width, start.key, choice.id), lambda: _folded(Pick(options, width, start, choice))
+    )
 
 
 def rowwise(signature: Signature, arguments: Sequence[Node], rows: int) -> Node:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import scipy.sparse as sparse
 
-from jaxgibbs.graph.nodes import Apply, Leaf, Node, Pick, Rowwise, dependants, ordered
+from jaxgibbs.graph.nodes import Apply, Leaf, Node, Pick, Recurrence, Rowwise, dependants, ordered
 
 _MOST_PAIRS = 20_000_000
 
@@ -20,7 +20,7 @@ def _linked(roots: Iterable[Node], leaves: frozenset[Leaf]) -> list[Node]:
     """As `dependants`, but passes over the inside of a recurrence."""
 
     def below(node: Node) -> list[Node]:
-        children = node.inputs if hasattr(node, "heads") else node.children
+        children = node.inputs if isinstance(node, Recurrence) else node.children
         return [child for child in children if not child.leaves.isdisjoint(leaves)]
 
     return ordered([root for root in roots if not root.leaves.isdisjoint(leaves)], below)
@@ -89,7 +89,9 @@ def element_graph(definitions: Sequence[tuple[Leaf, np.ndarray, Node]]) -> tuple
     nodes = _linked([*heads, *(node for _, _, node in definitions)], leaves)
     for node in nodes:
         first[node], count = count, count + node.size
-    edges = [(first[leaf] + cells, first[node] + np.arange(node.size)) for leaf, cells, node in definitions if node in first]
+    edges = [
+        (first[leaf] + cells, first[node] + np.arange(node.size)) for leaf, cells, node in definitions if node in first
+    ]
     for node in nodes:
         for link in node.links():
             if link.child not in first:

@@ -93,6 +93,11 @@ class Evaluator:
         for node in frontier(roots, frozenset(moving)):
             self(node)
 
+    def knows_draws_of(self, root: Node) -> bool:
+        """Whether a node can be evaluated with no new leaf or random draw."""
+        pending = ordered([root], lambda node: () if node in self._known else node.inputs)
+        return not any(node not in self._known and node.is_source for node in pending)
+
     def noise(self) -> Noise:
         assert self.stream is not None
         return self.stream.split()

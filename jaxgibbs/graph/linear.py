@@ -46,7 +46,9 @@ class Part:
         keys, where = distinct(self.target.astype(np.int64) * size + self.elements, (int(self.target.max()) + 1) * size)
         if 1.5 * keys.size > self.elements.size:
             return self
-        return Part(self.node, keys % size, g.segment(g.spread(self.weight, where.size), where, keys.size), keys // size)
+        return Part(
+            self.node, keys % size, g.segment(g.spread(self.weight, where.size), where, keys.size), keys // size
+        )
 
     def total(self, size: int) -> Node:
         terms = g.apply("*", self.weight, g.take(self.node, self.elements), size=self.elements.size)
@@ -70,7 +72,9 @@ def _step(part: Part, moving: frozenset[Leaf], picks: bool) -> list[Part] | None
         case Concat():
             which = g.groups(np.searchsorted(node.offsets, elements, side="right") - 1)
             subsets = {k: part.subset(at) for k, at in which.items()}
-            return [replace(p, node=node.children[k], elements=p.elements - node.offsets[k]) for k, p in subsets.items()]
+            return [
+                replace(p, node=node.children[k], elements=p.elements - node.offsets[k]) for k, p in subsets.items()
+            ]
         case Reduce(operation="sum") if count * node.width <= _MOST:
             return repeated(node.source, elements_of(elements, node.size, node.width))
         case Pick() if picks and fixed(node.choice) and count * node.width <= _MOST:

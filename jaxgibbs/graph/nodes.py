@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from jaxgibbs.library.records import REAL, Array, Domain, Formula, Function, Sha
 if TYPE_CHECKING:
     from jaxgibbs.graph.evaluate import Evaluator
 
+_T = TypeVar("_T")
 _serial = itertools.count()
 
 
@@ -46,6 +47,7 @@ class Node:
     tables: tuple[Index, ...] = ()
     range: Domain = REAL  # contains every valid value
     finite = False  # proved never to be infinite or NaN
+    is_source = False  # a leaf or a random draw, which its inputs do not determine
 
     def __init__(self, size: int, *children: Node) -> None:
         self.size, self.children, self.id = size, children, next(_serial)
@@ -94,7 +96,7 @@ class Leaf(Node):
     def __init__(self, name: str, size: int, values: Domain = REAL, simplex: int = 0, finite: bool = True) -> None:
         super().__init__(size)
         self.name, self.range, self.simplex, self.finite = name, values, simplex, finite
-        self.leaves = frozenset([self])
+        self.leaves, self.is_source = frozenset([self]), True
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
         raise KeyError(f"no value for {self.name}")
@@ -240,7 +242,7 @@ class Rowwise(Node):
         super().__init__(self.width * rows, *arguments)
         self.signature, self.rows, self.range = signature, rows, signature.values
         if signature.random:
-            self.leaves |= {CHANCE}
+            self.leaves, self.is_source = self.leaves | {CHANCE}, True
 
     def call(self, ev: Evaluator, inputs: Iterable[Array], rows: int) -> Array:
         xp, signature = ev.xp, self.signature
@@ -275,7 +277,7 @@ class Recurrence(Node):
         super().__init__(sum(body.size for body in bodies), *bodies)
         self.heads, self.schedules, self.levels = heads, schedules, levels
         self.leaves -= set(heads)
-        self.tables = schedules
+        self.tables, self.is_source = schedules, any(body.is_source for body in bodies)
         self.range = ranges.union(body.range for body in bodies)
 
     @cached_property
@@ -293,18 +295,20 @@ class Recurrence(Node):
 CHANCE = Leaf("chance", 1)
 
 
-def ordered(roots: Iterable[Node], below: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """The roots and all that `below` reaches from them, each after what is below it."""
-    done: dict[Node, None] = {}
+def ordered(roots: Iterable[_T], below: Callable[[_T], Iterable[_T]]) -> list[_T]:
+    """The roots and all that `below` reaches from them, each after what is below it unless they form a cycle."""
+    done: list[_T] = []
+    seen: set[_T] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()
         if expanded:
-            done[node] = None
-        elif node not in done:
+            done.append(node)
+        elif node not in seen:
+            seen.add(node)
             stack.append((node, True))
             stack.extend((child, False) for child in reversed(list(below(node))))
-    return list(done)
+    return done
 
 
 def dependants(roots: Iterable[Node], leaves: frozenset[Leaf]) -> list[Node]:

@@ -10,7 +10,7 @@ import scipy.sparse as sparse
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.depends import element_graph
 from jaxgibbs.graph.index import Index, ranges
-from jaxgibbs.graph.nodes import Leaf, Node, Rowwise, dependants
+from jaxgibbs.graph.nodes import Leaf, Node, Rowwise, dependants, ordered
 
 # Nodes that an unrolled recursion may take. Unrolled, it shows exactly which cells each element reads, which is worth
 # more when the unknowns are discrete and move one colour at a time.
@@ -39,7 +39,7 @@ def reachable(graph: sparse.csr_array, sources: np.ndarray) -> np.ndarray:
     from scipy.sparse.csgraph import breadth_first_order
 
     count = graph.shape[0]
-    indices, starts = np.append(graph.indices, sources), np.append(graph.indptr, graph.nnz + sources.size)
+    indices, starts = np.append(graph.indices, sources), np.r_[graph.indptr, graph.nnz + sources.size]
     rooted = sparse.csr_array((np.ones(indices.size), indices, starts), shape=(count + 1, count + 1))
     found = np.zeros(count + 1, bool)
     found[breadth_first_order(rooted, count, return_predecessors=False)] = True
@@ -95,7 +95,9 @@ def solve(definitions: Sequence[tuple[Leaf, Node]]) -> dict[Leaf, Node]:
     return {head: g.take(whole, offset + np.arange(head.size)) for head, offset in zip(heads, offsets, strict=False)}
 
 
-def _unroll(heads: Sequence[Leaf], bodies: Sequence[Node], levels: Sequence[np.ndarray], depth: int) -> dict[Leaf, Node]:
+def _unroll(
+    heads: Sequence[Leaf], bodies: Sequence[Node], levels: Sequence[np.ndarray], depth: int
+) -> dict[Leaf, Node]:
     parts: dict[Leaf, list[tuple[Node, np.ndarray]]] = {head: [] for head in heads}
     values: dict[Leaf, Node] = {}
     for now in range(depth):
@@ -107,4 +109,23 @@ def _unroll(heads: Sequence[Leaf], bodies: Sequence[Node], levels: Sequence[np.n
             head: g.merge([*parts[head], (g.literal(np.nan), np.flatnonzero(level > now))])
             for head, level in zip(heads, levels, strict=True)
         }
+    return values
+
+
+def resolve(definitions: Mapping[Leaf, Node]) -> dict[Leaf, Node]:
+    """As `solve`, for definitions of which only some read each other in a circle. The rest are substituted in turn."""
+    from scipy.sparse.csgraph import connected_components
+
+    leaves = list(definitions)
+    number = {leaf: k for k, leaf in enumerate(leaves)}
+    parents = [sorted(number[leaf] for leaf in body.leaves if leaf in number) for body in definitions.values()]
+    starts, flat = np.cumsum([0, *map(len, parents)]), np.array([k for own in parents for k in own], np.int32)
+    graph = sparse.csr_array((np.ones(flat.size), flat, starts), shape=(len(leaves), len(leaves)))
+    labels = connected_components(graph, connection="strong")[1] if leaves else flat
+    members = g.groups(labels)
+    values: dict[Leaf, Node] = {}
+    for label in ordered(members, lambda label: [int(labels[p]) for k in members[label] for p in parents[k]]):
+        known = g.Substitution(values)
+        group = [(leaves[k], known(definitions[leaves[k]])) for k in members[label]]
+        values |= solve(group) if len(group) > 1 or group[0][0] in group[0][1].leaves else dict(group)
     return values

@@ -105,10 +105,10 @@ def _through(function: Function, x: Node) -> Node | None:
     """Moves a log inside a choice or a concatenation, where it meets the functions that it undoes."""
     if isinstance(x, Pick) and x.options.size <= 2 * x.size + 64:
         return g.pick(g.apply(function, x.options), x.width, x.start.array // x.width, x.choice)
-    if isinstance(x, Take) and isinstance(x.source, Concat):
-        return g.take(g.apply(function, x.source), x.index)
-    if isinstance(x, Concat) and (len(x.children) <= 4 or all(isinstance(g.single(p), Leaf) for p in x.children)):
-        return g.concat([g.apply(function, part) for part in x.children])
+    whole = x.source if isinstance(x, Take) else x
+    if isinstance(whole, Concat) and len(whole.children) <= 64:
+        inside = g.concat([g.apply(function, part) for part in whole.children])
+        return g.take(inside, x.index) if isinstance(x, Take) else inside
     return None
 
 

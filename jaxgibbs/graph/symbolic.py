@@ -83,7 +83,9 @@ class Value:
             at = elements_of(table, self.stored, self.width)
             return Value(g.take(self.node, at), self.shape, None, None if self.filled is None else self.filled[at])
         lists = elements_of(table, self.dense().stored // rows.width, self.width)
-        return Value(g.pick(self.node, rows.width, lists, g.take(rows.choice, np.arange(lists.size) % count)), self.shape)
+        return Value(
+            g.pick(self.node, rows.width, lists, g.take(rows.choice, np.arange(lists.size) % count)), self.shape
+        )
 
     def flat(self, count: int) -> Node:
         return self.dense().expanded(count).node

@@ -1,0 +1,1 @@
+"""The mathematics of the updates. Nothing here knows of models."""

@@ -16,13 +16,25 @@ from jax import lax
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BRANCH = np.uint64(0xD1B54A32D192ED03)
+_ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
 _SINE = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(10)]
 
 
 def _mix(z: jax.Array) -> jax.Array:
-    z = lax.mul(lax.bitwise_xor(z, lax.shift_right_logical(z, np.uint64(30))), np.uint64(0xBF58476D1CE4E5B9))
-    z = lax.mul(lax.bitwise_xor(z, lax.shift_right_logical(z, np.uint64(27))), np.uint64(0x94D049BB133111EB))
+    for shift, factor in _ROUNDS:
+        z = lax.mul(lax.bitwise_xor(z, lax.shift_right_logical(z, shift)), factor)
     return lax.bitwise_xor(z, lax.shift_right_logical(z, np.uint64(31)))
+
+
+def host_uniform(keys: list[np.ndarray]) -> np.ndarray:
+    """A uniform draw for each combination of some broadcasting integer keys, by the same mixing in NumPy."""
+    z = np.zeros(1, np.uint64)
+    for key in keys:
+        z = z + (key.astype(np.uint64) + np.uint64(1)) * _GOLDEN
+        for shift, factor in _ROUNDS:
+            z = (z ^ (z >> shift)) * factor
+        z = z ^ (z >> np.uint64(31))
+    return ((z >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
 class Noise:

@@ -1,0 +1,158 @@
+"""Compiles an expression for all the rows of its loops at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from jaxgibbs.compiler import arrays, subscripts
+from jaxgibbs.compiler.scope import Scope
+from jaxgibbs.errors import ModelError, Span, closest
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import symbolic
+from jaxgibbs.graph.nodes import Node
+from jaxgibbs.graph.symbolic import Ragged, Value
+from jaxgibbs.language.syntax import Call, Chain, Expression, Number, Variable
+from jaxgibbs.library.records import Function, Shape
+
+_T = TypeVar("_T")
+
+
+class Names(Protocol):
+    functions: Mapping[str, Function]
+
+    def extents(self, variable: Variable) -> Shape: ...
+
+    def read(self, variable: Variable, cells: np.ndarray, optional: bool) -> Node:
+        """The values of some cells. Only `optional` cells, among which a random subscript chooses, may be holes."""
+
+    def note_choice(self, variable: Variable, position: Value, extent: int) -> None: ...
+
+
+@contextmanager
+def blamed_on(name: str, span: Span) -> Iterator[None]:
+    """Shape rules raise ValueError, and leave it to the caller to say where."""
+    try:
+        yield
+    except ValueError as error:
+        raise ModelError(f"{name} cannot take these arguments: {error}", span, "Check their subscripts.") from None
+
+
+def check_count(name: str, given: int, least: int, most: float, span: Span, wanted: str = "") -> None:
+    if not least <= given <= most:
+        count = f"{'at least ' * (most > least)}{least} argument{'s' * (least != 1)}"
+        raise ModelError(f"{name} takes {count}, but has {given}", span, wanted and f"Write {name}({wanted}).")
+
+
+class Expressions:
+    def __init__(self, names: Names, scope: Scope) -> None:
+        self.names, self.scope = names, scope
+
+    def __call__(self, expression: Expression) -> Value:
+        match expression:
+            case Number():
+                return Value(g.literal(expression.value))
+            case Variable():
+                return self._variable(expression)
+            case Chain():
+                return self._chain(expression)
+        if expression.name == ":":
+            first, last = (self.whole(end, "the range limit") for end in expression.arguments)
+            return arrays.squeezed(subscripts.range_value(first, last, expression.span, self.scope))
+        if expression.name in ("length", "dim"):
+            return self._measure(expression)
+        return self.call(expression.name, [self(argument) for argument in expression.arguments], expression.span)
+
+    def whole(self, expression: Expression, what: str) -> np.ndarray:
+        """A scalar that shapes the graph: one integer, or one for each row."""
+        value = self(expression)
+        if value.shape:
+            raise ModelError(f"{what} {expression.span.text} is not a scalar", expression.span, "Give it a subscript.")
+        return subscripts.whole_numbers(Value(g.single(value.node)), what, expression.span, self.scope)[0]
+
+    def subscripts(self, variable: Variable, extents: Shape) -> list[Value]:
+        subscripts.check_rank(variable, extents)
+        given = variable.subscripts or (None,) * len(extents)
+        return [self.subscript(s, n, variable.span) for s, n in zip(given, extents, strict=True)]
+
+    def subscript(self, expression: Expression | None, extent: int, span: Span) -> Value:
+        if expression is None:
+            subscripts.check_size(extent, span.text, span)
+            return arrays.squeezed(Value(g.constant(np.arange(1, extent + 1)), (extent,)))
+        value = self(expression)
+        return value if value.shape else Value(g.single(value.node))
+
+    def _variable(self, variable: Variable) -> Value:
+        if variable.name in self.scope.counters and variable.subscripts is None:
+            return Value(g.constant(self.scope.counters[variable.name]))
+        extents = self.names.extents(variable)
+        positions = self.subscripts(variable, extents)
+        chosen = subscripts.select(variable, extents, positions, self.scope)
+        random = chosen.rows is not None and chosen.rows.choice is not None
+        for position, extent in zip(positions, extents, strict=True):
+            if random and position.width == 1:
+                self.names.note_choice(variable, position, extent)
+        return symbolic.make(self.names.read(variable, chosen.cells, random), chosen.shape, chosen.rows, chosen.filled)
+
+    def _chain(self, chain: Chain) -> Value:
+        operators = [operator for operator, _ in chain.rest]
+        values = [self(chain.first), *(self(operand) for _, operand in chain.rest)]
+        if len(operators) > 8 and set(operators) <= {"+", "-", "*", "&&", "||"}:
+            # Pairwise, so that a generated sum of thousands of terms is a shallow graph.
+            values[1:] = [-v if operator == "-" else v for operator, v in zip(operators, values[1:], strict=True)]
+            return self._pairwise(operators[0].replace("-", "+"), values, chain.span)
+        value = values[0]
+        for operator, operand in zip(operators, values[1:], strict=True):
+            value = self.call(operator, [value, operand], chain.span)
+        return value
+
+    def _pairwise(self, operator: str, values: Sequence[Value], span: Span) -> Value:
+        if len(values) == 1:
+            return values[0]
+        halves = values[: len(values) // 2], values[len(values) // 2 :]
+        return self.call(operator, [self._pairwise(operator, half, span) for half in halves], span)
+
+    def _measure(self, call: Call) -> Value:
+        """`length` and `dim` read no cell, so they work on arrays with NA and on nodes."""
+        check_count(call.name, len(call.arguments), 1, 1, call.span)
+        argument = call.arguments[0]
+        if isinstance(argument, Variable) and argument.name not in self.scope.counters:
+            positions = self.subscripts(argument, self.names.extents(argument))
+            lengths = [arrays.length(position) for position in positions]
+        else:
+            lengths = [Value(g.literal(n)) for n in self(argument).dense().shape or (1,)]
+        return self.call("prod" if call.name == "length" else "c", lengths, call.span)
+
+    def call(self, name: str, values: Sequence[Value], span: Span) -> Value:
+        function = self.names.functions.get(name)
+        with blamed_on(name, span):
+            if function is None and name in arrays.ARRAY_FUNCTIONS:
+                compute, least, most = arrays.ARRAY_FUNCTIONS[name]
+                check_count(name, len(values), least, most, span)
+                return arrays.squeezed(compute(*values))
+            if function is None:
+                near = closest(name, [*self.names.functions, *arrays.ARRAY_FUNCTIONS, "length", "dim"])
+                remedy = f"Did you mean {near}?" if near else "Subscripts take square brackets."
+                raise ModelError(f"unknown function {name}", span, remedy)
+            check_count(name, len(values), len(function.ranks), len(function.ranks), span)
+            if not any(function.ranks):
+                return symbolic.elementwise(function, *values)
+            ranked = [arrays.with_rank(value, rank).dense() for value, rank in zip(values, function.ranks, strict=True)]
+            shape = function.shape(*(value.shape for value in ranked)) if function.shape else ()
+            value = symbolic.opaque(
+                function.name, function.compute, ranked, shape, function.values, function.continuous
+            )
+            return arrays.squeezed(value)
+
+
+def by_shape(scope: Scope, compile_rows: Callable[[Scope], _T]) -> list[tuple[np.ndarray, _T]]:
+    """Compiles all rows together if it can, and else each group of rows whose arrays have the same shapes."""
+    try:
+        return [(np.arange(scope.count), compile_rows(scope))]
+    except Ragged as ragged:
+        groups = g.groups(ragged.labels)
+    assert len(groups) > 1
+    return [(rows[at], result) for rows in groups.values() for at, result in by_shape(scope.subset(rows), compile_rows)]

@@ -1,0 +1,89 @@
+"""The sweep as pure functions, for the user's own `jit`, `scan` and `vmap`. They follow the caller's precision."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiler.layout import fill
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.io.data import read_inits
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.program import outputs
+from jaxgibbs.program.density import leaf_values
+from jaxgibbs.program.inits import given_values
+
+_STARTS = 64
+
+
+class KernelState(NamedTuple):
+    values: dict[str, jax.Array]  # whole arrays: data in observed cells, NaN in those that the sweep does not hold
+    tuning: dict[str, Any]
+    sweeps: jax.Array
+    fault: jax.Array  # 0, or the number in the plan of an update that met an invalid state and stopped the chain
+
+
+def _noise(key: jax.Array) -> Noise:
+    return Noise.from_words(jax.random.bits(key, (2,), np.uint32))
+
+
+def _on_device(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.asarray(np.array(x, jax.dtypes.canonicalize_dtype(x.dtype))), tree)
+
+
+class Kernel:
+    """Each chain adapts on its own during its first `warmup` steps, and is a fixed Markov kernel afterwards."""
+
+    def __init__(self, compiled: Compiled, warmup: int, inits: Any, monitor: list[str]) -> None:
+        joint, self.warmup = compiled.joint, warmup
+        self._pieces, self._sweep = joint.pieces, compiled.sweep(outputs.posterior(joint, monitor))
+        arrays = dict.fromkeys(piece.statement.array for piece in joint.pieces)
+        self._arrays = {a: fill(a, [(p.leaf, p.cells) for p in joint.pieces if p.statement.array is a]) for a in arrays}
+        count = int(np.clip(2_000_000 // max(self._sweep.work, 1), 4, _STARTS))
+        self._sweep.inits = [given_values(joint, read_inits(inits, 1)[0])] * count
+        self._starts, failures = self._sweep.start(np.arange(1), count, 0)
+        if failures:
+            raise failures[0]
+
+    def _outer(self, inner: dict[str, Any], sweeps: Any) -> KernelState:
+        ev = Evaluator.traced(self._sweep.values(inner))
+        values = {array.name: ev(node).reshape(array.shape) for array, node in self._arrays.items()}
+        return KernelState(values, inner["tuning"], sweeps, inner["fault"])
+
+    def _inner(self, state: KernelState) -> dict[str, Any]:
+        values = self._sweep.keyed(leaf_values(self._pieces, state.values))
+        return {"values": values, "tuning": state.tuning, "fault": state.fault}
+
+    def init(self, key: jax.Array) -> KernelState:
+        """One of a pool of valid, dispersed starts, which were found on the host."""
+        chosen = jax.random.randint(key, (), 0, self._starts["fault"].shape[1])
+        inner = _on_device(jax.tree.map(lambda x: x[0, 0], self._starts))
+        inner["values"] = {name: x[0, chosen] for name, x in _on_device(self._starts["values"]).items()}
+        return self._outer(inner, jnp.zeros((), np.int32))
+
+    def step(self, key: jax.Array, state: KernelState) -> KernelState:
+        """One sweep."""
+        sweep, done = self._sweep, state.sweeps + 1
+        inner = sweep.sweep(
+            self._inner(state), _on_device(sweep.shared), _noise(key), state.sweeps, np.int32(self.warmup)
+        )
+        if ends := sweep.windows(self.warmup):
+
+            def retuned(carry: tuple[Any, Any]) -> tuple[Any, Any]:
+                alone = {"tuning": jax.tree.map(lambda x: x[None, None], carry[1])}
+                return False, jax.tree.map(lambda x: x[0, 0], sweep.retune(jnp, alone, done, self.warmup)["tuning"])
+
+            # Under vmap a cond would run at every step, and a loop only when some chain needs it.
+            due = jnp.any(done == np.array(ends, np.int32))
+            inner["tuning"] = lax.while_loop(lambda carry: carry[0], retuned, (due, inner["tuning"]))[1]
+        return self._outer(inner, done)
+
+    def monitor(self, key: jax.Array, state: KernelState) -> dict[str, jax.Array]:
+        """The monitored variables of a state, derived and simulated ones included."""
+        report = self._sweep.report(self._sweep.keep(self._inner(state)), _on_device(self._sweep.shared), _noise(key))
+        return {name.removeprefix("posterior/"): x for name, x in report.items() if name.startswith("posterior/")}

@@ -1,0 +1,98 @@
+"""The preconditioner of Hamiltonian Monte Carlo, learned from draws and their gradients.
+
+It is the covariance S (I + U' diag(stretch - 1) U) S, with S diagonal and U orthonormal rows. The estimate is the
+geometric mean of the draws' covariance and the inverse of the gradients' covariance. For a normal target that is exact
+from any draws at all, even those of a chain that has not yet mixed.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_DENSE = 160  # coordinates up to which every direction has its own stretch
+_RANK = 32
+
+
+class Metric(NamedTuple):
+    scale: Any
+    basis: Any
+    stretch: Any
+
+    @staticmethod
+    def identity(size: int) -> Metric:
+        rank = size if size <= _DENSE else _RANK
+        return Metric(np.ones(size), np.eye(rank, size), np.ones(rank))
+
+    def _stretched(self, x: Any, factor: Any) -> Any:
+        return x if x.size == 1 else x + ((factor - 1) * (self.basis @ x)) @ self.basis
+
+    def velocity(self, momentum: Any) -> Any:
+        return self.scale * self._stretched(self.scale * momentum, self.stretch)
+
+    def momentum(self, normal: Any) -> Any:
+        return self._stretched(normal, self.stretch**-0.5) / self.scale
+
+
+def _transposed(xp: Any, m: Any) -> Any:
+    return xp.swapaxes(m, -1, -2)
+
+
+def _geometric_mean(xp: Any, draws: Any, slopes: Any, count: Any) -> tuple[Any, Any]:
+    """The eigenvalues and eigenvectors of C, where C G C = Q for the covariances Q of draws and G of gradients."""
+    size = draws.shape[-1]
+    tiny = 100 * np.finfo(draws.dtype).eps
+
+    def covariance(x: Any) -> Any:
+        m = _transposed(xp, x) @ x
+        level = xp.trace(m, axis1=-2, axis2=-1)[..., None, None] / size
+        return m + (level * (tiny + 1e-7 * size / count) + np.finfo(draws.dtype).tiny ** 0.25) * xp.eye(size)
+
+    values, vectors = xp.linalg.eigh(covariance(slopes))
+    root = xp.sqrt(xp.maximum(values, tiny * values[..., -1:]))[..., None, :]
+    inner, turn = xp.linalg.eigh(_transposed(xp, vectors * root) @ covariance(draws) @ (vectors * root))
+    half = (vectors / root) @ turn * xp.maximum(inner, tiny * inner[..., -1:])[..., None, :] ** 0.25
+    stretch, basis = xp.linalg.eigh(half @ _transposed(xp, half))
+    return xp.clip(stretch, 1e-7, 1e7), _transposed(xp, basis)
+
+
+def _leading(xp: Any, x: Any, rank: int) -> Any:
+    """The directions in which the rows of `x` vary most, as columns."""
+    return _transposed(xp, x) @ xp.linalg.eigh(x @ _transposed(xp, x))[1][..., -rank:]
+
+
+def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) -> Metric:
+    """From histories with the axes (data set, chain, slot, coordinate), of which the `recent` youngest slots count."""
+    datasets, chains, _, size = draws.shape
+
+    def centred(x: Any, used: Any) -> Any:
+        used = used[:, None]
+        x = xp.where(used & xp.isfinite(x), x, 0.0)
+        x = x - xp.sum(x, axis=2, keepdims=True) / xp.maximum(xp.sum(used), 1).astype(x.dtype)
+        return xp.clip(xp.where(used, x, 0.0), -_huge(x), _huge(x)).reshape(datasets, -1, size)
+
+    q, g = centred(draws, age < recent), centred(slopes, age < recent)
+    spread_q, spread_g = (xp.sqrt(xp.sum(x * x, axis=1)) for x in (q, g))
+    moved = (spread_q > 0) & (spread_g > 0)
+    # Far out on a slope the gradient hardly varies, which would suggest any scale at all.
+    scale = xp.where(moved, xp.minimum(xp.sqrt(spread_q / xp.where(moved, spread_g, 1.0)), 30 * old.scale), old.scale)
+    count, s = chains * (recent - 1.0), scale[:, None]
+    if size == 1:
+        return Metric(scale, old.basis, old.stretch)
+    if size <= _DENSE:
+        stretch, basis = _geometric_mean(xp, q / s, g * s, xp.maximum(count, 1.0))
+        enough = count >= 2 * size + 10
+    else:
+        # Directions come from one half of the history and their stretch from the other, or noise would pass for both.
+        older, newer = (age >= recent // 2) & (age < recent), age < recent // 2
+        found = [_leading(xp, centred(x, older) * factor, _RANK // 2) for x, factor in ((draws, 1 / s), (slopes, s))]
+        frame = xp.linalg.qr(xp.concatenate(found, axis=-1))[0]
+        halves = centred(draws, newer) / s @ frame, centred(slopes, newer) * s @ frame
+        stretch, turn = _geometric_mean(xp, *halves, xp.maximum(count / 2, 1.0))
+        basis, enough = turn @ _transposed(xp, frame), count >= 4 * _RANK
+    return Metric(scale, basis, xp.where(enough & xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
+
+
+def _huge(x: Any) -> float:
+    return float(np.finfo(x.dtype).max) ** 0.1

@@ -1,0 +1,96 @@
+"""The rule for unknowns with a fixed sum (terms of `dsum`, latent `dmulti`): one gains what another loses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.errors import ModelError
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import ranges
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.index import Index
+from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.kernels.slice import learn_width, slice_move
+from jaxgibbs.planner.board import Board, Move, Tuning, Update
+from jaxgibbs.planner.colours import Colouring
+from jaxgibbs.planner.slicing import bounds_of
+
+_MOST_PAIRS = 30  # of each sum, in one sweep
+
+
+class Exchange(Update):
+    """Slice sampling along the line on which two cells, picked at random from each sum, keep their total."""
+
+    def __init__(self, board: Board, pieces: Sequence[Piece], sums: np.ndarray) -> None:
+        self.pieces, self._whole, self._sums = pieces, pieces[0].discrete, Index.of(sums)
+        self._leaf = Leaf("terms", sums.size, ranges.union(piece.leaf.range for piece in pieces))
+        ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
+        self._values = {p.leaf: g.take(self._leaf, np.arange(ends[k], ends[k + 1])) for k, p in enumerate(pieces)}
+        self._colouring = Colouring([*map(g.Substitution(self._values), board.terms(pieces))], self._leaf, sums)
+        sizes, order = np.bincount(sums), np.argsort(sums, kind="stable")
+        place = np.empty(sums.size)
+        place[order] = np.arange(sums.size) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        self._repeats = int(np.clip(sizes.max() - 1, 1, _MOST_PAIRS))
+        self._fixed = [
+            g.concat([piece.leaf for piece in pieces]),
+            g.constant(sizes),
+            g.constant(place),
+            *bounds_of(pieces),
+        ]
+        self.title = f"exchanges that keep each sum{self._colouring.words}"
+        self.needs = [*self._colouring.needs, *self._fixed, *self._values.values(), self._sums]
+
+    def initial_tuning(self) -> Tuning:
+        return {"width": np.full(self._colouring.density.size, 4.0)}
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+        (start, sizes, place, lower, upper), density = map(ev, self._fixed), self._colouring.density
+        ev.hoist([density], [self._leaf])
+
+        def move(noise: Noise, active: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+            x, last, valid = state
+            giver = jnp.floor(sizes * noise.uniform(sizes.shape))
+            taker = (giver + 1 + jnp.floor((sizes - 1) * noise.uniform(sizes.shape))) % sizes
+            direction = (place == ev.take(taker, self._sums)).astype(x.dtype) - (place == ev.take(giver, self._sums))
+
+            def log_density(shift: Any) -> Any:
+                moved = x + direction * ev.take(shift, self._sums)
+                outside = (moved < lower) | (moved > upper)
+                value = ev.given({self._leaf: jnp.where(outside, x, moved)})(density)
+                return jnp.where(ev.segment(outside.astype(x.dtype), self._sums, sizes.size) > 0, -jnp.inf, value)
+
+            shift, fine = slice_move(noise, log_density, tuning["width"], active & (sizes > 1), self._whole)
+            return x + direction * ev.take(shift, self._sums), jnp.where(active, shift, last), valid & fine
+
+        x, last, valid = self._colouring.each(ev, noise, move, (start, 0 * sizes, jnp.array(True)), self._repeats)
+        width = learn_width(tuning["width"], last, clock.number, clock.warmup, 2.0 if self._whole else 1e-30)
+        moved = ev.given({self._leaf: x})
+        return Move({own: moved(node) for own, node in self._values.items()}, valid, {"width": width})
+
+
+def rule(board: Board) -> None:
+    for piece in [piece for piece in board.open if piece.space == "fixed_sum"]:
+        if any(node.leaves for node in piece.prior.law.parameters[-1].nodes):
+            problem = f"{piece.label} is unobserved and its size is unknown too, so neither can move without the other"
+            remedy = "Write it as a sequence of dbin nodes, or as independent dpois nodes."
+            raise ModelError(problem, piece.statement.relation.span, remedy)
+        board.add(Exchange(board, [piece], np.arange(piece.leaf.size) % piece.rows))
+    for discrete in (False, True):
+        sums = {
+            piece: np.zeros(piece.leaf.size, int) for piece in board.open if piece.tied and piece.discrete == discrete
+        }
+        count = 0
+        for total in board.joint.sums:
+            for piece, cells, rows in total.terms:
+                if piece in sums:
+                    sums[piece][cells] = count + rows
+            count += total.totals.size
+        if sums:
+            board.add(Exchange(board, list(sums), np.unique(np.concatenate([*sums.values()]), return_inverse=True)[1]))

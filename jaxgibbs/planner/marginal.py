@@ -1,0 +1,138 @@
+"""The rule for the scales above a Gaussian block: they move with the block integrated out.
+
+Given weakly informed effects their scale can hardly move, nor can they given it. This update proposes new scales from
+a t distribution fitted in warm-up, together with a fresh draw of the block, so that only the scales' marginal density
+decides. It makes proposals only if warm-up shows that plain Gibbs steps are slow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import linear
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.kernels import dense, schedule
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.planner.board import Board, Move, Tuning, Update, leaves_of
+from jaxgibbs.planner.gaussian import Gaussian, all_finite
+from jaxgibbs.program.coordinates import Coordinates, dimension
+
+_MOST_DIMENSIONS = 8
+_WIDENING = 1.15
+_SLOW = 0.6  # lag-1 autocorrelation
+
+
+class Marginal(Update):
+    def __init__(self, board: Board, block: Gaussian, scales: Sequence[Piece]) -> None:
+        self._block, self._coordinates = block, Coordinates(scales)
+        self.pieces, self.failure, self.scales = [*block.pieces, *scales], block.failure, scales
+        self.title = f"{block.title}, moved with {', '.join(piece.label for piece in scales)} by their marginal density"
+        mixed = {form.factor: form for form in block.forms if form.weights}
+        terms = [term for factor in board.factors(self.pieces) if factor not in mixed for term in factor.terms]
+        terms += [g.apply("*", -0.5, g.apply("*", f.precision, g.apply("square", f.residual))) for f in mixed.values()]
+        coordinates = self._coordinates
+        self._density = linear.varying_sum(terms, leaves_of(self.pieces))
+        slopes = linear.varying_sum(
+            [chart.log_jacobian for chart in coordinates.charts.values()], coordinates.leaf.leaves
+        )
+        self._jacobian, self._inverse = (
+            g.apply("+", slopes, g.apply("penalty", coordinates.inside)),
+            coordinates.inverse,
+        )
+        self.needs = [*block.needs, self._density, self._jacobian, self._inverse, *coordinates.values.values()]
+
+    def initial_tuning(self) -> Tuning:
+        size = self._coordinates.leaf.size
+        vectors = {name: np.zeros(size) for name in ("centre", "last", "sum", "jump")}
+        matrices = {"root": np.eye(size), "whiten": np.eye(size), "squares": np.zeros((size, size))}
+        return vectors | matrices | {"count": np.zeros(()), "tries": np.zeros(())}
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+        coordinates, ev = self._coordinates, self._block.weighted(ev, noise)
+        here, stream, size = ev(self._inverse), noise.split(), coordinates.leaf.size
+        ev.hoist([*self._block.roots, self._density], leaves_of(self.pieces))
+
+        def attempt(turn: Any, state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            """Turn 0 only redraws the block. A chi-square on 4 degrees of freedom is -2 log(u u')."""
+            noise = stream.at(turn)
+            u = noise.uniform((3,))
+            z = noise.normal((size,)) * lax.rsqrt(-0.5 * jnp.log(u[0] * u[1]))
+            q = jnp.where(turn == 0, here, tuning["centre"] + tuning["root"] @ z)
+            placed = ev.given({coordinates.leaf: q})
+            scales = {leaf: jnp.where(turn == 0, ev(leaf), placed(node)) for leaf, node in coordinates.values.items()}
+            proposed = placed.given(scales)
+            values, log_proposal = self._block.draw(proposed, noise)
+
+            def weigh() -> Any:
+                # p(x, scales) / p(x | scales) is the marginal density, whatever x is.
+                whole, white = proposed.given(values), tuning["whiten"] @ (q - tuning["centre"])
+                log_t = -0.5 * (4 + size) * jnp.log1p(jnp.sum(white * white) / 4)
+                return (whole(self._density) + whole(self._jacobian))[0] - log_proposal - log_t
+
+            weight = lax.cond(tuning["tries"] > 0, weigh, lambda: jnp.zeros((), q.dtype))
+            taken = (turn == 0) | ((jnp.log(u[2]) < weight - state[0]) & jnp.isfinite(weight))
+            new = weight, [(values | scales)[piece.leaf] for piece in self.pieces]
+            return jax.tree.map(lambda new, old: jnp.where(taken, new, old), new, state)
+
+        first = jnp.zeros((), here.dtype), [ev(piece.leaf) for piece in self.pieces]
+        _, last = lax.fori_loop(0, tuning["tries"].astype(jnp.int32) + 1, attempt, first)
+        values, shifted = dict(zip([piece.leaf for piece in self.pieces], last, strict=True)), here - tuning["centre"]
+        learned = {
+            "count": tuning["count"] + 1,
+            "sum": tuning["sum"] + shifted,
+            "squares": tuning["squares"] + shifted[:, None] * shifted,
+            "jump": tuning["jump"] + (here - tuning["last"]) ** 2,
+            "last": here,
+        }
+        return Move(values, all_finite(values), tuning | learned)
+
+    def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
+        count, size = xp.sum(tuning["count"], axis=1)[:, None], self._coordinates.leaf.size
+        mean = xp.sum(tuning["sum"], axis=1) / count
+        spread = xp.sum(tuning["squares"], axis=1) / count[..., None] - mean[:, :, None] * mean[:, None, :]
+        variances = xp.diagonal(spread, axis1=1, axis2=2)
+        root = _WIDENING * dense.cholesky(xp, spread + 0.02 * variances[:, None, :] * xp.eye(size))
+        correlation = xp.max(1 - xp.sum(tuning["jump"], axis=1) / (2 * count * variances), axis=1, keepdims=True)
+        fitted = xp.all(xp.isfinite(root), axis=(1, 2))[:, None] & (count >= 10 * size + 20)
+        wanted = xp.where(fitted & (correlation > _SLOW), 1.0 + (correlation > 0.85), 0.0)
+        tries = xp.maximum(tuning["tries"], xp.where(clock.within(schedule.EARLY - 1), 0.0, wanted))
+        # After the early windows the sums run on, so that the fit rests on all later draws.
+        restart = clock.within(300)
+        new = {name: xp.where(restart, 0.0, tuning[name]) for name in ("count", "sum", "squares", "jump")}
+        shift = xp.where(fitted | restart, mean, 0.0)[:, None]
+        outer = new["sum"][..., :, None] * shift[..., None, :]
+        new["squares"] = new["squares"] - outer - xp.swapaxes(outer, -1, -2)
+        new["squares"] = new["squares"] + new["count"][..., None, None] * shift[..., :, None] * shift[..., None, :]
+        new["sum"] = new["sum"] - new["count"][..., None] * shift
+        matrices = {"root": root, "whiten": dense.solve_lower(xp, root, xp.eye(size, dtype=root.dtype))}
+        new |= {name: xp.where(fitted[..., None, None], m[:, None], tuning[name]) for name, m in matrices.items()}
+        return tuning | new | {"centre": tuning["centre"] + shift, "tries": tries}
+
+
+def _scales(board: Board, block: Gaussian) -> list[Piece]:
+    """The scales of the block's priors, and as many other parameters of its factors as a proposal can cover."""
+    priors = frozenset().union(*(f.precision.leaves for f in block.forms if not f.factor.observed))
+    mixed = frozenset().union(*(f.factor.leaves for f in block.forms if f.weights))
+    near = board.blanket(block.pieces) - mixed - leaves_of(block.pieces)
+    chosen: list[Piece] = []
+    for piece in sorted(board.open, key=lambda piece: piece.leaf not in priors):
+        room = _MOST_DIMENSIONS - sum(map(dimension, chosen))
+        if piece.leaf in near and not piece.discrete and 0 < dimension(piece) <= room:
+            chosen.append(piece)
+    return chosen if priors & leaves_of(chosen) else []
+
+
+def rule(board: Board) -> None:
+    """The scales stay open: their own updates keep the chain moving where the proposal fits badly."""
+    for k, block in enumerate(board.updates):
+        if isinstance(block, Gaussian) and (scales := _scales(board, block)):
+            board.updates[k] = Marginal(board, block, scales)

@@ -1,0 +1,171 @@
+"""Proves that some unknowns are jointly normal given the rest, and builds their precision matrix as nodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import linear
+from jaxgibbs.graph.index import distinct, ranges
+from jaxgibbs.graph.linear import Part
+from jaxgibbs.graph.nodes import Leaf, Node, Signature
+from jaxgibbs.graph.symbolic import SYMBOLIC
+from jaxgibbs.library.records import Array
+from jaxgibbs.planner.board import Board, Declined, leaves_of, where
+from jaxgibbs.planner.elimination import Elimination, TooDense
+
+_MOST_PAIRS = 40_000_000
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """A factor as -r' W r / 2, where the residual r is `offset` plus the `slopes`, each of which is linear in a leaf.
+
+    In a scale mixture W includes the leaf `weights`, given which the factor is normal.
+    """
+
+    factor: Factor
+    residual: Node
+    precision: Node
+    offset: Node
+    slopes: list[Part]
+    weights: Leaf | None
+
+
+def quadratics(board: Board, pieces: Sequence[Piece]) -> list[Quadratic]:
+    moving, found = leaves_of(pieces), []
+    for piece in pieces:
+        if piece.space != "interval" or piece.discrete or piece.tied:
+            raise Declined("it is not a free real number")
+        if piece.lower.range.upper > -math.inf or piece.upper.range.lower < math.inf:
+            raise Declined("it is bounded")
+    for factor in board.factors(pieces):
+        law, count = factor.law, factor.rows.size
+        if law.distribution.normal_form is None or factor.x is None:
+            raise Declined(f"{where(factor)} is {'censored' if factor.x is None else 'not normal'}")
+        if law.lower or law.upper or any(fence.leaves & moving for fence in factor.fences):
+            raise Declined(f"it enters a bound or a restricted parameter of {where(factor)}")
+        residual, precision = (
+            value.flat(count) for value in law.distribution.normal_form(SYMBOLIC, factor.x, *law.parameters)
+        )
+        others = [node for value in law.parameters[2:] for node in value.nodes]
+        if any(node.leaves & moving for node in (precision, *others)):
+            raise Declined(f"it enters the scale or shape of {where(factor)}")
+        slopes, rest = linear.split([Part.whole(residual, np.arange(residual.size))], moving, thorough=True)
+        if not all(isinstance(part.node, Leaf) for part in slopes):
+            raise Declined(f"the mean of {where(factor)} is not linear in it")
+        weights = Leaf("weights", count) if law.distribution.mixing else None
+        for scale in (factor.mask, weights):
+            precision = (
+                g.apply("*", precision, g.take(scale, np.arange(precision.size) % count)) if scale else precision
+            )
+        found.append(Quadratic(factor, residual, precision, linear.add_up(rest, residual.size), slopes, weights))
+    return found
+
+
+class _Design:
+    """The slopes of one residual as a sparse matrix, sorted by row, and the entries of its W."""
+
+    def __init__(self, form: Quadratic, starts: dict[Node, int], count: int) -> None:
+        self.form, size, rows = form, form.residual.size, form.factor.rows.size
+        keys = np.concatenate([p.target.astype(np.int64) * count + starts[p.node] + p.elements for p in form.slopes])
+        keys, places = distinct(keys, size * count)
+        values = g.concat([g.spread(part.weight, part.elements.size) for part in form.slopes])
+        one_each = keys.size == places.size
+        self.values = g.take(values, np.argsort(places)) if one_each else g.segment(values, places, keys.size)
+        self.rows, self.columns = np.divmod(keys, count)
+        self.lengths = np.bincount(self.rows, minlength=size)
+        self.firsts = np.cumsum(self.lengths) - self.lengths
+        entry, width = np.arange(form.precision.size), size // rows
+        self.left, self.right = (
+            entry // rows // width * rows + entry % rows,
+            entry // rows % width * rows + entry % rows,
+        )
+        self.used = distinct(self.columns, count)[0]
+        self.pair_count = float(self.lengths[self.left].astype(float) @ self.lengths[self.right])
+        # Full columns make a matrix product cheaper than a list of pairs.
+        self.is_full = width == 1 and self.pair_count > 2000 and 2 * keys.size > size * self.used.size
+
+    def _along(self, entries: np.ndarray, side: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each of some entries of W once for every slope in its row on one side: the position, and the slope."""
+        lengths = self.lengths[side[entries]]
+        return np.repeat(np.arange(entries.size), lengths), ranges(self.firsts[side[entries]], lengths)
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each term of A' W A: the entry of W and the two slopes."""
+        entries, a = self._along(np.arange(self.left.size), self.left)
+        again, b = self._along(entries, self.right)
+        return entries[again], a[again], b
+
+    def shift(self) -> Part:
+        """-A' W offset."""
+        entries, a = self._along(np.arange(self.left.size), self.left)
+        weight = g.apply("*", g.take(self.values, a), g.take(g.apply("neg", self.form.offset), self.right[entries]))
+        return Part(self.form.precision, entries, weight, self.columns[a])
+
+    def gram(self) -> Node:
+        """A' W A over the used columns. A part of W that only scales constants leaves the product to be folded."""
+        size, wide, precision = self.lengths.size, self.used.size, self.form.precision
+        matrix = g.segment(self.values, np.searchsorted(self.used, self.columns) * size + self.rows, wide * size)
+        signature = Signature("gram", _gram, ((wide, size), (size,)), (wide, wide))
+        parts, rest = linear.split([Part.whole(precision, np.arange(size))], precision.leaves)
+        if rest or any(part.node.size > 1 for part in parts):
+            return g.rowwise(signature, [matrix, precision], 1)
+        weights = [g.segment(g.spread(part.weight, part.target.size), part.target, size) for part in parts]
+        return g.add_all(
+            [g.apply("*", p.node, g.rowwise(signature, [matrix, w], 1)) for p, w in zip(parts, weights, strict=True)]
+        )
+
+
+def _gram(xp: Any, matrix: Array, weights: Array) -> Array:
+    return (matrix * weights[..., None, :]) @ xp.swapaxes(matrix, -1, -2)
+
+
+def _summed(parts: list[Part], size: int) -> Node:
+    """Adds up the constant weights on each precision ahead of time: these are the stored cross-products."""
+    leaves = frozenset().union(*(part.node.leaves for part in parts))
+    moving, fixed = linear.split(parts, leaves)
+    return linear.add_up([*moving, *fixed], size, leaves)
+
+
+class NormalSystem:
+    """The precision matrix, in the three parts of its elimination, and the precision times the mean."""
+
+    def __init__(self, forms: Sequence[Quadratic], pieces: Sequence[Piece]) -> None:
+        ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
+        starts: dict[Node, int] = {piece.leaf: int(start) for piece, start in zip(pieces, ends, strict=False)}
+        count = int(ends[-1])
+        designs = [_Design(form, starts, count) for form in forms if form.slopes]
+        if sum(d.used.size**2 if d.is_full else d.pair_count for d in designs) > _MOST_PAIRS:
+            raise Declined("too many pairs of its cells share an observation")
+        pairs = [None if design.is_full else design.pairs() for design in designs]
+        cells = [
+            (d.columns[own[1]], d.columns[own[2]])
+            if own
+            else (np.repeat(d.used, d.used.size), np.tile(d.used, d.used.size))
+            for d, own in zip(designs, pairs, strict=True)
+        ]
+        keys = distinct(np.concatenate([np.zeros(1, int), *(a * count + b for a, b in cells)]), count * count)[0]
+        first, second = np.divmod(keys, count)
+        try:
+            self.elimination = Elimination(first[first < second], second[first < second], count)
+        except TooDense:
+            raise Declined("its precision matrix is large and fills in") from None
+        parts: list[list[Part]] = [[], [], []]
+        for design, own, (first, second) in zip(designs, pairs, cells, strict=True):
+            kind, position = self.elimination.locate(first, second)
+            for k, at in g.groups(kind).items():
+                if k >= 0 and own:
+                    weight = g.apply("*", g.take(design.values, own[1][at]), g.take(design.values, own[2][at]))
+                    parts[k].append(Part(design.form.precision, own[0][at], weight, position[at]))
+                elif k >= 0:
+                    parts[k].append(Part(design.gram(), at, g.literal(1), position[at]))
+        self.matrix = [_summed(own, n) if n else None for own, n in zip(parts, self.elimination.sizes, strict=True)]
+        self.shift = _summed([design.shift() for design in designs], count)

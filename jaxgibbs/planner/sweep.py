@@ -1,0 +1,134 @@
+"""A plan and its outputs as the sampler that the engine runs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.engine.sampler import Data, State
+from jaxgibbs.errors import ModelError, SamplingError
+from jaxgibbs.graph.evaluate import Arguments, Evaluator
+from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.kernels import schedule
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.planner.plan import Plan
+from jaxgibbs.program.outputs import Output, explain_invalid
+from jaxgibbs.program.starts import Starter
+
+
+class Sweep:
+    """A state holds the pieces' `values` and the updates' `tuning` by number, and the `fault` of the first to fail."""
+
+    def __init__(
+        self, plan: Plan, outputs: Mapping[str, Output], starter: Starter, datasets: int, identity: str
+    ) -> None:
+        self.plan, self.outputs, self.datasets, self._starter, self._identity = (
+            plan,
+            outputs,
+            datasets,
+            starter,
+            identity,
+        )
+        self.inits: Sequence[dict[Piece, np.ndarray]] = ()
+        self._keys = {piece.leaf: f"{k:04}" for k, piece in enumerate(plan.joint.pieces)}
+        self._updates = {update: f"{k:04}" for k, update in enumerate(plan.updates)}
+        reported = [node for output in outputs.values() for node in (output.node, output.defined)]
+        self._arguments = Arguments([*(need for update in plan.updates for need in update.needs), *reported])
+        self.shared, self.batched, self.work = self._arguments.shared, self._arguments.batched, self._arguments.work
+        self._statistics = {
+            f"sample_stats/{name}": (key, name) for u, key in self._updates.items() for name in u.statistics
+        }
+        self.shapes = {name: output.shape for name, output in outputs.items()} | dict.fromkeys(self._statistics, ())
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256("\n".join([self._identity, str(self.plan), *self.shapes]).encode())
+        for chain in self.inits:
+            for x in chain.values():
+                digest.update(np.ascontiguousarray(x))
+        return digest.hexdigest()
+
+    @functools.cached_property
+    def _tuning(self) -> dict[str, Any]:
+        return {key: update.initial_tuning() for update, key in self._updates.items()}
+
+    def start(self, datasets: np.ndarray, chains: int, seed: int) -> tuple[State, dict[int, ModelError]]:
+        values, failures = self._starter(self.inits, datasets, seed)
+        lead = len(datasets), chains
+        tuning = jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape), self._tuning)
+        state = {"values": {self._keys[piece.leaf]: x for piece, x in values.items()}, "tuning": tuning}
+        return state | {"fault": np.zeros(lead, np.int32)}, failures
+
+    def values(self, state: State) -> dict[Leaf, Any]:
+        return {leaf: state["values"][key] for leaf, key in self._keys.items()}
+
+    def keyed(self, values: Mapping[Leaf, Any]) -> dict[str, Any]:
+        return {self._keys[leaf]: x for leaf, x in values.items()}
+
+    def sweep(self, state: State, data: Data, noise: Noise, number: Any, warmup: Any) -> State:
+        values, tuning, fault = self.values(state), dict(state["tuning"]), state["fault"]
+        ev, clock = Evaluator.traced(values, self._arguments, data), Clock(number, warmup)
+        for k, (update, key) in enumerate(self._updates.items(), 1):
+            partners = {"partners": [tuning[self._updates[partner]] for partner in update.partners]}
+            move = update.step(ev, tuning[key] | partners, noise.split(), clock)
+            tuning[key] = {name: move.tuning[name].astype(x.dtype) for name, x in tuning[key].items()}
+            # After a fault the state stays as that update found it, for the diagnosis.
+            fault = jnp.where((fault == 0) & jnp.logical_not(move.valid), k, fault)
+            new = {leaf: jnp.where(fault == 0, x, values[leaf]) for leaf, x in move.values.items()}
+            values, ev = values | new, ev.given(new)
+        return {"values": self.keyed(values), "tuning": tuning, "fault": fault}
+
+    def windows(self, warmup: int) -> tuple[int, ...]:
+        return schedule.window_ends(warmup) if any(update.pools for update in self._updates) else ()
+
+    def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
+        tuning = {}
+        with np.errstate(all="ignore"):
+            for update, key in self._updates.items():
+                old = state["tuning"][key]
+                new = update.retune(xp, old, Clock(number, warmup))
+                tuning[key] = {
+                    name: xp.broadcast_to(xp.asarray(new[name], x.dtype), x.shape) for name, x in old.items()
+                }
+        return state | {"tuning": tuning}
+
+    def keep(self, state: State) -> dict[str, Any]:
+        statistics = {name: state["tuning"][key][entry] for name, (key, entry) in self._statistics.items()}
+        return {"values": state["values"], "statistics": statistics}
+
+    def _reporter(self, kept: dict[str, Any], data: Data, noise: Noise) -> tuple[Evaluator, dict[str, Any]]:
+        ev = Evaluator.traced(self.values(kept), self._arguments, data)
+        ev.stream = noise
+        return ev, {name: ev(output.node) for name, output in self.outputs.items()}
+
+    def report(self, kept: dict[str, Any], data: Data, noise: Noise) -> dict[str, Any]:
+        ev, flat = self._reporter(kept, data, noise)
+        fault = jnp.zeros((), bool)
+        for name, output in self.outputs.items():
+            if not output.node.finite:
+                fault |= jnp.any(jnp.isnan(flat[name]) & (ev(output.defined) != 0))
+        shaped = {name: x.reshape(self.shapes[name]) for name, x in flat.items()}
+        return shaped | kept["statistics"] | {"fault": fault.astype(jnp.int32)}
+
+    def diagnose(self, state: State, dataset: int) -> ModelError:
+        ev = Evaluator.on_host({leaf: np.asarray(x, float) for leaf, x in self.values(state).items()}, dataset)
+        for factor in self.plan.joint.sampled:
+            if (bad := ~np.isfinite(ev(factor.checked))).any():
+                return factor.explain(ev, int(bad.argmax()), SamplingError, ", during sampling")
+        update = self.plan.updates[int(state["fault"]) - 1]
+        labels = ", ".join(piece.label for piece in update.pieces)
+        remedy = "Use proper and less vague priors, drop redundant covariates, or centre and scale the data."
+        return SamplingError(
+            f"the update of {labels} {update.failure}", update.pieces[0].statement.relation.span, remedy
+        )
+
+    def diagnose_report(self, kept: dict[str, Any], data: Data, noise: Noise, dataset: int) -> ModelError:
+        return explain_invalid(self.plan.joint, self._reporter(kept, data, noise)[0])

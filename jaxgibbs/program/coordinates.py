@@ -1,0 +1,153 @@
+"""Unconstrained coordinates for the unknowns, as nodes, so that a transform fuses with the densities that use it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import ranges
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.graph.symbolic import Value, opaque
+from jaxgibbs.library.records import REAL, Array
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`value` and `log_jacobian` (up to a constant) are in terms of the coordinates, and `inverse` of the piece's leaf.
+
+    `inside` fails where the value has rounded to an edge of its support, from which it could not come back.
+    """
+
+    value: Node
+    log_jacobian: Node
+    inverse: Node
+    inside: Node
+
+
+def structural_zeros(piece: Piece) -> np.ndarray:
+    """The elements of a simplex whose weight is 0 whatever the unknowns are."""
+    weights = piece.prior.law.parameters[0].flat(piece.rows)
+    unknown = {leaf: np.full(leaf.size, np.nan) for leaf in weights.leaves}
+    return np.atleast_2d(Evaluator.on_host(unknown)(weights) == 0).all(axis=0)
+
+
+def dimension(piece: Piece) -> int:
+    match piece.space:
+        case "simplex":
+            return piece.leaf.size - piece.rows - int(structural_zeros(piece).sum())
+        case "zero_sum":
+            return piece.leaf.size - piece.rows
+        case "positive_definite":
+            return piece.rows * piece.shape[0] * (piece.shape[0] + 1) // 2
+    return piece.leaf.size
+
+
+def _log_gap(high: Node, low: Node) -> Node:
+    return g.apply("log", g.apply("maximum", g.apply("-", high, low), g.apply("*", 1e-16, g.apply("abs", high))))
+
+
+def _interval(piece: Piece, free: Node) -> Chart:
+    below, above = (np.atleast_2d(np.isfinite(g.value_of(end))).all(axis=0) for end in (piece.lower, piece.upper))
+    parts = []
+    for kind, at in g.groups(below + 2 * above).items():
+        q, x, lower, upper = (g.take(node, at) for node in (free, piece.leaf, piece.lower, piece.upper))
+        if kind == 3:
+            share = g.apply("ilogit", q)
+            value = g.apply("+", lower, g.apply("*", g.apply("-", upper, lower), share))
+            slope = g.apply("+", g.apply("log", share), g.apply("log1m", share))
+            parts.append((at, value, slope, g.apply("-", _log_gap(x, lower), _log_gap(upper, x))))
+        elif kind == 2:
+            parts.append((at, g.apply("-", upper, g.apply("exp", q)), q, _log_gap(upper, x)))
+        elif kind == 1:
+            parts.append((at, g.apply("+", lower, g.apply("exp", q)), q, _log_gap(x, lower)))
+        else:
+            parts.append((at, q, g.literal(0), x))
+    value, slope, inverse = (g.merge([(part[k], part[0]) for part in parts]) for k in (1, 2, 3))
+    gaps = g.apply("minimum", g.apply("-", value, piece.lower), g.apply("-", piece.upper, value))
+    return Chart(
+        value, slope, inverse, g.apply("!=", g.apply("maximum", gaps, 0), 0) if (below | above).any() else g.literal(1)
+    )
+
+
+def _simplex(piece: Piece, free: Node) -> Chart:
+    """Log ratios to each row's last possible element."""
+    rows, width = piece.rows, math.prod(piece.shape)
+    possible = ~structural_zeros(piece)
+    last = (width - 1 - possible.reshape(width, rows)[::-1].argmax(axis=0)) * rows + np.arange(rows)
+    others = np.setdiff1d(np.flatnonzero(possible), last)
+    weights = g.merge([(g.apply("exp", free), others), (g.literal(1), last), (g.literal(0), np.flatnonzero(~possible))])
+    value = g.apply("/", weights, g.take(g.reduce("sum", weights, width), np.arange(weights.size) % rows))
+    logs, used = g.apply("log", piece.leaf), g.take(value, np.flatnonzero(possible))
+    inverse = g.apply("-", g.take(logs, others), g.take(logs, last[others % rows]))
+    return Chart(value, g.apply("log", used), inverse, g.apply("!=", used, 0))
+
+
+def _from_root(xp: Any, q: Array) -> Array:
+    size = math.isqrt(2 * q.shape[-1])
+    row, column = np.indices((size, size))
+    entries = q[..., row * (row + 1) // 2 + np.minimum(column, row)]
+    root = xp.where(row == column, xp.exp(xp.where(row == column, entries, 0.0)), xp.where(row > column, entries, 0.0))
+    return xp.sum(root[..., :, None, :] * root[..., None, :, :], axis=-1)
+
+
+def _to_root(xp: Any, x: Array) -> Array:
+    row, column = np.tril_indices(x.shape[-1])
+    entries = xp.cholesky(x)[..., row, column]
+    return xp.where(row == column, xp.log(xp.abs(entries)), entries)
+
+
+def _positive_definite(piece: Piece, free: Node) -> Chart:
+    """The Cholesky factor, with logs on its diagonal."""
+    size, width = piece.shape[0], free.size // piece.rows
+    row, column = np.tril_indices(size)
+    powers = g.constant(np.repeat(np.where(row == column, size + 1 - row, 0), piece.rows))
+    value = opaque("from_root", _from_root, [Value(free, (width,))], piece.shape).node
+    inverse = opaque("to_root", _to_root, [Value(piece.leaf, piece.shape)], (width,)).node
+    return Chart(value, g.apply("*", powers, free), inverse, g.literal(1))
+
+
+def _zero_sum(piece: Piece, free: Node) -> Chart:
+    last = g.apply("neg", g.reduce("sum", free, free.size // piece.rows))
+    return Chart(g.concat([free, last]), g.literal(0), g.take(piece.leaf, np.arange(free.size)), g.literal(1))
+
+
+def chart(piece: Piece, free: Node) -> Chart:
+    if piece.discrete or piece.tied:
+        return Chart(free, g.literal(0), piece.leaf, g.literal(1))
+    spaces = {"simplex": _simplex, "positive_definite": _positive_definite, "zero_sum": _zero_sum}
+    return spaces.get(piece.space, _interval)(piece, free)
+
+
+class Coordinates:
+    """One vector of coordinates for some pieces. Discrete unknowns are their own coordinates."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces = tuple(pieces)
+        ends = np.cumsum([0] + [dimension(piece) for piece in pieces])
+        whole = all(piece.discrete for piece in pieces)
+        self.leaf = Leaf("coordinates", int(ends[-1]), ranges.union(p.leaf.range for p in pieces) if whole else REAL)
+        self.places = {piece: np.arange(ends[k], ends[k + 1]) for k, piece in enumerate(pieces)}
+        self.charts = {piece: chart(piece, g.take(self.leaf, at)) for piece, at in self.places.items()}
+
+    @property
+    def values(self) -> dict[Leaf, Node]:
+        return {piece.leaf: own.value for piece, own in self.charts.items()}
+
+    @property
+    def inverse(self) -> Node:
+        return g.concat([own.inverse for own in self.charts.values()])
+
+    @property
+    def inside(self) -> Node:
+        return g.all_of(g.reduce("min", own.inside, own.inside.size) for own in self.charts.values())
+
+    def terms(self, terms: Sequence[Node]) -> list[Node]:
+        """Log-density terms in these coordinates, Jacobians included."""
+        return [*map(g.Substitution(self.values), terms), *(own.log_jacobian for own in self.charts.values())]
