@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxgibbs.io.fits import load, save
     from jaxgibbs.library.records import Distribution, Function
     from jaxgibbs.model import Model
+    from jaxgibbs.results import plots
     from jaxgibbs.results.summary import summary
 
 __version__ = "0.1.0"
@@ -26,7 +27,7 @@ _HOMES = {
     "summary": "results.summary",
     "write_coda": "io.coda",
 }
-_MODULES = ("closed_form", "examples")
+_MODULES = {"closed_form": "closed_form", "examples": "examples", "plots": "results.plots"}
 
 __all__ = [
     "ConvergenceWarning",
@@ -41,6 +42,7 @@ __all__ = [
     "closed_form",
     "examples",
     "load",
+    "plots",
     "save",
     "summary",
     "write_coda",
@@ -49,7 +51,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
+        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

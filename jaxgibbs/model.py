@@ -75,13 +75,70 @@ class Model:
         inits: Any = None,
         progress: bool = True,
         check_convergence: bool = True,
+        log_likelihood: bool = False,
     ) -> Fit:
         """Draws from the posterior, as ArviZ data."""
         settings = Settings(draws, warmup, chains, thin, fresh_seed() if seed is None else seed, progress)
+        if log_likelihood:
+            from jaxgibbs.comparison import needed_names
+
+            monitor = [*sampling.monitored_names(self._compiled, monitor, draws * chains), *needed_names(self._compiled)]
         fit = sampling.sample(self._compiled, settings, monitor, inits)
+        if log_likelihood:
+            fit = self.log_likelihood(fit)
         if check_convergence:
             convergence.check(fit)
         return fit
+
+    def optimize(
+        self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Any = None, seed: int = 0
+    ) -> Any:
+        from jaxgibbs.estimate.optimize import optimize
+
+        return optimize(self._compiled, kind, fixed, inits, monitor, seed)
+
+    def optimize_batch(
+        self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Any = None, seed: int = 0
+    ) -> Any:
+        from jaxgibbs.batch import compile_batch
+        from jaxgibbs.estimate.optimize import optimize_batch
+
+        batched, failures = compile_batch(self._compiled, data)
+        return optimize_batch(batched, failures, kind, fixed, inits, monitor, seed)
+
+    def predict(self, fit: Fit, data: Any = None, monitor: Any = None, seed: int | None = None) -> Any:
+        from jaxgibbs.predictive import predict
+
+        return predict(self._compiled, fit, data, monitor, seed)
+
+    def simulate(self, draws: int = 1000, monitor: Any = None, seed: int | None = None, fixed: Any = None) -> Any:
+        from jaxgibbs.predictive import simulate
+
+        return simulate(self._compiled, draws, monitor, seed, fixed)
+
+    def log_likelihood(self, fit: Fit) -> Any:
+        from jaxgibbs.comparison import add_log_likelihood
+
+        return add_log_likelihood(self._compiled, fit)
+
+    def dic(self, fit: Fit) -> Any:
+        from jaxgibbs.comparison import dic
+
+        return dic(self._compiled, fit)
+
+    def graph(self) -> Any:
+        from jaxgibbs.results.diagram import model_graph
+
+        return model_graph(self._compiled)
+
+    def report(self, fit: Fit, path: str | os.PathLike[str]) -> Any:
+        from jaxgibbs.results.report import write_report
+
+        return write_report(self._compiled, fit, path)
+
+    @property
+    def code(self) -> str:
+        return self._compiled.program.source.text
 
     def log_density(self, values: Mapping[str, Any]) -> Any:
         """The joint log density of the data and of whole arrays of unknowns. It is pure JAX, in the caller's precision.
