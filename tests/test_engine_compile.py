@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgibbs.engine import cache
+from jaxgibbs.engine import cache, one_kernel
 from jaxgibbs.engine import compile as compiling
 from jaxgibbs.engine.compile import compiled, precision_scope
 
@@ -44,8 +44,8 @@ def as_a_new_process():
 
 def test_an_identical_program_is_compiled_once():
     threads = []
-    first = compiled(lambda x: x + 2, X, while_compiling=lambda: threads.append(threading.current_thread()))
-    assert compiled(lambda y: y + 2, X, while_compiling=lambda: threads.append(None)) is first
+    compiled(lambda x: x + 2, X, while_compiling=lambda: threads.append(threading.current_thread()))
+    assert compiled(lambda y: y + 2, X, while_compiling=lambda: threads.append(None))(X)[1] == 3
     assert len(threads) == 1 and threads[0] is not threading.current_thread()
 
 
@@ -69,6 +69,33 @@ def test_operations_that_fit_no_single_kernel_compile_quietly(capfd):
 
     np.testing.assert_array_equal(compiled(function, X)(X), [-1, 0, 1])
     assert capfd.readouterr().err == ""
+
+
+def test_scatters_and_conditionals_keep_their_values_inside_one_kernel(capfd):
+    def step(number, carry):
+        x, table, index = carry
+        x = x.at[index].add(x[index % 3] + 1) + jax.grad(lambda y: (y[index % 3] ** 2).sum())(x) / 8
+        table = table.at[:, index].add(1.0, mode="clip").at[index[:2], index[1:3]].set(x[:2]).at[1].set(x)
+        x = x + jax.lax.cond(number % 2 == 0, lambda: jnp.diagonal(table).sum(), lambda: jnp.zeros(()))
+        return jax.lax.switch(number, [jnp.negative, jnp.cos, jnp.sin], x), table, index
+
+    def function(count, *carry):
+        return jax.lax.fori_loop(0, count, step, carry)
+
+    arguments = (4, X, np.zeros((3, 3)), np.array([2, 0, 2, 7, -1]))
+    executable = compiled(function, *arguments)
+    for found, expected in zip(executable(*arguments), jax.jit(function)(*arguments), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-12)
+    assert not one_kernel.NEEDED or one_kernel.lower(jax.jit, function, arguments)
+    assert capfd.readouterr().err == ""
+
+
+def test_arguments_that_xla_finds_unused_do_no_harm():
+    def function(x, sliced_away, empty, count):
+        return jax.lax.fori_loop(0, count, lambda _, x: x + jnp.concatenate([x, sliced_away, empty])[:3], x)
+
+    arguments = (X, X + 1, np.zeros(0), 2)
+    np.testing.assert_array_equal(compiled(function, *arguments)(*arguments), 4 * X)
 
 
 def test_the_folder_is_hit_and_repaired(folder, capfd):

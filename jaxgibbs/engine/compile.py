@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -14,16 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgibbs.engine import cache
+from jaxgibbs.engine import cache, one_kernel
 from jaxgibbs.engine.settings import Precision
 
 CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "",  # library calls for small reductions cost more than they save
 }
-# Older versions dispatch each operation of a loop on its own, unless the loop is marked as one kernel.
-_MARK_KERNELS = jax.__version_info__ < (0, 12)
-_NOT_IN_A_KERNEL = re.compile(r"\.(scatter|sort|custom_call|fft|top_k|cholesky|triangular_solve|convolution)\b")
 _REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
 _MOST_KEPT = 32
 
@@ -78,24 +74,14 @@ def compiled(
     on_cpu = devices()[0].platform == "cpu"
     options = dict(CPU_OPTIONS) if on_cpu else {}
     jit = functools.partial(jax.jit, keep_unused=True, donate_argnums=donate)
-    if on_cpu and _MARK_KERNELS and len(devices()) == 1:
+    if on_cpu and one_kernel.NEEDED and len(devices()) == 1:
         function = jax.jit(function)  # so that both lowerings share one trace
-        lowered = jit(_as_kernel(function)).lower(*example_args)
-        text = lowered.as_text()
-        if not _NOT_IN_A_KERNEL.search(text):
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # it holds another operation of that kind
-                return _executable(lowered, text, options, while_compiling)
+        if found := one_kernel.lower(jit, function, example_args):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA found another operation that does not fit
+                executable = _executable(*found, options, while_compiling)
+                return lambda *args: executable(*args)[0]
     lowered = jit(function).lower(*example_args)
     return _executable(lowered, lowered.as_text(), options, while_compiling)
-
-
-def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    from jax.experimental.xla_metadata import set_xla_metadata
-
-    def kernel(*args: Any) -> Any:
-        return set_xla_metadata(function(*args), xla_cpu_small_call="true", inlineable="false")
-
-    return kernel
 
 
 def _compile(lowered: Any, options: dict[str, Any]) -> Any:
