@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,9 +32,37 @@ def atomic(path: FilePath) -> Iterator[Path]:
             temporary.unlink()
 
 
+def write_text(path: FilePath, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")
+
+
 def check_writable(path: FilePath) -> None:
     """Raise now the ModelError that writing `path` would raise after a long run."""
     _reserve(path)[1].unlink()
+
+
+def check_folder(folder: FilePath) -> None:
+    """Raise now if files cannot be written in a folder, which is not created yet if it is missing."""
+    path = Path(os.path.abspath(os.path.expanduser(folder)))
+    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if not os.path.isdir(nearest):
+        raise ModelError(f"cannot write in {folder}: {nearest.name} is a file", remedy="Name a folder.")
+    try:
+        with tempfile.TemporaryDirectory(dir=nearest) as trial:
+            (trial / path.relative_to(nearest)).mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as fault:
+        raise unwritable(folder, fault) from None
+
+
+def make_folder(folder: FilePath) -> Path:
+    check_folder(folder)
+    path = Path(os.path.expanduser(folder))
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as fault:
+        raise unwritable(folder, fault) from None
+    return path
 
 
 def unwritable(path: FilePath, fault: Exception) -> ModelError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxgibbs.errors import ModelError
-from jaxgibbs.io.atomic import atomic, unwritable
+from jaxgibbs.io.atomic import atomic, make_folder
 from jaxgibbs.io.text import FilePath
 from jaxgibbs.results.fit import Fit, draws_of
 
@@ -34,12 +33,8 @@ def write_coda(fit: Fit, folder: FilePath) -> list[Path]:
     warmup, thin = int(fit.attrs.get("warmup", 0)), int(fit.attrs.get("thin", 1))
     # One format string per node is several times faster than a call per line; %r keeps every digit.
     template = "".join(f"{warmup + thin * draw} %r\n" for draw in range(1, length + 1))
-    folder = Path(os.path.expanduser(folder))
+    folder = make_folder(folder)
     paths = [folder / "CODAindex.txt", *(folder / f"CODAchain{chain + 1}.txt" for chain in range(chains))]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as fault:
-        raise unwritable(folder, fault) from None
     with ExitStack() as stack:  # no file is replaced until all are written
         index, *outputs = (stack.enter_context(atomic(path)) for path in paths)
         lines = (f"{_quoted(name)} {k * length + 1} {(k + 1) * length}\n" for k, (name, _) in enumerate(nodes))
