@@ -6,10 +6,14 @@
 
 from __future__ import annotations
 
+import filecmp
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxgibbs.errors import ModelError, closest
+from jaxgibbs.io.atomic import atomic, make_folder
+from jaxgibbs.io.text import FilePath
 
 if TYPE_CHECKING:
     from jaxgibbs.model import Model
@@ -41,6 +45,25 @@ def load(name: str) -> Model:
     from jaxgibbs.model import Model  # listing the examples must not wait for JAX
 
     return Model.from_file(model, data=[*data])
+
+
+def copy(name: str, folder: FilePath) -> tuple[list[Path], list[Path]]:
+    """Write an example's model and data into a folder, and return their paths. `stacks` stands for all its models.
+
+    A file that is there already is left as it is, and nothing is written if it differs.
+    """
+    models = sorted(path for path in _catalogue().values() if path.parent.name == name) or [files(name)[0]]
+    data = sorted(models[0].parent.glob("data.*"))
+    target = make_folder(folder)
+    missing = [source for source in (*models, *data) if not os.path.lexists(target / source.name)]
+    for source in (*models, *data):
+        there = target / source.name
+        if source not in missing and not (there.is_file() and filecmp.cmp(source, there, shallow=False)):
+            raise ModelError(f"{there} exists and differs from the example's", remedy="Name another folder.")
+    for source in missing:
+        with atomic(target / source.name) as temporary:
+            temporary.write_bytes(source.read_bytes())
+    return [target / path.name for path in models], [target / path.name for path in data]
 
 
 def _catalogue() -> dict[str, Path]:

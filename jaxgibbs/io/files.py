@@ -54,7 +54,7 @@ def read_file(path: FilePath, needed: Container[str] | None = None) -> list[Bloc
     opening = _COMMENT.sub("", text[: 2**16]).lstrip()
     if suffix not in (".csv", ".tsv"):
         if suffix == ".json" or opening.startswith(("{", "[")):
-            return _read_json(text, name)
+            return read_json(text, name)
         if suffix == ".r" or (_R_START.match(opening) and not opening.startswith("sep=")):
             return read_r_text(text, name)
     from jaxgibbs.io.tables import read_delimited
@@ -84,7 +84,7 @@ def _read_npz(content: bytes, name: str) -> Block:
         raise DataError(f"{name} cannot be read: {fault}", remedy=remedy) from None
 
 
-def _read_json(text: str, name: str) -> list[Block]:
+def read_json(text: str, name: str) -> list[Block]:
     def unique(pairs: list[tuple[str, Any]]) -> Block:
         block: Block = {}
         for key, value in pairs:

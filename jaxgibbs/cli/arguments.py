@@ -1,0 +1,77 @@
+"""The options that several commands share, and what their text means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from jaxgibbs.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxgibbs.model import Model
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9._]*")
+
+
+def file_option(name: str, text: str, metavar: str = "FILE") -> Any:
+    return typer.Option(name, help=text, metavar=metavar, show_default=False, readable=False)
+
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model in the BUGS language.", readable=False)]
+DataFiles = Annotated[
+    list[Path] | None, file_option("--data", "CSV, TSV, xlsx, JSON, R dump, WinBUGS or npz. May be repeated.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="More data, such as N=21 or 'w=c(1,2)'. May be repeated."),
+]
+Monitor = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAMES", help="Variables, such as beta,sigma. By default unknowns and derived quantities."),
+]
+Plain = Annotated[bool, typer.Option("--plain", help="Use only scalar updates, to compare with the fast ones.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV, with every digit.")]
+Coda = Annotated[Path | None, file_option("--coda", "Write CODA files for R into this folder.", "DIR")]
+
+
+def load_model(path: Path, data: Iterable[Path] | None, given: Iterable[str] | None, plain: bool = False) -> Model:
+    sources = [*(data or ()), assignments(given, "--set")]
+    from jaxgibbs.model import Model
+
+    return Model.from_file(path, sources, plain=plain)
+
+
+def names(lists: Iterable[str] | None) -> list[str] | None:
+    """From repeated options that each may hold several."""
+    return [name for text in lists or () for name in re.findall(r"(?:[^,\s\[]|\[[^\]]*\]?)+", text)] or None
+
+
+def assignments(texts: Iterable[str] | None, option: str) -> dict[str, Any]:
+    """The values are read as JSON or as R data is read: parsed, never evaluated."""
+    values: dict[str, Any] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not _NAME.fullmatch(name) or not value:
+            raise DataError(f"{option} {text}: expected a name, = and a value", remedy=f"Write {option} N=21.")
+        if name in values:
+            raise DataError(f"{option} gives {name} twice", remedy="Remove one of them.")
+        values[name] = _value(name, value, option)
+    return values
+
+
+def _value(name: str, text: str, option: str) -> Any:
+    from jaxgibbs.io.files import read_json
+    from jaxgibbs.io.rtext import read_r_text
+
+    try:
+        blocks = read_json(f'{{"x": {text}}}', option) if text[0] == "[" else read_r_text(f"x <- {text}", option)
+    except DataError:
+        blocks = []
+    if [list(block) for block in blocks] != [["x"]]:
+        remedy = "Write a number such as 2.5, NA, a range 1:3, a vector c(1,2) or a matrix [[1,2],[3,4]]."
+        raise DataError(f"{option} {name}: cannot read the value {text[:60]}", remedy=remedy)
+    return blocks[0]["x"]

@@ -1,0 +1,225 @@
+"""The subcommands. Each imports what it needs when it runs, so that help and a syntax check never wait for JAX."""
+
+from __future__ import annotations
+
+import enum
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import jaxgibbs as jg
+from jaxgibbs import examples, limits
+from jaxgibbs.cli.arguments import (
+    Assignments,
+    Coda,
+    Csv,
+    DataFiles,
+    ModelFile,
+    Monitor,
+    Plain,
+    assignments,
+    file_option,
+    load_model,
+    names,
+)
+from jaxgibbs.cli.console import application, fail, note, show
+from jaxgibbs.cli.outputs import check_outputs
+from jaxgibbs.io.text import read_text
+
+app = application("Fit BUGS and JAGS models. To start, try: jaxgibbs example line")
+
+_INTERRUPTED = 130  # as shells report Ctrl-C
+
+
+class Precision(enum.StrEnum):
+    float64 = "float64"
+    float32 = "float32"
+
+
+class Estimate(enum.StrEnum):
+    map = "map"
+    mle = "mle"
+
+
+class Format(enum.StrEnum):
+    dot = "dot"
+    svg = "svg"
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    if version or context.invoked_subcommand is None:
+        print(f"jaxgibbs {jg.__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+@app.command()
+def sample(
+    model: ModelFile,
+    data: DataFiles = None,
+    given: Assignments = None,
+    inits: Annotated[list[Path] | None, file_option("--inits", "Initial values: one file, or one per chain.")] = None,
+    monitor: Monitor = None,
+    draws: Annotated[int, typer.Option(help="Draws kept per chain.")] = 1000,
+    warmup: Annotated[int, typer.Option(help="Sweeps before the first draw: adaptation and burn-in.")] = 1000,
+    chains: Annotated[int, typer.Option(help="Chains, each from a start of its own.")] = 4,
+    thin: Annotated[int, typer.Option(help="Sweeps per kept draw.")] = 1,
+    seed: Annotated[int | None, typer.Option(help="Repeats a run. By default a fresh one, which is printed.")] = None,
+    until_ess: Annotated[float | None, typer.Option(help="Go on until this effective sample size.")] = None,
+    max_draws: Annotated[int | None, typer.Option(help="The most draws per chain for --until-ess.")] = None,
+    precision: Annotated[Precision | None, typer.Option(help="Of the sampler's arithmetic.")] = None,
+    checkpoint: Annotated[Path | None, file_option("--checkpoint", "Save progress here, and resume from it.")] = None,
+    log_likelihood: Annotated[bool, typer.Option("--log-likelihood", help="Keep it in --out, for az.loo.")] = False,
+    plain: Plain = False,
+    progress: Annotated[bool, typer.Option(help="Show a progress bar on a terminal.")] = True,
+    check_convergence: Annotated[bool, typer.Option(help="Warn of a poor R-hat or ESS.")] = True,
+    out: Annotated[Path | None, file_option("--out", "Save the fit as NetCDF, such as fit.nc.")] = None,
+    coda: Coda = None,
+    report: Annotated[Path | None, file_option("--report", "Write an HTML report with plots.")] = None,
+    csv: Csv = False,
+) -> None:
+    """Draw from the posterior and print its summary."""
+    inits = inits or []
+    check_outputs({"--out": out, "--report": report, "--checkpoint": checkpoint}, [model, *(data or ()), *inits], coda)
+    loaded = load_model(model, data, given, plain)
+    fit = loaded.sample(
+        draws=draws,
+        warmup=warmup,
+        chains=chains,
+        thin=thin,
+        seed=seed,
+        monitor=names(monitor),
+        inits=inits[0] if len(inits) == 1 else inits or None,
+        progress=progress,
+        check_convergence=False,
+        precision=precision.value if precision else None,
+        checkpoint=checkpoint,
+        until_ess=until_ess,
+        max_draws=max_draws,
+        log_likelihood=log_likelihood,
+    )
+    interrupted = fit.attrs["stopped"] == "interrupted"
+    if interrupted and not fit["posterior"].sizes.get("draw"):
+        raise typer.Exit(_INTERRUPTED)  # an empty fit must not replace an earlier one
+    if seed is None:
+        note(f"Repeat this run with --seed {fit.attrs['seed']}")
+    # Files come first, since a closed pipe ends the command. The table is printed even if a file fails.
+    try:
+        if out:
+            jg.save(fit, out)
+            note(f"Wrote {out}")
+        if coda:
+            _write_coda(fit, coda)
+        if report:
+            loaded.report(fit, report)
+            note(f"Wrote {report}")
+    finally:
+        _summarise(fit, None, csv, check_convergence)
+    if interrupted:
+        raise typer.Exit(_INTERRUPTED)
+
+
+@app.command()
+def check(model: ModelFile, data: DataFiles = None, given: Assignments = None, plain: Plain = False) -> None:
+    """Check a model's syntax. With data, compile it and print its plan."""
+    if data or given:
+        print(load_model(model, data, given, plain).plan())
+        return
+    from jaxgibbs.language.parser import parse
+
+    parse(read_text(model, limits.MODEL_BYTES), model.name)
+    print(f"{model}: the syntax is correct. Add --data to check names, distributions and subscripts.")
+
+
+@app.command()
+def optimize(
+    model: ModelFile,
+    data: DataFiles = None,
+    given: Assignments = None,
+    kind: Annotated[Estimate, typer.Option(help="The posterior mode, or maximum likelihood.")] = Estimate.map,
+    fix: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Hold an unknown at a value. May be repeated.")
+    ] = None,
+    inits: Annotated[Path | None, file_option("--inits", "Initial values.")] = None,
+    monitor: Monitor = None,
+    csv: Csv = False,
+) -> None:
+    """Print the most likely values and their standard errors."""
+    fixed = assignments(fix, "--fix")
+    loaded = load_model(model, data, given)
+    best = loaded.optimize(kind.value, fixed=fixed or None, inits=inits, monitor=names(monitor))
+    show(best.table(), csv)
+    if not best.converged:
+        fail("the search found no regular maximum, so the table holds only the point where it stopped")
+    note(f"Log density at the maximum: {best.log_density:.6g}")
+
+
+@app.command()
+def graph(
+    model: ModelFile,
+    data: DataFiles = None,
+    given: Assignments = None,
+    out: Annotated[Path | None, file_option("--out", "Write to a .svg or .dot file, not to stdout.")] = None,
+    form: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.dot,
+) -> None:
+    """Draw the model's graph, with a plate for each loop."""
+    if out:
+        from jaxgibbs.results.diagram import format_of
+
+        check_outputs({"--out": out}, [model, *(data or ())])
+        format_of(out)
+    diagram = load_model(model, data, given).graph()
+    if out:
+        diagram.save(out)
+        note(f"Wrote {out}")
+    else:
+        print(getattr(diagram, form.value), end="")
+
+
+@app.command()
+def summary(
+    fit: Annotated[Path, typer.Argument(metavar="FIT", help="A file written by sample --out.", readable=False)],
+    variables: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Only these, as beta,sigma.")] = None,
+    coda: Coda = None,
+    csv: Csv = False,
+) -> None:
+    """Print the summary of a saved fit."""
+    check_outputs({}, [fit], coda)
+    loaded = jg.load(fit)
+    if coda:
+        _write_coda(loaded, coda)
+    _summarise(loaded, names(variables), csv, True)
+
+
+@app.command()
+def example(
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Leave it out for a list.")] = None,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="FOLDER", help="By default a folder of that name.", readable=False)
+    ] = None,
+) -> None:
+    """Copy a bundled model and its data into a folder."""
+    if name is None:
+        width = max(map(len, examples.names()))
+        print("\n".join(f"{known:<{width}}  {examples.describe(known)}" for known in examples.names()))
+        return
+    models, data = examples.copy(name, folder or name)
+    note(f"Wrote {', '.join(map(str, [*models, *data]))}. To fit {'it' if len(models) == 1 else 'the first'}:")
+    options = [word for path in data for word in ("--data", path.as_posix())]
+    print(shlex.join(["jaxgibbs", "sample", models[0].as_posix(), *options, "--report", "report.html"]))
+
+
+def _write_coda(fit: object, folder: Path) -> None:
+    note(f"Wrote {', '.join(path.name for path in jg.write_coda(fit, folder))} in {folder}")
+
+
+def _summarise(fit: object, variables: list[str] | None, csv: bool, check_convergence: bool) -> None:
+    from jaxgibbs.results import convergence
+
+    show(jg.summary(fit, variables), csv)
+    if check_convergence:  # after the table, which would scroll the warning out of sight
+        convergence.check(fit)
