@@ -247,7 +247,7 @@ def recurrence(heads: tuple[Leaf, ...], bodies: Sequence[Node], schedules: tuple
     return node if node.leaves else Constant(value_of(node))
 
 
-def _rebuild(node: Node, children: list[Node]) -> Node:
+def rebuild(node: Node, children: list[Node]) -> Node:
     match node:
         case Take():
             return take(children[0], node.index)
@@ -279,7 +279,7 @@ class Substitution:
         done = self._done
         for node in dependants([root], self._leaves):
             if node not in done:
-                done[node] = _rebuild(node, [done.get(child, child) for child in node.children])
+                done[node] = rebuild(node, [done.get(child, child) for child in node.children])
         return done.get(root, root)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -139,6 +139,8 @@ class Apply(Node):
         self.function, self.name = function, function.name
         domains = [argument.range for argument in arguments]
         self.range = ranges.of_call(function, domains)
+        if self.name == "exp" and self.range.lower == 0 and not arguments[0].finite:
+            self.range = replace(self.range, open_lower=False)  # as in a power of 0
         self.finite = all(argument.finite for argument in arguments) and ranges.keeps_finite(function, domains)
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:

@@ -81,6 +81,8 @@ def _product(function: Function, a: Node, b: Node) -> Node | None:
     def tame(x: Node, other: Node) -> bool:
         # A log is infinite on the edge of its argument's range, where a user may evaluate it.
         inner = x.source if isinstance(x, Take) else x
+        if not x.leaves and not x.finite:  # it would put NaN in the other's gradient
+            return False
         return ranges.nonzero(other.range) or (x.finite and not parts_of(inner, "log", "log1m", "exp"))
 
     return g.apply("product", a, b) if function.name == "*" and tame(a, b) and tame(b, a) else None

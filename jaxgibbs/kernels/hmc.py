@@ -53,6 +53,10 @@ def _metric(tuning: Tuning) -> Metric:
     return Metric(*(tuning[name] for name in Metric._fields))
 
 
+def _either(condition: jax.Array, a: Point, b: Point) -> Point:
+    return Point(*(jnp.where(condition, x, y) for x, y in zip(a, b, strict=True)))
+
+
 def transition(
     noise: Noise,
     log_density: Callable[[jax.Array], jax.Array],
@@ -69,33 +73,38 @@ def transition(
     careful = clock.number % 16 == 15
     time = tuning["length"] * (0.5 + phase) * jnp.where(careful, 0.5, 1.0).astype(dtype)
     longest = jnp.exp(tuning["log_step"]) * jnp.where(careful, 0.25, 1.0).astype(dtype)
-    most = jnp.where(clock.within(schedule.EARLY) & clock.adapting, _EARLY_STEPS, _MOST_STEPS)
-    steps = jnp.clip(jnp.ceil(time / longest), 1, most).astype(jnp.int32)
+    early = clock.within(schedule.EARLY) & clock.adapting
+    steps = jnp.clip(jnp.ceil(time / longest), 1, jnp.where(early, _EARLY_STEPS, _MOST_STEPS)).astype(jnp.int32)
     size = jnp.minimum(longest, time / steps)
     normal = noise.normal(start.position.shape)
+    # No trajectory at equilibrium climbs this far, as its kinetic energy changes by about the root of the dimension.
+    far = 10 + 3 * math.sqrt(normal.size)
 
-    def leap(turn: jax.Array, state: tuple[Point, Point, jax.Array]) -> tuple[Point, Point, jax.Array]:
-        first, point, momentum = state
+    def leap(state: tuple[jax.Array, Point, Point, jax.Array]) -> tuple[jax.Array, Point, Point, jax.Array]:
+        turn, first, last, momentum = state
         drift = jnp.where(turn > 0, size, 0.0)
-        momentum = momentum + jnp.where(turn == 1, 0.5, 1.0).astype(dtype) * drift * point.gradient
-        position = point.position + drift * shape.velocity(momentum)
+        momentum = momentum + jnp.where(turn == 1, 0.5, 1.0).astype(dtype) * drift * last.gradient
+        position = last.position + drift * shape.velocity(momentum)
         value, gradient = jax.value_and_grad(log_density)(position)
         # Any force that depends on the position alone keeps the move exact.
         point = Point(position, value, jnp.where(jnp.isfinite(gradient), gradient, 0.0))
-        return jax.tree.map(lambda new, old: jnp.where(turn == 0, new, old), point, first), point, momentum
+        # A chain that is still far out stops at the top of its climb, or its speed would carry it as far beyond.
+        past = early & (turn > 1) & (last.log_density > first.log_density + far) & ~(value > last.log_density)
+        return jnp.where(past, steps + 2, turn + 1), _either(turn == 0, point, first), _either(past, last, point), momentum
 
-    begin = jnp.asarray(known, jnp.int32)
-    start, end, momentum = lax.fori_loop(begin, steps + 1, leap, (start, start, shape.momentum(normal)))
+    state = jnp.asarray(known, jnp.int32), start, start, shape.momentum(normal)
+    _, start, end, momentum = lax.while_loop(lambda state: state[0] <= steps, leap, state)
     momentum = momentum + 0.5 * size * end.gradient
-    velocity = shape.velocity(momentum)
-    gain = end.log_density - start.log_density - 0.5 * (jnp.sum(momentum * velocity) - jnp.sum(normal * normal))
+    velocity, rise = shape.velocity(momentum), end.log_density - start.log_density
+    gain = rise - 0.5 * (jnp.sum(momentum * velocity) - jnp.sum(normal * normal))
+    gain = jnp.where(early & (rise > far) & (rise < jnp.inf), 0.0, gain)
     gain = jnp.where((gain < jnp.inf) & allowed(end.position), gain, -jnp.inf)
     accepted, diverged = jnp.log(noise.uniform()) < gain, gain < -_DIVERGENCE
-    point = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), end, start)
+    point = _either(accepted, end, start)
 
     chance = jnp.exp(jnp.minimum(gain, 0.0))
     rate = jnp.where(careful & ~diverged, 0.0, 1.5 * (tuning["count"] + 3) ** -0.6)
-    lost = diverged & (tuning["count"] < 25) & clock.within(schedule.EARLY)
+    lost = diverged & (tuning["count"] < 25) & early
     change = jnp.where(clock.adapting, jnp.where(lost, -1.4, rate * (chance - _ACCEPTANCE)), 0.0)
     jump, velocity = (jnp.where(chance > 0, x, 0.0) for x in (end.position - start.position, velocity))
     slot, weight = clock.number % len(tuning["draws"]), jnp.where(careful, 0.0, chance)

@@ -66,6 +66,7 @@ class Board:
     def __init__(self, joint: Joint) -> None:
         self.joint, self.open = joint, list(joint.pieces)
         self.updates: list[Update] = []
+        self.tails: list[tuple[Piece, Node]] = []  # terms that count only while their piece stands still
         self.reasons: dict[Piece, dict[str, str]] = {piece: {} for piece in joint.pieces}
         self._factors: dict[Leaf, list[int]] = {piece.leaf: [] for piece in joint.pieces}
         for k, factor in enumerate(joint.sampled):
@@ -77,7 +78,9 @@ class Board:
 
     def terms(self, pieces: Sequence[Piece]) -> list[Node]:
         leaves = leaves_of(pieces)
-        return [term for factor in self.factors(pieces) for term in factor.terms if term.leaves & leaves]
+        terms = [term for factor in self.factors(pieces) for term in factor.terms]
+        terms += [term for piece, term in self.tails if piece not in pieces]
+        return [term for term in terms if term.leaves & leaves]
 
     def blanket(self, pieces: Iterable[Piece]) -> frozenset[Leaf]:
         """The leaves that share a factor with some pieces."""

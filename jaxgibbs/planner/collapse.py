@@ -131,7 +131,7 @@ class CollapseCounts(Collapse):
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         tables = super().tables(terms, moving)
-        return replace(tables, nodes=[g.apply("+", tables.nodes[0], self._outside)])
+        return replace(tables, nodes=[g.apply("+", tables.nodes[0], self._outside), tables.nodes[1]])
 
     def initial_tuning(self) -> Tuning:
         return {name: np.zeros(self._outside.size) for name in ("anchor", "sum")} | {"count": np.zeros(1)}

@@ -6,21 +6,26 @@ coefficients are then the family's parameters.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Apply, Node, Rowwise
+from jaxgibbs.graph.symbolic import Value, opaque
 from jaxgibbs.kernels import variates
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.library.records import BINARY, Array
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, where
 
 NAME = "conjugate draw"
@@ -81,19 +86,22 @@ def _statistic(part: linear.Part, piece: Piece) -> tuple[str, np.ndarray]:
     return (name if source is piece.leaf else ""), cells
 
 
-def conditional(board: Board, piece: Piece) -> Conditional:
-    family, moving = _family(piece), frozenset([piece.leaf])
+def coefficients(factors: Sequence[Factor], piece: Piece, family: str) -> list[Node]:
+    """Of each of the family's statistics in the log density of some factors."""
     found: dict[str, list[Node]] = {name: [] for name in _STATISTICS[family]}
-    for factor in board.factors([piece]):
-        for part in linear.split(map(linear.Part.whole, factor.terms), moving, thorough=True)[0]:
+    sizes = {name: piece.rows if name == "logdet" else piece.leaf.size for name in found}
+    for factor in factors:
+        for part in linear.split(map(linear.Part.whole, factor.terms), frozenset([piece.leaf]), thorough=True)[0]:
             name, cells = _statistic(part, piece)
             if name not in found:
                 raise Declined(f"{where(factor)} does not have the form of a {family} density in it")
-            size = piece.rows if name == "logdet" else piece.leaf.size
-            found[name].append(g.segment(g.spread(part.weight, cells.size), cells, size))
-    first, *second = (
-        g.add_all(sums, piece.rows if name == "logdet" else piece.leaf.size) for name, sums in found.items()
-    )
+            found[name].append(g.segment(g.spread(part.weight, cells.size), cells, sizes[name]))
+    return [g.add_all(sums, sizes[name]) for name, sums in found.items()]
+
+
+def conditional(board: Board, piece: Piece) -> Conditional:
+    family = _family(piece)
+    first, *second = coefficients(board.factors([piece]), piece, family)
     if family == "Wishart":
         freedom = g.apply("+", g.apply("*", 2, first), piece.shape[0] + 1)
         return Conditional(piece, family, (freedom, g.apply("neg", second[0])))
@@ -104,6 +112,27 @@ def conditional(board: Board, piece: Piece) -> Conditional:
     return Conditional(
         piece, family, (shape, g.apply("neg", second[0]) if family == "gamma" else g.apply("+", second[0], 1))
     )
+
+
+def _at_floor(xp: Any, x: Array) -> Array:
+    return xp.where(x <= np.finfo(x.dtype).tiny, 1.0, 0.0)
+
+
+def _at_ceiling(xp: Any, x: Array) -> Array:
+    return xp.where(x >= 1 - np.finfo(x.dtype).epsneg, 1.0, 0.0)
+
+
+def note_tails(board: Board) -> None:
+    """A draw that rounds to an edge stands for the whole tail there, whose mass is its density over its shape."""
+    for piece in board.open:
+        with contextlib.suppress(Declined):
+            if (family := _family(piece)) == "Wishart" or piece.prior.density.leaves <= {piece.leaf}:
+                continue
+            edges = (_at_floor, _at_ceiling)[: 1 + (family == "beta")]
+            for edge, power in zip(edges, coefficients([piece.prior], piece, family), strict=False):
+                if power.leaves:
+                    there = opaque("edge", edge, [Value(piece.leaf)], values=BINARY).node
+                    board.tails.append((piece, g.apply("*", there, g.apply("neg", g.apply("log", g.apply("+", power, 1))))))
 
 
 class Conjugate(Update):

@@ -48,6 +48,11 @@ class Round:
     restore: Index  # puts the pivots and the rest back in order
 
 
+def _sound(pivots: jax.Array, diagonal: jax.Array) -> jax.Array:
+    """NaN where a pivot is mostly the rounding error of the entry that it came from."""
+    return jnp.where(pivots > 50 * np.finfo(pivots.dtype).eps * diagonal, pivots, jnp.nan)
+
+
 def _neighbours(low: np.ndarray, high: np.ndarray, count: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(2 * low.size, bool), (np.r_[low, high], np.r_[high, low])), shape=(count, count))
 
@@ -142,13 +147,15 @@ class Elimination:
     def draw(self, ev: Tables, parts: list[Any], shift: jax.Array, normal: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A draw with precision Q and mean Q^-1 shift, from standard normal draws, and the log determinant of Q."""
         entries, border, corner = parts
+        diagonal = entries
         count, wide = self.sparse.size, self.dense.size
         log_determinant, factors, used = jnp.zeros((), shift.dtype), [], 0
         if count:
             side = ev.take(shift, self._cells[0])[None]
             border = jnp.concatenate([border.reshape(wide, count), side]) if wide else side
         for step in self.rounds:
-            root = jax.lax.rsqrt(ev.take(entries, step.pivots))
+            root = jax.lax.rsqrt(_sound(ev.take(entries, step.pivots), ev.take(diagonal, step.pivots)))
+            diagonal = ev.take(diagonal, step.rest) if step.rest.size else diagonal
             solved, edges = ev.take(border, step.pivots) * root, None
             log_determinant -= 2 * jnp.sum(jnp.log(root))
             if step.edges.size:
@@ -163,13 +170,15 @@ class Elimination:
         x = jnp.zeros(0, shift.dtype)
         if wide:
             corner, side = corner.reshape(wide, wide), ev.take(shift, self._cells[1])[:, None]
+            diagonal = jnp.diagonal(corner)
             if count:
                 solved = jnp.concatenate([factor[1] for factor in factors], axis=1)
                 schur = dense.product(jnp, solved[:wide], solved.T)
                 corner, side = corner - schur[:, :wide], side - schur[:, wide:]
             lower = dense.cholesky(jnp, corner)
-            log_determinant += 2 * jnp.sum(jnp.log(jnp.diagonal(lower)))
-            centred = dense.solve_lower(jnp, lower, side) + normal[count:, None]
+            pivots = _sound(jnp.diagonal(lower) ** 2, diagonal)
+            log_determinant += jnp.sum(jnp.log(pivots))
+            centred = dense.solve_lower(jnp, lower, side) + (normal[count:] + 0 * pivots)[:, None]
             x = dense.solve_lower(jnp, lower, centred, transpose=True)[:, 0]
         later = x[:0]
         for step, (root, solved, edges) in zip(self.rounds[::-1], factors[::-1], strict=True):

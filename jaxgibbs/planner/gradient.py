@@ -13,12 +13,13 @@ from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.fusion import fuse_predictors
 from jaxgibbs.kernels import hmc
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.planner import conjugate, gaussian
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, leaves_of, where
-from jaxgibbs.planner.collapse import Collapse, CollapseCounts
+from jaxgibbs.planner.collapse import Collapse, CollapseCounts, Tables
 from jaxgibbs.planner.rescaling import Rescaled
 from jaxgibbs.program.coordinates import dimension
 
@@ -40,7 +41,9 @@ class Gradient(Update):
             tables = collapse.tables(terms, leaves_of(pieces))
             terms = tables.rest
             self._tables.append(tables.mapped(placed))
-        self._density = linear.varying_sum([*map(placed, terms), *coordinates.jacobians], moving)
+        density = linear.varying_sum([*map(placed, terms), *coordinates.jacobians], moving)
+        self._density, *fused = fuse_predictors([density, *(node for tables in self._tables for node in tables.nodes)])
+        self._tables = [Tables(fused[2 * k : 2 * k + 2], []) for k in range(len(collapses))]
         # If no other update changes this density, a trajectory can start from the last one's gradient.
         fixed = [
             piece for collapse in collapses if not isinstance(collapse, CollapseCounts) for piece in collapse.pieces

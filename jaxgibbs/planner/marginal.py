@@ -37,7 +37,8 @@ class Marginal(Update):
         self.pieces, self.failure, self.scales = [*block.pieces, *scales], block.failure, scales
         self.title = f"{block.title}, moved with {', '.join(piece.label for piece in scales)} by their marginal density"
         mixed = {form.factor: form for form in block.forms if form.weights}
-        terms = [term for factor in board.factors(self.pieces) if factor not in mixed for term in factor.terms]
+        replaced = {term for factor in mixed for term in factor.terms}
+        terms = [term for term in board.terms(self.pieces) if term not in replaced]
         terms += [g.apply("*", -0.5, g.apply("*", f.precision, g.apply("square", f.residual))) for f in mixed.values()]
         coordinates = self._coordinates
         self._density = linear.varying_sum(terms, leaves_of(self.pieces))
@@ -120,7 +121,8 @@ class Marginal(Update):
 
 def _scales(board: Board, block: Gaussian) -> list[Piece]:
     """The scales of the block's priors, and as many other parameters of its factors as a proposal can cover."""
-    priors = frozenset().union(*(f.precision.leaves for f in block.forms if not f.factor.observed))
+    tight = [form.residual for form in block.forms] + [f.precision for f in block.forms if not f.factor.observed]
+    priors = frozenset().union(*(node.leaves for node in tight))
     mixed = frozenset().union(*(f.factor.leaves for f in block.forms if f.weights))
     near = board.blanket(block.pieces) - mixed - leaves_of(block.pieces)
     chosen: list[Piece] = []

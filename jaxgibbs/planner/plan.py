@@ -52,6 +52,7 @@ def _scheduled(updates: list[Update]) -> list[Update]:
 def make_plan(joint: Joint, plain: Collection[str] = ()) -> Plan:
     """The variables in `plain` get only the scalar updates."""
     board = Board(joint)
+    conjugate.note_tails(board)
     exchange.rule(board)
     held = [piece for piece in board.open if piece.name in plain]
     board.open = [piece for piece in board.open if piece not in held]

@@ -18,27 +18,50 @@ from jaxgibbs.graph import recursion
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.graph.symbolic import SYMBOLIC, lift
+from jaxgibbs.graph.symbolic import SYMBOLIC, Value
 from jaxgibbs.kernels import schedule
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.records import POSITIVE, REAL
-from jaxgibbs.planner.board import Tuning
-from jaxgibbs.program.coordinates import Coordinates
+from jaxgibbs.planner import conjugate
+from jaxgibbs.planner.board import Declined, Tuning
+from jaxgibbs.program.coordinates import Coordinates, chart
 
+_SUMS = ("u", "u2", "slope", "slope2", "stein", "stein2", "log_t")
 _DEEPEST = 100  # effects in a chain of means, since their transform is sequential
 
 
-def _prior(piece: Piece) -> tuple[Node, Node] | None:
-    """The mean and precision of a free real scalar with a normal prior, or one like it."""
-    law = piece.prior.law
-    if law.distribution.normal_form is None or law.shape or piece.leaf.range != REAL or law.lower or law.upper:
+def _normal_prior(piece: Piece) -> tuple[Node, Node] | None:
+    """For a vector, each element's precision given the others."""
+    law, size = piece.prior.law, piece.leaf.size
+    if law.distribution.normal_form is None or piece.prior.observed or law.lower or law.upper:
         return None
-    residual, precision = law.distribution.normal_form(SYMBOLIC, lift(0.0), *law.parameters)
+    origin = Value(chart(piece, g.literal(0, size)).value, law.shape)
+    residual, precision = law.distribution.normal_form(SYMBOLIC, origin, *law.parameters)
+    if law.shape:
+        precision = precision.rearranged(np.arange(law.shape[0]) * (law.shape[0] + 1))
     return (-residual).flat(piece.rows), precision.flat(piece.rows)
 
 
+def _conjugate_prior(piece: Piece) -> tuple[Node, Node] | None:
+    """The normal law that touches a gamma density of the log, or a beta density of the logit, at its mode."""
+    family = "beta" if piece.upper.range.upper <= 1 else "gamma"
+    if piece.space != "interval" or piece.lower.range.upper != 0 or (family == "gamma") == piece.upper.finite:
+        return None
+    try:
+        a, b = conjugate.coefficients([piece.prior], piece, family)
+    except Declined:
+        return None
+    a, b = g.apply("+", a, 1), g.apply("+", b, 1) if family == "beta" else g.apply("neg", b)
+    if not a.leaves or g.literal_value(b) == 0:
+        return None
+    precision = g.apply("/", g.apply("product", a, b), g.apply("+", a, b)) if family == "beta" else a
+    return g.apply("log", g.apply("/", a, b)), precision
+
+
 def _choose(pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> dict[Piece, tuple[Node, Node]]:
-    priors = {piece: prior for piece in pieces if (prior := _prior(piece))}
+    """The mean and precision, in its own coordinates, of each piece whose prior has an unknown scale."""
+    unbounded = [p for p in pieces if p.lower.range.upper in (-np.inf, 0) and p.prior.density.leaves != {p.leaf}]
+    priors = {p: prior for p in unbounded if (prior := _normal_prior(p) or _conjugate_prior(p))}
     chosen = {p: (m, t) for p, (m, t) in priors.items() if t.leaves and not (m.leaves | t.leaves) & hidden}
     if not chosen:
         return {}
@@ -51,38 +74,36 @@ class Rescaled:
 
     def __init__(self, pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> None:
         plain, priors = Coordinates(pieces), _choose(pieces, hidden)
-        self.leaf, self.effects, self.inside = plain.leaf, list(priors), plain.inside
-        self.values, inverses = plain.values, {piece: chart.inverse for piece, chart in plain.charts.items()}
-        self.jacobians = [chart.log_jacobian for chart in plain.charts.values()]
+        self.leaf, self.effects, charts = plain.leaf, list(priors), dict(plain.charts)
+        own = {piece: Leaf("effect", piece.leaf.size) for piece in priors}
+        charts |= {piece: chart(piece, leaf) for piece, leaf in own.items()}
+        values = g.Substitution({piece.leaf: charts[piece].value for piece in pieces})
+        inverses, bodies, slopes = {piece: charts[piece].inverse for piece in pieces}, {}, []
         self.needs: list[Node | Index] = []
         if priors:
             self._places = Index.of(np.concatenate([plain.places[piece] for piece in priors]))
-            count = self._places.size
-            self._information, self._pull = Leaf("information", count, POSITIVE), Leaf("pull", count)
-            ends = np.cumsum([0] + [piece.leaf.size for piece in priors])
-            bodies, totals = {}, []
-            for k, (piece, (mean, precision)) in enumerate(priors.items()):
-                information, pull = (
-                    g.take(x, np.arange(ends[k], ends[k + 1])) for x in (self._information, self._pull)
-                )
-                total = g.apply("+", precision, information)
-                centre = g.apply("/", g.apply("+", g.apply("product", precision, mean), pull), total)
-                root = g.apply("sqrt", total)
-                bodies[piece.leaf] = g.apply("+", centre, g.apply("/", self.values.pop(piece.leaf), root))
-                inverses[piece] = g.apply("product", g.apply("-", piece.leaf, centre), root)
-                totals.append(total)
-            self.values |= recursion.resolve({leaf: g.Substitution(self.values)(x) for leaf, x in bodies.items()})
-            self.jacobians += [
-                g.Substitution(self.values)(g.apply("*", -0.5, g.apply("log", total))) for total in totals
-            ]
-            self._prior = [g.concat(nodes) for nodes in ([p.leaf for p in priors], *zip(*priors.values(), strict=True))]
+            self._information, self._pull = (Leaf("learned", self._places.size, d) for d in (POSITIVE, REAL))
+            self._prior = [g.concat(x) for x in ([inverses[p] for p in priors], *zip(*priors.values(), strict=True))]
             self.needs = [*self._prior, self._places]
+        ends = np.cumsum([0] + [piece.leaf.size for piece in priors])
+        for k, (piece, (mean, precision)) in enumerate(priors.items()):
+            information, pull = (g.take(x, np.arange(ends[k], ends[k + 1])) for x in (self._information, self._pull))
+            total = g.apply("+", precision, information)
+            centre = g.apply("/", g.apply("+", g.apply("product", precision, mean), pull), total)
+            root, z = g.apply("sqrt", total), g.take(self.leaf, plain.places[piece])
+            bodies[own[piece]] = values(g.apply("+", centre, g.apply("/", z, root)))
+            inverses[piece] = g.apply("product", g.apply("-", inverses[piece], centre), root)
+            slopes.append(values(g.apply("*", -0.5, g.apply("log", total))))
+        solved = g.Substitution(recursion.resolve(bodies))
+        self.values = {piece.leaf: solved(charts[piece].value) for piece in pieces}
+        self.jacobians = [*map(solved, slopes), *(solved(charts[piece].log_jacobian) for piece in pieces)]
+        self.inside = g.all_of(g.reduce("min", x, x.size) for x in (solved(charts[piece].inside) for piece in pieces))
         self.inverse = g.concat(list(inverses.values()))
 
     def initial_tuning(self) -> Tuning:
         if not self.effects:
             return {}
-        sums = {name: np.zeros(self._places.size) for name in ("pull", "u", "slope", "slope2", "log_t")}
+        sums = {name: np.zeros(self._places.size) for name in ("pull", *_SUMS)}
         return sums | {"information": np.ones(self._places.size), "seen": np.zeros(1)}
 
     def tuned(self, ev: Evaluator, tuning: Tuning) -> Evaluator:
@@ -93,20 +114,27 @@ class Rescaled:
         if not self.effects:
             return {}
         xp, (u, mean, precision) = ev.xp, map(ev, self._prior)
-        slope = ev.take(gradient, self._places) * xp.sqrt(precision + tuning["information"]) + precision * (u - mean)
-        sums = {"u": u, "slope": slope, "slope2": slope * slope, "log_t": xp.log(precision), "seen": 1}
+        whole = ev.take(gradient, self._places) * xp.sqrt(precision + tuning["information"])
+        slope = whole + precision * (u - mean)
+        sums = {"u": u, "slope": slope, "stein": slope * whole}
+        sums |= {f"{name}2": x * x for name, x in sums.items()} | {"log_t": xp.log(precision), "seen": 1}
         return {name: tuning[name] + x for name, x in sums.items()}
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> tuple[Tuning, Any]:
         """The new tuning, and by how much it magnifies each coordinate."""
         if not self.effects:
             return {}, 1.0
-        means = {name: tuning[name] / tuning["seen"] for name in ("u", "slope", "slope2", "log_t")}
-        variance = xp.mean(xp.maximum(means["slope2"] - means["slope"] ** 2, 0.0), axis=1)
-        u, slope, typical = (xp.mean(means[name], axis=1) for name in ("u", "slope", "log_t"))
+        means = {name: tuning[name] / tuning["seen"] for name in _SUMS}
+        spread, variance, noise = (
+            xp.mean(xp.maximum(means[f"{name}2"] - means[name] ** 2, 0.0), axis=1) for name in ("u", "slope", "stein")
+        )
+        u, slope, stein, typical = (xp.mean(means[name], axis=1) for name in ("u", "slope", "stein", "log_t"))
         typical, old = xp.exp(typical), tuning["information"][:, 0]
-        # Under a normal likelihood the variance of its slope is i^2 / (t + i).
+        # Under a normal likelihood of u alone the variance of its slope is i^2 / (t + i). Other unknowns add to that
+        # variance, so two more estimates cap the result: Stein's identity, and the secant of a chain that still drifts.
         information = 0.5 * (variance + xp.sqrt(variance * (variance + 4 * typical))) + 1e-12 * typical
+        cap = xp.maximum(stein + 3 * xp.sqrt(noise / xp.sum(tuning["seen"], axis=1)), 0.1 * information)
+        information = xp.minimum(information, xp.where(clock.within(schedule.EARLY - 1), xp.sqrt(variance / spread), cap))
         usable = clock.within(schedule.SHAPE) & xp.isfinite(information) & (variance > 0)
         information = xp.where(usable, information, old)
         pull = xp.where(usable, information * u + slope, tuning["pull"][:, 0])

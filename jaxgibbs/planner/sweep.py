@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.engine.sampler import Data, State
@@ -22,6 +23,11 @@ from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.program.outputs import Output, explain_invalid
 from jaxgibbs.program.starts import Starter
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 class Sweep:
@@ -91,7 +97,8 @@ class Sweep:
 
     def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
         tuning = {}
-        with np.errstate(all="ignore"):
+        # BLAS threads would spin on the cores that the chains need, and their number could change the rounding.
+        with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
             for update, key in self._updates.items():
                 old = state["tuning"][key]
                 new = update.retune(xp, old, Clock(number, warmup))
