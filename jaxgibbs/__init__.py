@@ -9,11 +9,13 @@ from jaxgibbs.errors import ConvergenceWarning, DataError, ModelError, ModelSynt
 
 if TYPE_CHECKING:
     from jaxgibbs import closed_form, examples
+    from jaxgibbs.extensions import distribution, function
     from jaxgibbs.io.coda import write_coda
     from jaxgibbs.io.fits import load, save
     from jaxgibbs.library.records import Distribution, Function
     from jaxgibbs.model import Model
     from jaxgibbs.results import plots
+    from jaxgibbs.results.fit import failures
     from jaxgibbs.results.summary import summary
 
 __version__ = "0.1.0"
@@ -22,6 +24,9 @@ _HOMES = {
     "Distribution": "library.records",
     "Function": "library.records",
     "Model": "model",
+    "distribution": "extensions",
+    "failures": "results.fit",
+    "function": "extensions",
     "load": "io.fits",
     "save": "io.fits",
     "summary": "results.summary",
@@ -40,7 +45,10 @@ __all__ = [
     "ModelWarning",
     "SamplingError",
     "closed_form",
+    "distribution",
     "examples",
+    "failures",
+    "function",
     "load",
     "plots",
     "save",

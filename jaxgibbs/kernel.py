@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.layout import fill
+from jaxgibbs.engine.settings import Settings
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.io.data import read_inits
 from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.program import outputs
 from jaxgibbs.program.density import leaf_values
 from jaxgibbs.program.inits import given_values
 
@@ -36,19 +38,38 @@ def _on_device(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(np.array(x, jax.dtypes.canonicalize_dtype(x.dtype))), tree)
 
 
+def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under the JAX settings that a sweep assumes. Without `jit`, each call would compile the sweep's loops anew."""
+
+    @functools.wraps(function)
+    def scoped(*arguments: Any, **keywords: Any) -> Any:
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            return function(*arguments, **keywords)
+
+    return jax.jit(scoped)
+
+
 class Kernel:
     """Each chain adapts on its own during its first `warmup` steps, and is a fixed Markov kernel afterwards."""
 
     def __init__(self, compiled: Compiled, warmup: int, inits: Any, monitor: list[str]) -> None:
-        joint, self.warmup = compiled.joint, warmup
-        self._pieces, self._sweep = joint.pieces, compiled.sweep(outputs.posterior(joint, monitor))
-        arrays = dict.fromkeys(piece.statement.array for piece in joint.pieces)
-        self._arrays = {a: fill(a, [(p.leaf, p.cells) for p in joint.pieces if p.statement.array is a]) for a in arrays}
+        joint, self.warmup = compiled.joint, Settings(1, warmup, 1, 1, 0).warmup
+        self._pieces, self._sweep = joint.pieces, compiled.monitoring(monitor)
+        with building():
+            self._arrays = {
+                array: fill(array, [(p.leaf, p.cells) for p in joint.pieces if p.statement.array is array])
+                for array in dict.fromkeys(piece.statement.array for piece in joint.pieces)
+            }
         count = int(np.clip(2_000_000 // max(self._sweep.work, 1), 4, _STARTS))
         self._sweep.inits = [given_values(joint, read_inits(inits, 1)[0])] * count
         self._starts, failures = self._sweep.start(np.arange(1), count, 0)
         if failures:
             raise failures[0]
+        self.init, self.step, self.monitor = _jitted(self._init), _jitted(self._step), _jitted(self._monitor)
 
     def _outer(self, inner: dict[str, Any], sweeps: Any) -> KernelState:
         ev = Evaluator.traced(self._sweep.values(inner))
@@ -59,14 +80,14 @@ class Kernel:
         values = self._sweep.keyed(leaf_values(self._pieces, state.values))
         return {"values": values, "tuning": state.tuning, "fault": state.fault}
 
-    def init(self, key: jax.Array) -> KernelState:
+    def _init(self, key: jax.Array) -> KernelState:
         """One of a pool of valid, dispersed starts, which were found on the host."""
         chosen = jax.random.randint(key, (), 0, self._starts["fault"].shape[1])
         inner = _on_device(jax.tree.map(lambda x: x[0, 0], self._starts))
         inner["values"] = {name: x[0, chosen] for name, x in _on_device(self._starts["values"]).items()}
         return self._outer(inner, jnp.zeros((), np.int32))
 
-    def step(self, key: jax.Array, state: KernelState) -> KernelState:
+    def _step(self, key: jax.Array, state: KernelState) -> KernelState:
         """One sweep."""
         sweep, done = self._sweep, state.sweeps + 1
         inner = sweep.sweep(
@@ -83,7 +104,7 @@ class Kernel:
             inner["tuning"] = lax.while_loop(lambda carry: carry[0], retuned, (due, inner["tuning"]))[1]
         return self._outer(inner, done)
 
-    def monitor(self, key: jax.Array, state: KernelState) -> dict[str, jax.Array]:
+    def _monitor(self, key: jax.Array, state: KernelState) -> dict[str, jax.Array]:
         """The monitored variables of a state, derived and simulated ones included."""
         report = self._sweep.report(self._sweep.keep(self._inner(state)), _on_device(self._sweep.shared), _noise(key))
         return {name.removeprefix("posterior/"): x for name, x in report.items() if name.startswith("posterior/")}

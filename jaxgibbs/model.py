@@ -1,64 +1,101 @@
-"""The public face of a model."""
+"""The public face of a model. Each method hands over to the module that does the work."""
 
 from __future__ import annotations
 
+import functools
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxgibbs import limits, sampling
+from jaxgibbs.batch import compile_batch
 from jaxgibbs.compiled import Compiled
-from jaxgibbs.compiler.build import deep_recursion
-from jaxgibbs.compiler.relations import Library
-from jaxgibbs.engine.run import Settings, fresh_seed
+from jaxgibbs.engine.settings import Precision
 from jaxgibbs.errors import ModelError, ModelWarning, closest
-from jaxgibbs.io.data import read_data
-from jaxgibbs.io.text import read_text
+from jaxgibbs.extensions import make_library
+from jaxgibbs.io.data import Data, read_data
+from jaxgibbs.io.text import FilePath, read_text
 from jaxgibbs.kernel import Kernel
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
-from jaxgibbs.library.registry import DISTRIBUTIONS, FUNCTIONS
+from jaxgibbs.language.syntax import Program
 from jaxgibbs.planner.plan import Plan
-from jaxgibbs.program.density import LogDensity
-from jaxgibbs.results import convergence
+from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
+from jaxgibbs.sampling import Names
 
 
 class Model:
-    """A BUGS or JAGS model with its data, checked and compiled.
+    """A BUGS or JAGS model with its data, checked and compiled. It never changes, and threads may share it.
 
     `data` is a mapping, a DataFrame, a path, or a list of them. `plain` names the variables that must get the plain
-    scalar updates, or is True for all. `name` is what messages call the text.
+    scalar updates, or is True for all. `name` is what messages call the text. `functions` and `distributions` add to
+    the language: each maps a name to JAX code, or to what `jaxgibbs.function` or `jaxgibbs.distribution` makes of it.
     """
 
     def __init__(
-        self, code: str, data: Any = None, *, plain: bool | str | Iterable[str] = False, name: str | None = None
+        self,
+        code: str,
+        data: Any = None,
+        *,
+        plain: bool | str | Iterable[str] = False,
+        name: str | None = None,
+        functions: Mapping[str, Any] | None = None,
+        distributions: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(code, str):
-            raise ModelError(
-                f"the model must be text, not {type(code).__name__}", None, "Use Model.from_file for a path."
-            )
-        program = parse(code, name)
+            problem = f"the model must be text, not {type(code).__name__}"
+            raise ModelError(problem, None, "Use Model.from_file for a path.")
+        program, library = parse(code, name), make_library(functions, distributions)
         used = walk.names(program)
         given = read_data(data, needed=used)
-        unknown = {relation.target.name for relation, _ in walk.relations(program.model)}
-        held = unknown if plain is True else {plain} if isinstance(plain, str) else set(plain or ())
-        for wrong in sorted(held - unknown):
-            near = closest(wrong, unknown)
-            raise ModelError(
-                f"plain names {wrong}, which the model does not define", None, near and f"Did you mean {near}?"
-            )
-        self._compiled = Compiled(program, given, Library(FUNCTIONS, DISTRIBUTIONS), held)
-        self._densities: dict[frozenset[str], LogDensity] = {}
+        held = _plain_names(program, plain)
+        self._compiled = Compiled(program, given, library, held)
+        self._rebuild = functools.partial(
+            type(self),
+            code,
+            plain=held,
+            name=name,
+            functions=dict(functions or {}),
+            distributions=dict(distributions or {}),
+        )
+        self._data = Data(
+            {name: x for name, x in given.values.items() if name in used},
+            {name: labels for name, labels in given.levels.items() if name in used},
+        )
         if unused := [name for name in given.values if name not in used]:
             twins = [f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))]
-            warnings.warn(f"The model does not use the data {', '.join(unused)}.{''.join(twins)}", ModelWarning, 2)
+            warn(f"The model does not use the data {', '.join(unused)}.{''.join(twins)}", ModelWarning)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], data: Any = None, **options: Any) -> Model:
         return cls(read_text(path, limits.MODEL_BYTES), data, **{"name": Path(path).name} | options)
+
+    def with_data(self, data: Any) -> Model:
+        """A new model with some of the data replaced or added. Values of the same shapes reuse the compiled program."""
+        old, new = self._data, read_data(data, needed=walk.names(self._compiled.program))
+        levels = {name: labels for name, labels in old.levels.items() if name not in new.values}
+        return self._rebuild(Data(old.values | new.values, levels | new.levels))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the text and the data, and compiles them again when it is loaded."""
+        return self._rebuild, (self._data,)
+
+    def __copy__(self) -> Model:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Model:
+        return self
+
+    def __repr__(self) -> str:
+        unknowns = ", ".join(dict.fromkeys(piece.name for piece in self._compiled.joint.pieces))
+        return f"<Model {self._compiled.program.source.name or 'from text'}, updating {unknowns or 'nothing'}>"
+
+    @property
+    def code(self) -> str:
+        """The model's text."""
+        return self._compiled.program.source.text
 
     def plan(self) -> Plan:
         """Each unknown's update, and why faster ones did not apply. Print it."""
@@ -71,88 +108,140 @@ class Model:
         chains: int = 4,
         thin: int = 1,
         seed: int | None = None,
-        monitor: str | Iterable[str] | None = None,
+        monitor: Names = None,
         inits: Any = None,
         progress: bool = True,
         check_convergence: bool = True,
+        *,
         log_likelihood: bool = False,
+        precision: Precision | None = None,
+        checkpoint: FilePath | None = None,
+        until_ess: float | None = None,
+        max_draws: int | None = None,
     ) -> Fit:
-        """Draws from the posterior, as ArviZ data."""
-        settings = Settings(draws, warmup, chains, thin, fresh_seed() if seed is None else seed, progress)
-        if log_likelihood:
-            from jaxgibbs.comparison import needed_names
+        """Draws from the posterior, as ArviZ data.
 
-            monitor = [*sampling.monitored_names(self._compiled, monitor, draws * chains), *needed_names(self._compiled)]
-        fit = sampling.sample(self._compiled, settings, monitor, inits)
-        if log_likelihood:
-            fit = self.log_likelihood(fit)
-        if check_convergence:
-            convergence.check(fit)
-        return fit
+        With `until_ess`, it samples on until every monitored node has that ESS and a good R-hat, or has `max_draws` per
+        chain. With `checkpoint`, the same call resumes after a crash. Ctrl-C returns the draws so far.
+        """
+        run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
+        settings = sampling.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
+        return sampling.sample(self._compiled, settings, monitor, inits, check_convergence, log_likelihood)
+
+    def sample_batch(
+        self,
+        data: Any,
+        draws: int = 1000,
+        warmup: int = 1000,
+        chains: int = 4,
+        thin: int = 1,
+        seed: int | None = None,
+        monitor: Names = None,
+        inits: Any = None,
+        progress: bool = True,
+        check_convergence: bool = True,
+        *,
+        summary_only: bool = False,
+        precision: Precision | None = None,
+        checkpoint: FilePath | None = None,
+        until_ess: float | None = None,
+        max_draws: int | None = None,
+    ) -> Fit:
+        """One fit for many data sets. The arrays in `data` have a leading data-set axis, and all other data is shared.
+
+        A data set that is invalid or fails has NaN results, and `jaxgibbs.failures(fit)` says why. `summary_only` keeps
+        each node's statistics and drops its draws.
+        """
+        run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
+        run |= {"batch": True, "summary_only": summary_only}
+        settings = sampling.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
+        return sampling.sample(compile_batch(self._compiled, data)[0], settings, monitor, inits, check_convergence)
+
+    def extend(
+        self,
+        fit: Fit,
+        draws: int = 1000,
+        *,
+        progress: bool = True,
+        check_convergence: bool = True,
+        checkpoint: FilePath | None = None,
+    ) -> Fit:
+        """A new fit with `draws` more draws per chain and no new warm-up: exactly the draws of one longer run."""
+        return sampling.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
 
     def optimize(
-        self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Any = None, seed: int = 0
+        self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
     ) -> Any:
+        """The posterior mode ("map") or the maximum-likelihood estimate ("mle"), with the `fixed` unknowns held."""
         from jaxgibbs.estimate.optimize import optimize
 
         return optimize(self._compiled, kind, fixed, inits, monitor, seed)
 
     def optimize_batch(
-        self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Any = None, seed: int = 0
+        self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
     ) -> Any:
-        from jaxgibbs.batch import compile_batch
+        """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.estimate.optimize import optimize_batch
 
-        batched, failures = compile_batch(self._compiled, data)
-        return optimize_batch(batched, failures, kind, fixed, inits, monitor, seed)
+        return optimize_batch(*compile_batch(self._compiled, data), kind, fixed, inits, monitor, seed)
 
-    def predict(self, fit: Fit, data: Any = None, monitor: Any = None, seed: int | None = None) -> Any:
+    def predict(self, fit: Fit, data: Any = None, monitor: Names = None, seed: int | None = None) -> Fit:
+        """Posterior predictive draws, at the fitted covariates or at those in `data`."""
         from jaxgibbs.predictive import predict
 
         return predict(self._compiled, fit, data, monitor, seed)
 
-    def simulate(self, draws: int = 1000, monitor: Any = None, seed: int | None = None, fixed: Any = None) -> Any:
+    def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
+        """Draws of the unknowns and the responses from the prior, with the `fixed` unknowns held."""
         from jaxgibbs.predictive import simulate
 
         return simulate(self._compiled, draws, monitor, seed, fixed)
 
-    def log_likelihood(self, fit: Fit) -> Any:
+    def log_likelihood(self, fit: Fit) -> Fit:
+        """The fit with the log-likelihood of each observation, which `arviz.loo` needs."""
         from jaxgibbs.comparison import add_log_likelihood
 
         return add_log_likelihood(self._compiled, fit)
 
     def dic(self, fit: Fit) -> Any:
+        """The deviance information criterion."""
         from jaxgibbs.comparison import dic
 
         return dic(self._compiled, fit)
 
     def graph(self) -> Any:
+        """The model's graph with plates. It displays in a notebook."""
         from jaxgibbs.results.diagram import model_graph
 
         return model_graph(self._compiled)
 
-    def report(self, fit: Fit, path: str | os.PathLike[str]) -> Any:
+    def report(self, fit: Fit, path: FilePath) -> None:
+        """Writes one HTML file with the model, its plan, the summary, the diagnostics and plots."""
         from jaxgibbs.results.report import write_report
 
-        return write_report(self._compiled, fit, path)
-
-    @property
-    def code(self) -> str:
-        return self._compiled.program.source.text
+        write_report(self._compiled, fit, path)
 
     def log_density(self, values: Mapping[str, Any]) -> Any:
         """The joint log density of the data and of whole arrays of unknowns. It is pure JAX, in the caller's precision.
 
-        Observed cells of the arrays are ignored. A variable with no observed descendant, or a censored one, counts if it
-        is given, and is integrated out if it is not.
+        Observed cells of the arrays are ignored. A variable with no observed descendant, or a censored one, counts if
+        it is given, and is integrated out if it is not.
         """
-        names = frozenset(values)
-        if names not in self._densities:
-            with deep_recursion():
-                self._densities[names] = LogDensity(self._compiled.keeping(names))
-        return self._densities[names](values)
+        if not isinstance(values, Mapping):
+            problem = f"the values must be a mapping, not {type(values).__name__}"
+            raise ModelError(problem, None, 'Name each unknown, as in {"beta": beta}.')
+        return self._compiled.log_density(values)(values)
 
-    def kernel(self, warmup: int = 1000, inits: Any = None, monitor: str | Iterable[str] | None = None) -> Kernel:
+    def kernel(self, warmup: int = 1000, inits: Any = None, monitor: Names = None) -> Kernel:
         """Pure `init(key)`, `step(key, state)` and `monitor(key, state)`."""
-        with deep_recursion():
-            return Kernel(self._compiled, warmup, inits, sampling.monitored_names(self._compiled, monitor))
+        return Kernel(self._compiled, warmup, inits, sampling.monitored_names(self._compiled, monitor))
+
+
+def _plain_names(program: Program, plain: bool | str | Iterable[str]) -> set[str]:
+    defined = {relation.target.name for relation, _ in walk.relations(program.model)}
+    held = defined if plain is True else {plain} if isinstance(plain, str) else set(plain or ())
+    for wrong in sorted(held - defined):
+        near = closest(wrong, defined)
+        remedy = near and f"Did you mean {near}?"
+        raise ModelError(f"plain names {wrong}, which the model does not define", None, remedy)
+    return held

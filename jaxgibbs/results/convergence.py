@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgibbs.errors import ConvergenceWarning
-from jaxgibbs.results.fit import Draws, Fit, draws_of, group_names
+from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
 from jaxgibbs.results.mixing import Screen, rank_diagnostics, screen
 
 RHAT = 1.01
@@ -28,16 +29,49 @@ def check(fit: Fit) -> None:
     """Issue one ConvergenceWarning if the fit has any problems."""
     if found := problems(fit):
         text = "\n".join(["the draws may not represent the posterior.", *(f"- {problem}" for problem in found)])
-        warnings.warn(text, ConvergenceWarning, stacklevel=3)
+        warn(text, ConvergenceWarning)
+
+
+def warn(text: str, category: type[Warning]) -> None:
+    """A warning that points at the user's call, however deep in the package it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxgibbs."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, stacklevel=level)
 
 
 def problems(fit: Fit) -> list[str]:
     """What is wrong with a fit, each with its worst nodes and a remedy. Empty if nothing is found."""
     groups = group_names(fit)
+    if SUMMARY in groups:
+        return _summarised(fit)
     variables = [draws for draws in draws_of(fit) if draws.values.size] if "posterior" in groups else []
     found = _mixing(_Nodes(variables)) if variables else []
     if "sample_stats" in groups and "diverging" in fit["sample_stats"].data_vars:
-        found += _divergences(next(draws_of(fit, "diverging", "sample_stats")))
+        diverging = next(draws_of(fit, "diverging", "sample_stats"))
+        counts = (diverging.values > 0).any(axis=3).sum(axis=(0, 1))
+        found += _divergences(counts, diverging.values[:, :, 0, 0].size, diverging.datasets)
+    return found
+
+
+def _summarised(fit: Fit) -> list[str]:
+    """The problems that the statistics of a summary-only fit show."""
+    nodes, names = _Nodes(list(statistics_of(fit))), fit[SUMMARY]["statistic"].values.tolist()
+    mean, median, rhat, ess = (
+        np.concatenate([own.values[0, names.index(name)] for own in nodes.variables], axis=1)
+        for name in ("mean", "median", "r_hat", "ess_bulk")
+    )
+    found = _undefined(nodes, ~np.isfinite(mean) & ~np.isnan(median))
+    length, chains = fit.attrs["draws"], fit.attrs["chains"]
+    if length < 4:
+        return [*found, _too_short(length)]
+    limit = RHAT if np.count_nonzero(~np.isnan(rhat)) <= MANY_NODES else RHAT_AMONG_MANY
+    found += _disagreement(nodes, rhat, limit, "R-hat") + _imprecision(nodes, ess)
+    if "sample_stats_summary" in group_names(fit):
+        for own in statistics_of(fit, None, "sample_stats_summary"):
+            if own.name == "diverging":
+                counts = np.round(np.nan_to_num(own.values[0, names.index("mean"), :, 0]) * chains * length)
+                found += _divergences(counts.astype(int), chains * length, own.datasets)
     return found
 
 
@@ -86,29 +120,46 @@ def _mixing(nodes: _Nodes) -> list[str]:
     rough = _screen(nodes, _SUPERCHAINS if nested else 0)
     limit = RHAT if rough.varies.sum() <= MANY_NODES else RHAT_AMONG_MANY
     rhat, ess = (rough.rhat, rough.ess) if nested else _confirm(nodes, rough, limit)
-    found = []
-    if rough.broken.any():
-        found.append(
-            f"Some draws are infinite or undefined for {nodes.describe(rough.broken, rough.broken, lambda *_: '')}. "
-            "Look for an overflow, a division by 0 or a prior that is too vague."
-        )
+    found = _undefined(nodes, rough.broken)
     if length < 4 and not nested and (rough.varies.any() or chains * length == 1):
-        return [*found, f"Convergence cannot be judged from chains of length {length}. Raise draws."]
-    if (bad := rhat > limit).any():
-        worst = nodes.describe(bad, rhat, lambda *at: f" ({rhat[at]:.3f})" if rhat[at] < 1e6 else " (stuck)")
-        found.append(
-            f"The chains disagree: {'nested ' * nested}R-hat is above {limit} for {worst}. Raise warmup and draws. "
-            "If that does not help, look for several modes or for parameters that the data cannot tell apart."
-        )
+        return [*found, _too_short(length)]
+    found += _disagreement(nodes, rhat, limit, "nested R-hat" if nested else "R-hat")
     if (bad := rough.drift > DRIFT).any():
         found.append(f"The chains still drift for {nodes.describe(bad, rough.drift, lambda *_: '')}. Raise warmup.")
-    if (bad := ess < ESS).any():
-        worst = nodes.describe(bad, -ess, lambda *at: f" ({int(ess[at])})")
-        found.append(
-            f"The estimates are imprecise: the effective sample size (ESS) is below {ESS} for {worst}. "
-            "Raise draws, centre the covariates, or tighten very vague priors."
-        )
-    return found
+    return found + _imprecision(nodes, ess)
+
+
+def _too_short(length: int) -> str:
+    return f"Convergence cannot be judged from chains of length {length}. Raise draws."
+
+
+def _undefined(nodes: _Nodes, broken: np.ndarray) -> list[str]:
+    if not broken.any():
+        return []
+    return [
+        f"Some draws are infinite or undefined for {nodes.describe(broken, broken, lambda *_: '')}. "
+        "Look for an overflow, a division by 0 or a prior that is too vague."
+    ]
+
+
+def _disagreement(nodes: _Nodes, rhat: np.ndarray, limit: float, name: str) -> list[str]:
+    if not (bad := rhat > limit).any():
+        return []
+    worst = nodes.describe(bad, rhat, lambda *at: f" ({rhat[at]:.3f})" if rhat[at] < 1e6 else " (stuck)")
+    return [
+        f"The chains disagree: {name} is above {limit} for {worst}. Raise warmup and draws. "
+        "If that does not help, look for several modes or for parameters that the data cannot tell apart."
+    ]
+
+
+def _imprecision(nodes: _Nodes, ess: np.ndarray) -> list[str]:
+    if not (bad := ess < ESS).any():
+        return []
+    worst = nodes.describe(bad, -ess, lambda *at: f" ({int(ess[at])})")
+    return [
+        f"The estimates are imprecise: the effective sample size (ESS) is below {ESS} for {worst}. "
+        "Raise draws, centre the covariates, or tighten very vague priors."
+    ]
 
 
 def _screen(nodes: _Nodes, superchains: int) -> Screen:
@@ -143,15 +194,13 @@ def _confirm(nodes: _Nodes, rough: Screen, limit: float) -> tuple[np.ndarray, np
     return rhat, ess
 
 
-def _divergences(diverging: Draws) -> list[str]:
-    chains, length = diverging.values.shape[:2]
-    counts = (diverging.values > 0).any(axis=3).sum(axis=(0, 1))
+def _divergences(counts: np.ndarray, draws: int, datasets: np.ndarray | None) -> list[str]:
     if not counts.any():
         return []
-    where = f"{counts[0]} of {chains * length} draws"
-    if diverging.datasets is not None:
+    where = f"{counts[0]} of {draws} draws"
+    if datasets is not None:
         worst = [row for row in np.argsort(-counts, kind="stable")[:_NAMED] if counts[row]]
-        named = ", ".join(f"{counts[row]} draws in data set {diverging.datasets[row]}" for row in worst)
+        named = ", ".join(f"{counts[row]} draws in data set {datasets[row]}" for row in worst)
         where = f"{np.count_nonzero(counts)} of {len(counts)} data sets ({named})"
     return [
         f"The gradient sampler diverged in {where}, so it may miss a narrow part of the posterior. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,9 @@ Fit = Any  # xarray.DataTree, or arviz.InferenceData under ArviZ 0.x
 _NONE: Mapping[Any, Any] = MappingProxyType({})
 _MODEL_NAME = "model_name"  # the attribute of a variable that had to be renamed
 
+SUMMARY = "posterior_summary"  # the group that takes the place of the draws in summary-only mode
+FAILURES = "failures"
+
 
 def make_fit(
     arrays: Mapping[str, np.ndarray],
@@ -31,28 +35,40 @@ def make_fit(
     labels: Mapping[tuple[str, int], Sequence[str]] = _NONE,
     constants: Mapping[str, np.ndarray] = _NONE,
     batched: Collection[str] = (),
+    leading: Mapping[str, Sequence[Any]] | None = None,
+    others: Mapping[str, xr.Dataset] = _NONE,
 ) -> Fit:
     """A fit that holds the arrays, without copying them.
 
-    Keys are "group/variable". `arrays` have the axes (chain, draw, [dataset,] *shape). `constants` have their
-    own shape only, after a dataset axis if their key is in `batched`. `labels[variable, k]` names the cells
-    along axis k of the shape, counted from 0. A variable that has the name of a dimension gets a trailing `_`.
+    Keys are "group/variable". `arrays` have the axes (chain, draw, [dataset,] *shape), or those of `leading`, with
+    their labels, before the shape. `constants` have their own shape only, after a dataset axis if their key is in
+    `batched`. `labels[variable, k]` names the cells along axis k of the shape, counted from 0. A variable that has the
+    name of a dimension gets a trailing `_`. `others` are further groups, ready made.
     """
     import xarray as xr
 
-    leading = ("chain", "draw", "dataset") if batch else ("chain", "draw")
-    groups: dict[str, dict[str, tuple[tuple[str, ...], np.ndarray]]] = {}
+    leading = leading or dict.fromkeys(("chain", "draw", "dataset") if batch else ("chain", "draw"), ())
+    groups: dict[str, dict[str, tuple[Mapping[str, Sequence[Any]], np.ndarray]]] = {}
     for key, array in (*arrays.items(), *constants.items()):
         group, _, name = key.partition("/")
-        axes = leading if key in arrays else ("dataset",) if key in batched else ()
+        axes = leading if key in arrays else {"dataset": ()} if key in batched else {}
         groups.setdefault(group, {})[name] = axes, np.asarray(array)
     # netCDF has no Boolean or empty attributes, and no integers beyond 64 bits.
     stored = {key: _storable(value) for key, value in attrs.items() if value is not None}
     order = sorted(groups, key=lambda group: group != "posterior")
     datasets = {group: _dataset(groups[group], labels, {} if i else stored) for i, group in enumerate(order)}
+    datasets.update(others)
     if arviz := _old_arviz():
         return arviz.InferenceData(attrs=stored, **datasets)
     return xr.DataTree(xr.Dataset(attrs=stored), {group: xr.DataTree(ds) for group, ds in datasets.items()})
+
+
+def failures(fit: Fit) -> dict[int, str]:
+    """Why data sets of a batch have no results, by their number, which counts from 1 as the `dataset` axis does."""
+    if FAILURES not in group_names(fit):
+        return {}
+    messages = fit[FAILURES]["message"]
+    return dict(zip(messages["failed"].values.tolist(), messages.values.tolist(), strict=True))
 
 
 def as_tree(fit: Fit) -> xr.DataTree:
@@ -97,11 +113,23 @@ class Draws:
 def draws_of(fit: Fit, variables: str | Sequence[str] | None = None, group: str | None = None) -> Iterator[Draws]:
     """The variables of a group, by their names in the model. The default is the posterior, or else the first group."""
     names = group_names(fit)
-    drawn = [name for name in names if name != "sample_stats" and "draw" in fit[name].dims]
-    group = group or ("posterior" if "posterior" in drawn or not drawn else drawn[0])
+    if group is None and "posterior" not in names:
+        group = next((name for name in names if name != "sample_stats" and "draw" in fit[name].dims), None)
+    group = group or "posterior"
     if group not in names:
-        raise ModelError(f"the fit has no {group} draws", remedy=f"Its groups are: {', '.join(names) or 'none'}.")
-    dataset = fit[group]
+        remedy = (
+            "Sample without summary_only." if SUMMARY in names else f"Its groups are: {', '.join(names) or 'none'}."
+        )
+        raise ModelError(f"the fit has no {group} draws", remedy=remedy)
+    return _variables(fit[group], variables, ("chain", "draw"))
+
+
+def statistics_of(fit: Fit, variables: str | Sequence[str] | None = None, group: str = SUMMARY) -> Iterator[Draws]:
+    """The variables of a summary-only fit, with the axes (1, statistic, dataset, cell)."""
+    return _variables(fit[group], variables, ("statistic",))
+
+
+def _variables(dataset: Any, variables: str | Sequence[str] | None, first: tuple[str, ...]) -> Iterator[Draws]:
     stored = dataset.variables
     known = {str(stored[key].attrs.get(_MODEL_NAME, key)): stored[key] for key in dataset.data_vars}
     for name in known if variables is None else [variables] if isinstance(variables, str) else variables:
@@ -110,22 +138,27 @@ def draws_of(fit: Fit, variables: str | Sequence[str] | None = None, group: str 
             remedy = f"Did you mean {near}?" if near else f"It has {', '.join(known)}. Name others in monitor."
             raise ModelError(f"the fit has no variable {name}", remedy=remedy)
         variable = known[name]
-        if not {"chain", "draw"} <= set(variable.dims):
-            raise ModelError(f"{name} has no chain and draw dimensions", remedy="Select with lists: chain=[1].")
+        if not set(first) <= set(variable.dims):
+            remedy = f"Select with lists: {first[0]}=[...]."
+            raise ModelError(f"{name} has no {' and '.join(first)} dimensions", remedy=remedy)
         batch = "dataset" in variable.dims
-        leading = ("chain", "draw", "dataset") if batch else ("chain", "draw")
+        leading = (*first, "dataset") if batch else first
         if variable.dims[: len(leading)] != leading:
             variable = variable.transpose(*leading, ...)
-        axes = [stored[dim].values if dim in stored else np.arange(1, n + 1) for dim, n in variable.sizes.items()]
-        shape = variable.shape[len(leading) :]
-        flat = (*variable.shape[:2], variable.shape[2] if batch else 1, int(np.prod(shape)))
-        yield Draws(name, variable.values.reshape(flat), shape, tuple(axes[len(leading) :]), axes[2] if batch else None)
+        sizes = list(variable.sizes.items())[len(first) :]
+        axes = [stored[dim].values if dim in stored else np.arange(1, n + 1) for dim, n in sizes]
+        shape, datasets = variable.shape[len(leading) :], axes.pop(0) if batch else None
+        flat = (*(1, *variable.shape[: len(first)])[-2:], 1 if datasets is None else len(datasets), math.prod(shape))
+        yield Draws(name, variable.values.reshape(flat), shape, tuple(axes), datasets)
 
 
 @functools.cache
 def _old_arviz() -> Any:
     """The arviz module if it is version 0.x, whose functions refuse a DataTree. Later versions are not imported."""
-    if not importlib.metadata.version("arviz").startswith("0."):
+    try:
+        if not importlib.metadata.version("arviz").startswith("0."):
+            return None
+    except importlib.metadata.PackageNotFoundError:  # a cluster's nodes need only xarray
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # its announcement of version 1
@@ -138,28 +171,34 @@ def _storable(value: str | int | float) -> str | int | float:
     return value
 
 
-def _dataset(
-    variables: Mapping[str, tuple[tuple[str, ...], np.ndarray]],
-    labels: Mapping[tuple[str, int], Sequence[str]],
-    attrs: Mapping[str, Any],
-) -> xr.Dataset:
+@functools.lru_cache(maxsize=1024)
+def _coordinate(dimension: str, size: int, text: tuple[Any, ...]) -> tuple[Any, xr.Variable]:
+    """An index and its variable. They are reused, as making them is most of what a small fit costs."""
     import pandas as pd
     import xarray as xr
 
-    coordinates: dict[str, Any] = {}
-    dimensions = {}
+    labels = pd.Index(text, dtype=object) if len(text) == size > 0 else pd.RangeIndex(1, size + 1)
+    index = xr.indexes.PandasIndex(labels, dimension)
+    return index, index.create_variables()[dimension]
+
+
+def _dataset(
+    variables: Mapping[str, tuple[Mapping[str, Sequence[Any]], np.ndarray]],
+    labels: Mapping[tuple[str, int], Sequence[str]],
+    attrs: Mapping[str, Any],
+) -> xr.Dataset:
+    import xarray as xr
+
+    indexes, coordinates, dimensions = {}, {}, {}
     for name, (leading, array) in variables.items():
-        own = tuple(f"{name}_dim_{k}" for k in range(array.ndim - len(leading)))
-        dimensions[name] = (*leading, *own)
-        for k, (dimension, size) in enumerate(zip(dimensions[name], array.shape, strict=True), -len(leading)):
-            if dimension not in coordinates:
-                text = labels.get((name, k), ())
-                named = len(text) == size > 0
-                coordinates[dimension] = pd.Index(text, dtype=object) if named else pd.Index(np.arange(1, size + 1))
+        axes = {**leading, **{f"{name}_dim_{k}": labels.get((name, k), ()) for k in range(array.ndim - len(leading))}}
+        dimensions[name] = tuple(axes)
+        for (dimension, text), size in zip(axes.items(), array.shape, strict=True):
+            indexes[dimension], coordinates[dimension] = _coordinate(dimension, size, tuple(text))
     contents = {}
     for name, (_, array) in variables.items():
         key = name
         while key in coordinates or (key != name and key in variables):
             key += "_"
         contents[key] = xr.Variable(dimensions[name], array, {_MODEL_NAME: name} if key != name else None)
-    return xr.Dataset(contents, coordinates, attrs)
+    return xr.Dataset(contents, xr.Coordinates(coordinates, indexes), attrs)

@@ -7,42 +7,59 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgibbs.results.fit import Fit, draws_of
+from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = ("mean", "sd", "median", "2.5%", "97.5%", "mcse", "ess_bulk", "ess_tail", "r_hat")
+STORED_COLUMNS = ("mean", "sd", "median", "2.5%", "25%", "75%", "97.5%", "mcse", "ess_bulk", "r_hat")
 _BLOCK = 2**22  # values summarised at once, which bounds the working memory
 
 
 def summary(fit: Fit, variables: str | Sequence[str] | None = None, *, group: str | None = None) -> pd.DataFrame:
     """One row per node: mean, sd, median, central 95% interval, MCSE of the mean, ESS and R-hat.
 
-    Holes are left out, and constant nodes have no diagnostics. A batch is indexed by (dataset, node).
+    Holes are left out, and constant nodes have no diagnostics. A batch is indexed by (dataset, node), and its failed
+    data sets have NaN. A summary-only fit has quartiles, and no tail ESS.
     """
     import pandas as pd
 
+    columns: tuple[str, ...]
+    if group in (None, "posterior", SUMMARY) and SUMMARY in group_names(fit):
+        names = fit[SUMMARY]["statistic"].values.tolist()
+        columns, parts = STORED_COLUMNS, [(own, _stored(own, names)) for own in statistics_of(fit, variables)]
+    else:
+        columns, parts = COLUMNS, [(own, _computed(own)) for own in draws_of(fit, variables, group) if own.values.size]
     nodes: list[str] = []
     tables = []
-    datasets = None
-    for draws in draws_of(fit, variables, group):
-        chains, length, sets, cells = draws.values.shape
-        if not draws.values.size:
-            continue
-        flat = draws.values.reshape(chains, length, sets * cells)
-        step = max(1, _BLOCK // (chains * length))
-        rows = np.concatenate([_rows(flat[:, :, i : i + step]) for i in range(0, sets * cells, step)])
-        tables.append(rows.reshape(sets, cells, -1))
-        nodes += map(draws.node, range(cells))
-        datasets = draws.datasets
-    table = np.concatenate(tables, axis=1).reshape(-1, len(COLUMNS) + 1) if tables else np.empty((0, len(COLUMNS) + 1))
-    if datasets is None:
-        index = pd.Index(nodes, name="node")
-    else:
+    for draws, table in parts:
+        present = np.flatnonzero(table[:, :, -1].any(axis=0))
+        nodes += [draws.node(cell) for cell in present.tolist()]
+        tables.append(table[:, present, :-1])
+    rows = np.concatenate(tables, axis=1).reshape(-1, len(columns)) if tables else np.empty((0, len(columns)))
+    if parts and (datasets := parts[0][0].datasets) is not None:
         index = pd.MultiIndex.from_product([datasets, nodes], names=["dataset", "node"])
-    present = table[:, -1] == 1
-    return pd.DataFrame(table[present, :-1], index=index[present], columns=list(COLUMNS))
+    else:
+        index = pd.Index(nodes, name="node")
+    return pd.DataFrame(rows, index=index, columns=list(columns), copy=False)
+
+
+def _stored(statistics: Draws, names: list[str]) -> np.ndarray:
+    """As `_computed`, from the statistics that a summary-only run kept."""
+    kept = dict(zip(names, statistics.values[0], strict=True))
+    kept |= {f"{name[1:]}%": x for name, x in kept.items() if name.startswith("q")}
+    kept["mcse"] = kept["sd"] / np.sqrt(kept["ess_bulk"])
+    return np.stack([*(kept[name] for name in STORED_COLUMNS), ~np.isnan(kept["median"])], axis=-1, dtype=np.float64)
+
+
+def _computed(draws: Draws) -> np.ndarray:
+    """`_rows` with the axes (data set, cell, column)."""
+    chains, length, sets, cells = draws.values.shape
+    flat = draws.values.reshape(chains, length, sets * cells)
+    step = max(1, _BLOCK // (chains * length))
+    rows = np.concatenate([_rows(flat[:, :, i : i + step]) for i in range(0, sets * cells, step)])
+    return rows.reshape(sets, cells, -1)
 
 
 def _rows(block: np.ndarray) -> np.ndarray:
