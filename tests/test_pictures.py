@@ -93,6 +93,14 @@ def test_huge_fits_are_capped_and_say_so():
     assert any("Showing 60 of 5,000 nodes." in text for text in words(plots.boxes(huge, "x")))
 
 
+def test_extreme_draws_spoil_neither_a_density_nor_a_correlation():
+    x = normal(2, 200)
+    assert plots.correlations(fit_of(a=x * 1e-200, b=x[::-1] * 1e200)).iloc[0, 1] == pytest.approx(0, abs=0.2)
+    x[0, 0] = 1e6
+    figure = plots.density(fit_of(x=x))
+    assert "central 98%" in words(figure) and figure.axes[0].get_xlim()[1] < 5
+
+
 def test_holes_constants_and_infinite_draws_are_left_out():
     x = normal(1, 50, 4) * [1, np.nan, 0, 1]
     x[0, 3, 3] = np.inf

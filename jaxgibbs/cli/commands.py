@@ -153,9 +153,11 @@ def optimize(
     loaded = load_model(model, data, given)
     best = loaded.optimize(kind.value, fixed=fixed or None, inits=inits, monitor=names(monitor))
     show(best.table(), csv)
+    if best.dropped:
+        note(f"Left out: the priors of {', '.join(best.dropped)}.")
     if not best.converged:
-        fail("the search found no regular maximum, so the table holds only the point where it stopped")
-    note(f"Log density at the maximum: {best.log_density:.6g}")
+        fail(f"no regular maximum ({best.status}): the table holds the point where the search ended\n{best.message}")
+    note(f"Log {'density' if kind is Estimate.map else 'likelihood'} {best.log_density:.6g}. {best.message}")
 
 
 @app.command()

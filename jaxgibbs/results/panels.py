@@ -25,6 +25,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxgibbs.errors import ModelError
 from jaxgibbs.io.atomic import atomic
 from jaxgibbs.io.text import FilePath
+from jaxgibbs.results.tables import printable
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#555555", "#b8a900")
@@ -74,7 +75,7 @@ def wrapped(count: int, width: float, height: float, **options: Any) -> tuple[Pi
 
 
 def short(label: object) -> str:
-    text = "".join(c if c.isprintable() else " " for c in str(label))
+    text = printable(label)
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 13]}...{text[-10:]}"
 
 
@@ -100,7 +101,7 @@ def densities(axes: Sequence[Axes], nodes: Sequence[np.ndarray], colour: str) ->
     smooth = []
     for ax, values in zip(axes, nodes, strict=True):
         if not _stems(ax, values, colour):
-            smooth.append((ax, values.astype(np.float64).ravel()))
+            smooth.append((ax, _body(ax, values.astype(np.float64).ravel())))
     with _arviz() as az:
         if _is_old(az):
             for ax, values in smooth:
@@ -115,6 +116,16 @@ def densities(axes: Sequence[Axes], nodes: Sequence[np.ndarray], colour: str) ->
         ax.set_yticks([])
         ax.spines["left"].set_visible(False)
         ax.set_ylim(0, 1.05 * ax.dataLim.y1)
+
+
+def _body(ax: Axes, values: np.ndarray) -> np.ndarray:
+    """Without the tails, if they would squeeze the rest into a spike."""
+    low, high = np.quantile(values, [0.01, 0.99])
+    if not 0 < 10 * (high - low) < np.ptp(values):
+        return values
+    if not ax.texts:
+        ax.text(1, 1, "central 98%", ha="right", va="top", fontsize=7, color="#555555", transform=ax.transAxes)
+    return values[(low <= values) & (values <= high)]
 
 
 def _stems(ax: Axes, values: np.ndarray, colour: str) -> bool:

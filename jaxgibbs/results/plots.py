@@ -238,7 +238,9 @@ def _correlations(chosen: Selection) -> pd.DataFrame:
     import pandas as pd
 
     with np.errstate(all="ignore"):
-        matrix = np.atleast_2d(np.corrcoef([values.ravel() for values in chosen.nodes.values()]))
+        # Rescaled, since the squares of very small or very large draws leave the range of floats.
+        rows = [values.ravel().astype(np.float64) / np.abs(values).max() for values in chosen.nodes.values()]
+        matrix = np.atleast_2d(np.corrcoef(rows))
     return pd.DataFrame(matrix, index=list(chosen.nodes), columns=list(chosen.nodes))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,10 +12,15 @@ if TYPE_CHECKING:
 _FORMATS = {"ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3f", "mcse": "#.2g"}
 
 
+def printable(label: object) -> str:
+    """Without control characters, which would break a line or command a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(label))
+
+
 def number(value: object, column: object = None) -> str:
     """Four significant digits, or what suits a column of the summary. An undefined value is a dash."""
     if not isinstance(value, float):
-        return "".join(c if c.isprintable() else " " for c in str(value))
+        return printable(value)
     if math.isnan(value):
         return "-"
     if column in _FORMATS:
