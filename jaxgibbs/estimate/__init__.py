@@ -1,0 +1,1 @@
+"""What a compiled model answers besides sampling: optima, pointwise likelihoods and predictions."""

@@ -1,0 +1,155 @@
+"""What an optimisation maximises, and over which coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.layout import Array
+from jaxgibbs.errors import ModelError
+from jaxgibbs.estimate.smoothing import Smoothing
+from jaxgibbs.estimate.summing import Summed, interacting
+from jaxgibbs.estimate.terms import Term, terms_of
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends
+from jaxgibbs.graph.evaluate import Arguments, Evaluator
+from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.planner.board import Declined, leaves_of
+from jaxgibbs.program.coordinates import Coordinates
+
+
+def _read(terms: list[Term]) -> frozenset[Leaf]:
+    return frozenset().union(*(term.node.leaves for term in terms))
+
+
+def _likelihood(terms: list[Term]) -> list[Term]:
+    """The observed rows, and the laws of the discrete unknowns that are summed out of them."""
+    chosen = [term for term in terms if term.observed]
+    states = [term for term in terms if not term.observed and term.piece and term.piece.discrete]
+    while more := [t for t in states if t not in chosen and t.piece and t.piece.leaf in _read(chosen)]:
+        chosen += more
+    return chosen
+
+
+def _moving_bounds(dropped: list[Term], cells: Mapping[Leaf, np.ndarray]) -> list[Term]:
+    """A dropped prior leaves its support behind, as far as the remaining unknowns set it."""
+    found = []
+    for term in dropped:
+        for check in term.factor.checks:
+            whole = term.rows.size == term.factor.rows.size
+            if whole and check.kind == "bound" and all(k in cells and cells[k].all() for k in check.holds.leaves):
+                found.append(replace(term, node=g.apply("penalty", check.holds)))
+    return found
+
+
+def work_of(roots: list[Node]) -> int:
+    """The numbers that one evaluation computes."""
+    return sum(node.size for node in ordered(roots, lambda node: node.inputs) if node.leaves)
+
+
+class Problem:
+    """The `terms` as a function of the unconstrained vector `leaf`, with no Jacobian.
+
+    `given` are the arrays before any node was fixed. `cells` marks, for each continuous piece, what is estimated.
+    """
+
+    def __init__(self, joint: Joint, given: Mapping[str, Array], kind: str) -> None:
+        self.joint, everything = joint, terms_of(joint, given)
+        terms = everything if kind == "map" else _likelihood(everything)
+        if not terms:
+            what = "node" if kind == "map" else "observed node"
+            raise ModelError(
+                f"the model has no {what} with a density to maximise", None, "Put the responses in the data."
+            )
+        dropped = [term for term in everything if term not in terms]
+        self.dropped = tuple(dict.fromkeys(term.name for term in dropped))
+        pieces = [piece for piece in joint.pieces if piece.leaf in _read(terms)]
+        self.states = [piece for piece in pieces if piece.discrete]
+        self.pieces = [piece for piece in pieces if not piece.discrete]
+        self._refuse_tied()
+        self.cells = depends.upstream(depends.everywhere(term.node for term in terms), leaves_of(self.pieces))
+        self._lay_coordinates()
+        rough = frozenset().union(*(depends.jumps([t.factor.density], leaves_of(self.pieces)) for t in terms))
+        self.jumps = list(dict.fromkeys(piece.name for piece in self.pieces if piece.leaf in rough))
+        terms = terms + _moving_bounds(dropped, self.cells)
+        self.smoothing = Smoothing(term.node for term in terms)
+        terms = [replace(term, node=self.smoothing(term.node)) for term in terms]
+        self._sums: list[Summed] = []
+        for own in interacting(self.states, terms):
+            self._sums.append(_summed(own, terms))
+            terms = self._sums[-1].outside
+        self._rest = [term.node for term in terms]
+        needs = [need for own in self._sums for need in own.needs]
+        self.arguments = Arguments([*self._rest, *self.values.values(), self._inside, *needs])
+        self.work = work_of(self._rest) + sum(int(own.candidates) * work_of([own.table]) for own in self._sums) + 1
+
+    def _refuse_tied(self) -> None:
+        for piece in self.pieces:
+            if piece.tied:
+                problem = f"cannot optimise {piece.label}, which an observed sum ties to other nodes"
+                remedy = "Write one term as the total less the others, fix the terms, or use sample()."
+                raise ModelError(problem, piece.statement.relation.span, remedy)
+
+    def _lay_coordinates(self) -> None:
+        """`owners` has, for each coordinate, its piece and its place among that piece's coordinates."""
+        self.values: dict[Leaf, Node] = {}
+        self.owners: list[tuple[Piece, int]] = []
+        self.leaf, self.inverse, self._inside = Leaf("estimate", 0), g.literal(0), g.literal(1)
+        if not self.pieces:
+            return
+        charts = Coordinates(self.pieces)
+        marked = [(node, self.cells[leaf]) for leaf, node in charts.values.items()]
+        free = np.flatnonzero(depends.upstream(marked, charts.leaf.leaves).get(charts.leaf, []))
+        places = [(piece, k) for piece, at in charts.places.items() for k in range(at.size)]
+        self.leaf, self.owners = Leaf("estimate", free.size), [places[k] for k in free]
+        placed = g.Substitution({charts.leaf: g.segment(self.leaf, free, charts.leaf.size)})
+        self.values = {leaf: placed(node) for leaf, node in charts.values.items()}
+        self.inverse, self._inside = g.take(charts.inverse, free), placed(charts.inside)
+
+    @property
+    def size(self) -> int:
+        return self.leaf.size
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """Whether the unknown meets an edge of its support as each coordinate goes down, and as it goes up."""
+        edges = {}
+        for piece in self.pieces:
+            below, above = (np.atleast_2d(np.isfinite(g.value_of(e))).all(axis=0) for e in (piece.lower, piece.upper))
+            edges[piece] = np.array([below | above, below & above])
+        flags = np.zeros((2, self.size), bool)
+        for k, (piece, place) in enumerate(self.owners):
+            if piece.space == "interval":
+                flags[:, k] = edges[piece][:, place]
+            elif piece.space == "positive_definite":
+                row, column = np.tril_indices(piece.shape[0])
+                flags[0, k] = (row == column)[place // piece.rows]
+            else:
+                flags[:, k] = piece.space == "simplex"
+        return flags[0], flags[1]
+
+    def label(self, coordinate: int) -> str:
+        piece, place = self.owners[coordinate]
+        return piece.statement.array.label(int(piece.cells[place])) if piece.space == "interval" else piece.label
+
+    def loss(self, q: Any, widths: Any, data: Mapping[str, Any]) -> Any:
+        """Minus the log density. It is infinite where a value has rounded to the edge of its support."""
+        ev = Evaluator.traced({self.leaf: q, self.smoothing.widths: widths}, self.arguments, data)
+        ev = ev.given({leaf: ev(node) for leaf, node in self.values.items()})
+        parts = [*map(ev, self._rest), *(own.log_marginals(ev) for own in self._sums)]
+        return jnp.where(ev(self._inside)[0] != 0, -sum(map(jnp.sum, parts)), jnp.inf)
+
+
+def _summed(pieces: list[Piece], terms: list[Term]) -> Summed:
+    try:
+        return Summed(pieces, terms)
+    except Declined as reason:
+        piece = max(pieces, key=lambda piece: (piece.leaf.range.upper - piece.leaf.range.lower, piece.leaf.size))
+        problem = f"cannot optimise over {piece.label}, which is discrete and cannot be summed out: {reason}"
+        remedy = f"Hold {piece.name} with fixed=, or use sample()."
+        remedy += " An upper bound, as in T(, 200), makes a count finite." * (piece.leaf.range.upper == np.inf)
+        raise ModelError(problem, piece.statement.relation.span, remedy) from None

@@ -1,0 +1,87 @@
+"""Rows of the joint density, sorted into the likelihood and the priors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.layout import Array
+from jaxgibbs.errors import ModelError
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.nodes import Node
+from jaxgibbs.graph.symbolic import Value, opaque
+from jaxgibbs.kernels.special import LOG_ROOT_2PI
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """The log density of some rows of a factor's statement, with every check. `piece` is what a prior is of."""
+
+    factor: Factor
+    rows: np.ndarray
+    node: Node
+    observed: bool
+    piece: Piece | None = None
+
+    def subset(self, at: np.ndarray) -> Term:
+        return replace(self, rows=self.rows[at], node=g.take(self.node, at))
+
+    @property
+    def name(self) -> str:
+        return self.factor.statement.array.name
+
+    @property
+    def cells(self) -> np.ndarray:
+        """With the axes (element, row)."""
+        statement = self.factor.statement
+        return statement.cells.reshape(statement.width, -1)[:, self.rows]
+
+    @property
+    def is_indicator(self) -> bool:
+        return self.factor.law.distribution.space == "indicator"
+
+
+def terms_of(joint: Joint, given: Mapping[str, Array] | None = None) -> list[Term]:
+    """Every row of the density. Only the data in `given` are observations: other known cells are merely held."""
+    return list(_terms(joint, joint.arrays if given is None else given))
+
+
+def _terms(joint: Joint, given: Mapping[str, Array]) -> Iterator[Term]:
+    owners = {piece.prior: piece for piece in joint.pieces}
+    for factor in joint.factors:
+        term = Term(factor, factor.rows, g.spread(factor.checked, factor.rows.size), False, owners.get(factor))
+        seen = given[term.name].ever_given[term.cells].any(axis=0) | (factor.x is None)
+        if term.piece and seen.all() and _is_unread(joint, term.piece):
+            term = replace(term, node=_without_missing(term, term.piece), piece=None)
+        for observed, at in g.groups(seen.astype(int)).items():
+            yield replace(term.subset(at), observed=bool(observed))
+
+
+def _is_unread(joint: Joint, piece: Piece) -> bool:
+    return not any(piece.leaf in node.leaves for f in joint.factors for value in f.law.values for node in value.nodes)
+
+
+def _without_missing(term: Term, piece: Piece) -> Node:
+    """The density of the observed elements of normal vectors: normal, with that block of the covariance."""
+    factor, law = term.factor, term.factor.law
+    form = law.distribution.normal_form
+    if form is None or law.distribution.mixing is not None or factor.x is None:
+        problem = f"{factor.statement.label(int(term.rows[0]))} is partly missing"
+        problem += f", and {law.distribution.name} has no density for the observed part alone"
+        raise ModelError(problem, factor.statement.relation.span, "Make the whole vector NA, or fill it in.")
+
+    def density(xp: Any, seen: Any, x: Any, *parameters: Any) -> Any:
+        residual, precision = form(xp, x, *parameters)
+        both = seen[..., :, None] * seen[..., None, :]
+        block = xp.where(both != 0, xp.inverse(precision), xp.eye(seen.shape[-1]))
+        misfit = xp.quadratic(xp.inverse(block), seen * residual)
+        return -0.5 * (xp.logdet(block) + misfit) - LOG_ROOT_2PI * xp.total(seen)
+
+    seen = Value(g.constant(~np.isin(term.cells, piece.cells)), law.shape)
+    x = factor.x.mapped(g.Substitution({piece.leaf: g.literal(0)}))
+    return opaque("observed part", density, [seen, x, *law.parameters]).flat(term.rows.size)

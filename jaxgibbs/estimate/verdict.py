@@ -1,0 +1,115 @@
+"""Judges where a search has ended. Only a point that the density falls away from in every direction has converged."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxgibbs.estimate.curvature import Dense, Implicit, curvature_at, dot, signs
+from jaxgibbs.estimate.search import NEAR, Point, on_kink
+from jaxgibbs.estimate.surface import Surface
+
+_PROBE = 0.01  # standard errors
+_FAR = 10.0  # the distance that a log or a logit has run, if it is running away
+
+
+@dataclass
+class Verdicts:
+    """For each lane: a `cause`, and the `heading` of the coordinates that are to blame, which is 0 for the others.
+
+    `axes` are a square root of the inverse Hessian, and NaN in the lanes that have none.
+    """
+
+    cause: np.ndarray
+    heading: np.ndarray
+    axes: np.ndarray | None = None
+
+    def rule(self, cause: str, lanes: np.ndarray, heading: np.ndarray | float = 0.0) -> None:
+        """The first ruling on a lane stands."""
+        lanes = lanes & self.open
+        self.cause[lanes], self.heading = cause, np.where(lanes[:, None], heading, self.heading)
+
+    @property
+    def open(self) -> np.ndarray:
+        return self.cause == ""
+
+
+def _leading(direction: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The signs of the coordinates that make up a direction."""
+    size = np.abs(direction * scale)
+    return np.sign(direction) * (size > 1e-3 * size.max(axis=1, keepdims=True))
+
+
+def judge(surface: Surface, start: np.ndarray, point: Point) -> Verdicts:
+    q, travel = point.q, point.q - start
+    verdicts = Verdicts(np.full(len(q), "", object), np.zeros_like(q))
+    verdicts.rule("invalid", ~np.isfinite(point.loss))
+    curvature = curvature_at(surface, q)
+    step = -curvature.solve(point.gradient)
+    stationary, kinked = -dot(step, point.gradient) < NEAR, on_kink(surface, point)
+
+    # Either the density still climbs along a scale that has run far, or it is a spike thinner than rounding.
+    far = np.sign(travel) * (surface.curved & (np.abs(travel) > _FAR))
+    climbing = far * (far * point.gradient < -1e-3)
+    verdicts.rule("spike", ~stationary & climbing.any(axis=1), climbing)
+    verdicts.rule("spike", (np.abs(q) * curvature.scale > 1e13).any(axis=1) & far.any(axis=1), far)
+    if (~stationary & verdicts.open).any():
+        nudge = step / np.maximum(1e3 * np.abs(step / (np.abs(q) + 1e-3)).max(axis=1, keepdims=True), 1.0)
+        blocked = np.isinf(surface.value(q + nudge))
+        verdicts.rule("fence", ~stationary & blocked, _leading(step, curvature.scale))
+        verdicts.rule("stalled", ~stationary, _leading(step, curvature.scale))
+
+    # On a slope that levels out for ever, Newton's steps stay long, and the curvature fades along them.
+    moving = np.sign(step) * (np.abs(step) > 1e-4 * (np.abs(q) + np.abs(start)))
+    if (candidates := moving.any(axis=1) & verdicts.open).any():
+        here, ahead = (dot(step, surface.along(q + k * step, step)) for k in (0, 8))
+        behind = dot(step, surface.along(q - 4 * step, step))
+        verdicts.rule("runaway", candidates & ~(ahead > 0.3 * here) & (here > 0) & (behind > 1.5 * here), moving)
+    if isinstance(curvature, Dense):
+        _probe(surface, point, travel, curvature, kinked, verdicts)
+        verdicts.axes = np.where((verdicts.open & ~kinked)[:, None, None], curvature.axes, np.nan)
+    else:
+        _recover(surface, q, curvature, verdicts)
+    verdicts.rule("kink", kinked)
+    verdicts.rule("optimum", verdicts.open)
+    return verdicts
+
+
+def _rises(surface: Surface, point: Point, direction: np.ndarray) -> np.ndarray:
+    """Forwards and backwards."""
+    return np.array([surface.value(point.q + side * direction) - point.loss for side in (1, -1)])
+
+
+def _probe(
+    surface: Surface, point: Point, travel: np.ndarray, curvature: Dense, kinked: np.ndarray, verdicts: Verdicts
+) -> None:
+    """Checks the Hessian against the loss itself. On a ridge it promises a bowl that is not there."""
+
+    def is_bowl(direction: np.ndarray) -> np.ndarray:
+        ratio = _rises(surface, point, _PROBE * direction) / (0.5 * _PROBE**2)
+        return kinked | (((ratio > 0.5) & (ratio < 2)).any(axis=0) & (ratio > 0.1).all(axis=0))
+
+    axes, size = curvature.axes, point.q.shape[1]
+    mixed = np.einsum("k,lkj->lj", signs(1, size)[0], axes) / np.sqrt(size)
+    suspect = verdicts.open & (curvature.flat.any(axis=1) | ~is_bowl(axes[:, 0]) | ~is_bowl(mixed))
+    if not suspect.any():
+        return
+    weak = curvature.flat | ~np.stack([is_bowl(axes[:, k]) for k in range(size)], axis=1)
+    # A search can overshoot onto a plateau. Then going on costs nothing, but going back does.
+    shares = weak * np.einsum("lkj,lj->lk", curvature.vectors, travel * curvature.scale)
+    for ray in (np.einsum("lk,lkj->lj", shares, curvature.vectors) / curvature.scale, travel):
+        onward, back = _rises(surface, point, ray)
+        verdicts.rule("runaway", suspect & (onward < 1e-6) & (back > 1e-3), _leading(ray, 1 / (np.abs(travel) + 1e-9)))
+    involved = np.einsum("lk,lkj->lj", weak, curvature.vectors**2) > 1e-6
+    downhill = _rises(surface, point, _PROBE * axes[:, 0]).min(axis=0) < -1e-6
+    verdicts.rule("stalled", suspect & curvature.concave & downhill, involved)
+    verdicts.rule("ridge", suspect & weak.any(axis=1), involved)
+
+
+def _recover(surface: Surface, q: np.ndarray, curvature: Implicit, verdicts: Verdicts) -> None:
+    """Solving H x = H z gives z back, but for its part along the flat directions."""
+    z = signs(1, q.shape[1]) / curvature.scale
+    lost = np.abs((z - curvature.solve(surface.along(q, z))) * curvature.scale) > 1e-3
+    verdicts.rule("stalled", curvature.concave)
+    verdicts.rule("ridge", lost.any(axis=1), lost)
