@@ -1,5 +1,6 @@
 """Plots and the report, on made-up draws whose numbers are known."""
 
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -192,3 +193,11 @@ def test_the_report_survives_one_draw_and_caps_its_table(tmp_path):
 )
 def test_numbers_keep_four_digits(value, text):
     assert tables.number(value) == text
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[1] / "docs" / "pictures.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert {path.name for path in tmp_path.iterdir()} == {"stacks.svg", "trace.png", "report.html"}
+    assert "Probability that outlier is 1" in Page(tmp_path / "report.html").text
