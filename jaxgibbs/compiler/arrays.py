@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,13 @@ def _over_all(operation: str, combine: str) -> Callable[..., Value]:
     return lambda *values: functools.reduce(
         functools.partial(elementwise, combine), [reduced(operation, value) for value in values]
     )
+
+
+def stored_together(values: Sequence[Value]) -> int:
+    """The rows that a function of the values has to store."""
+    varying = [v for v in values if v.rows or v.stored > 1]
+    alike = len({(v.rows, v.stored) for v in varying}) == 1
+    return max((v.stored if alike else v.count for v in varying), default=1)
 
 
 def length(v: Value) -> Value:
@@ -90,6 +97,8 @@ def matrix_product(a: Value, b: Value) -> Value:
     shape = tuple(n for n in (left[0], right[1]) if n > 1)
     if len(shape) == 2 and math.prod(left) * right[1] * max(a.stored, b.stored) > _SPELLED_OUT:
         return opaque("%*%", _multiply, [a, b], shape)
+    if math.prod(left) * right[1] * stored_together([a, b]) > limits.CELLS:
+        raise ValueError(f"its terms would pass the limit of {limits.CELLS:,} cells")
     k, i, j = np.indices((left[1], left[0], right[1]))
     terms = a.rearranged(i * left[1] + k) * b.rearranged(k * right[1] + j)
     return make(g.reduce("sum", terms.node, left[1]), shape, terms.rows)
@@ -119,6 +128,8 @@ ARRAY_FUNCTIONS: dict[str, tuple[Callable[..., Value], int, float]] = {
 def with_rank(value: Value, rank: int) -> Value:
     """Gives a value the axes that a parameter has, since values drop those of length 1."""
     shape = tuple(n for n in value.shape if n > 1)
+    if rank == 1 and len(shape) > 1:
+        return _by_column(value)
     if len(shape) > rank or (shape and len(shape) < rank):
         value.dense()
         wanted = ("a scalar", "a vector", "a matrix")[rank]

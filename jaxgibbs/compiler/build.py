@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Collection, Iterator, Mapping
 
@@ -10,8 +11,10 @@ import jax
 import numpy as np
 
 from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.relations import Library, Relations
-from jaxgibbs.errors import DataError
+from jaxgibbs.compiler.scope import refuse
+from jaxgibbs.errors import DataError, ModelError
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.kernels.noise import Noise
@@ -23,11 +26,17 @@ _DEPTH = 200_000
 
 @contextlib.contextmanager
 def deep_recursion() -> Iterator[None]:
-    """Inlining recurses along chains of relations, which generated models make long."""
+    """Selections recurse along chains of relations, which generated models make long."""
     before = sys.getrecursionlimit()
     sys.setrecursionlimit(max(before, _DEPTH))
     try:
         yield
+    except RecursionError:
+        remedy = "Write the chain as a loop over one array, such as x[t] <- f(x[t - 1])."
+        raise ModelError("a chain of relations is too long to compile", None, remedy) from None
+    except MemoryError:
+        remedy = "Check the loop bounds, and move what is the same in every row out of its loop."
+        raise ModelError("the model needs more memory than there is", None, remedy) from None
     finally:
         sys.setrecursionlimit(before)
 
@@ -56,7 +65,15 @@ def _run_data_block(
         raise DataError(problem, piece.statement.relation.span, "Move these relations to the model block.")
     arrays = [array for array in relations.arrays.values() if array.statements]
     values = _evaluate([joint.value(array) for array in arrays])
+    for array, x in zip(arrays, values, strict=True):
+        for statement in array.statements:
+            refuse(np.isnan(x[..., statement.cells]), functools.partial(_not_a_number, statement))
     return {a.name: (x.reshape(x.shape[:-1] + a.shape), x.ndim > 1) for a, x in zip(arrays, values, strict=True)}
+
+
+def _not_a_number(statement: Statement, at: tuple[int, ...]) -> ModelError:
+    problem = f"{statement.array.label(int(statement.cells[at[-1]]))} is not a number in the data block"
+    return DataError(problem, statement.relation.span, "Check the values that it is drawn or computed from.")
 
 
 def _evaluate(nodes: list[Node]) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from jaxgibbs.compiler import arrays
 from jaxgibbs.compiler.expressions import Expressions, blamed_on, check_count
 from jaxgibbs.errors import ModelError, closest
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.graph.symbolic import Value
+from jaxgibbs.graph.symbolic import Value, elementwise
 from jaxgibbs.language.syntax import Call, Deterministic, Stochastic
 from jaxgibbs.library.records import Array, Distribution, Parameter, Shape
 
@@ -62,8 +62,19 @@ def is_indicator(relation: Stochastic, known: Mapping[str, Distribution]) -> boo
     return distribution_of(relation.distribution, known).space == "indicator"
 
 
-def implied_value(relation: Stochastic) -> Deterministic:
-    return Deterministic(relation.target, None, relation.distribution, relation.span)
+class Implied(Deterministic):
+    """An indicator that is not observed, and so is only a function of its parents."""
+
+
+def implied_value(relation: Stochastic) -> Implied:
+    return Implied(relation.target, None, relation.distribution, relation.span)
+
+
+def _snapped(value: Value) -> Value:
+    """Data that rounding error has moved off a whole number goes back to it."""
+    if value.node.leaves or value.node.range.whole:
+        return value
+    return elementwise("ifelse", elementwise("is_whole", value), elementwise("round", value), value)
 
 
 def compile_law(relation: Stochastic, record: Distribution, compile_: Expressions) -> Law:
@@ -79,13 +90,14 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
     parameters = []
     for argument, parameter in zip(call.arguments, record.parameters, strict=True):
         with blamed_on(call.name, argument.span):
-            parameters.append(arrays.with_rank(compile_(argument), parameter.rank).dense())
+            value = arrays.with_rank(compile_(argument), parameter.rank).dense()
+        parameters.append(_snapped(value) if parameter.domain.whole else value)
     with blamed_on(call.name, call.span):
         shape = record.shape(*(value.shape for value in parameters)) if record.shape else ()
     if bounds is None:
         return Law(record, tuple(parameters), shape)
     with blamed_on(f"{bounds.kind}(,)", bounds.span):
-        lower, upper = (end and arrays.with_rank(compile_(end), 0) for end in (bounds.lower, bounds.upper))
+        lower, upper = (arrays.with_rank(compile_(end), 0) if end else None for end in (bounds.lower, bounds.upper))
     # JAGS reads I(,) as truncation and refuses it under unknown parameters, where WinBUGS means censoring.
     censored = bounds.kind == "I" and any(node.leaves for value in parameters for node in value.nodes)
     return Law(record, tuple(parameters), shape, lower, upper, censored)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
@@ -9,12 +10,14 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from jaxgibbs.compiler import arrays, subscripts
-from jaxgibbs.compiler.scope import Scope
-from jaxgibbs.errors import ModelError, Span, closest
+from jaxgibbs.compiler.scope import Scope, refuse
+from jaxgibbs.compiler.subscripts import Selection
+from jaxgibbs.errors import DataError, ModelError, Span, closest
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import symbolic
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Ragged, Value
+from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Call, Chain, Expression, Number, Variable
 from jaxgibbs.library.records import Function, Shape
 
@@ -23,13 +26,14 @@ _T = TypeVar("_T")
 
 class Names(Protocol):
     functions: Mapping[str, Function]
+    empty: Mapping[str, Shape]  # the data that has no cells
 
     def extents(self, variable: Variable) -> Shape: ...
 
     def read(self, variable: Variable, cells: np.ndarray, optional: bool) -> Node:
         """The values of some cells. Only `optional` cells, among which a random subscript chooses, may be holes."""
 
-    def note_choice(self, variable: Variable, position: Value, extent: int) -> None: ...
+    def note_choice(self, variable: Variable, chosen: Selection, positions: Sequence[Value], scope: Scope) -> None: ...
 
 
 @contextmanager
@@ -44,12 +48,32 @@ def blamed_on(name: str, span: Span) -> Iterator[None]:
 def check_count(name: str, given: int, least: int, most: float, span: Span, wanted: str = "") -> None:
     if not least <= given <= most:
         count = f"{'at least ' * (most > least)}{least} argument{'s' * (least != 1)}"
-        raise ModelError(f"{name} takes {count}, but has {given}", span, wanted and f"Write {name}({wanted}).")
+        remedy = f"Write {name}({wanted})." if wanted else "docs/distributions.md lists the arguments."
+        raise ModelError(f"{name} takes {count}, but has {given}", span, remedy)
+
+
+_SUMMARIES = {"sum", "prod", "min", "max", "mean", "sd", "inprod", "length"}
+
+
+def is_scalar(expression: Expression, names: Names) -> bool:
+    """Whether it is sure to be one number, judged without reading a cell."""
+    if isinstance(expression, Variable) and expression.subscripts is None:
+        return math.prod(names.extents(expression)) == 1
+    if isinstance(expression, Variable) and None in (expression.subscripts or ()):
+        return False
+    if isinstance(expression, Call) and expression.name in _SUMMARIES:
+        return True
+    if isinstance(expression, Call) and expression.name not in names.functions:
+        return False
+    return all(is_scalar(child, names) for child in walk.children(expression))
 
 
 class Expressions:
-    def __init__(self, names: Names, scope: Scope) -> None:
-        self.names, self.scope = names, scope
+    """`reads` gathers the fixed selections whose values are used, other than in a subscript."""
+
+    def __init__(self, names: Names, scope: Scope, guarded: bool = False) -> None:
+        self.names, self.scope, self._guarded = names, scope, guarded
+        self.reads: list[tuple[str, Selection]] = []
 
     def __call__(self, expression: Expression) -> Value:
         match expression:
@@ -64,11 +88,17 @@ class Expressions:
             return arrays.squeezed(subscripts.range_value(first, last, expression.span, self.scope))
         if expression.name in ("length", "dim"):
             return self._measure(expression)
-        return self.call(expression.name, [self(argument) for argument in expression.arguments], expression.span)
+        outer, self._guarded = self._guarded, self._guarded or expression.name == "ifelse"
+        values = [self(argument) for argument in expression.arguments]
+        self._guarded = outer
+        return self.call(expression.name, values, expression.span)
+
+    def _aside(self, expression: Expression) -> Value:
+        return Expressions(self.names, self.scope, self._guarded)(expression)
 
     def whole(self, expression: Expression, what: str) -> np.ndarray:
         """A scalar that shapes the graph: one integer, or one for each row."""
-        value = self(expression)
+        value = self._aside(expression)
         if value.shape:
             raise ModelError(f"{what} {expression.span.text} is not a scalar", expression.span, "Give it a subscript.")
         return subscripts.whole_numbers(Value(g.single(value.node)), what, expression.span, self.scope)[0]
@@ -82,7 +112,7 @@ class Expressions:
         if expression is None:
             subscripts.check_size(extent, span.text, span)
             return arrays.squeezed(Value(g.constant(np.arange(1, extent + 1)), (extent,)))
-        value = self(expression)
+        value = self._aside(expression)
         return value if value.shape else Value(g.single(value.node))
 
     def _variable(self, variable: Variable) -> Value:
@@ -91,11 +121,12 @@ class Expressions:
         extents = self.names.extents(variable)
         positions = self.subscripts(variable, extents)
         chosen = subscripts.select(variable, extents, positions, self.scope)
-        random = chosen.rows is not None and chosen.rows.choice is not None
-        for position, extent in zip(positions, extents, strict=True):
-            if random and position.width == 1:
-                self.names.note_choice(variable, position, extent)
-        return symbolic.make(self.names.read(variable, chosen.cells, random), chosen.shape, chosen.rows, chosen.filled)
+        node = self.names.read(variable, chosen.cells, chosen.random)
+        if chosen.random:
+            self.names.note_choice(variable, chosen, positions, self.scope)
+        else:
+            self.reads.append((variable.name, chosen))
+        return symbolic.make(node, chosen.shape, chosen.rows, chosen.filled)
 
     def _chain(self, chain: Chain) -> Value:
         operators = [operator for operator, _ in chain.rest]
@@ -105,9 +136,19 @@ class Expressions:
             values[1:] = [-v if operator == "-" else v for operator, v in zip(operators, values[1:], strict=True)]
             return self._pairwise(operators[0].replace("-", "+"), values, chain.span)
         value = values[0]
-        for operator, operand in zip(operators, values[1:], strict=True):
+        for (operator, syntax), operand in zip(chain.rest, values[1:], strict=True):
+            if operator == "/" and value.node.leaves and not self._guarded:
+                self._check_divisor(operand, syntax.span)
             value = self.call(operator, [value, operand], chain.span)
         return value
+
+    def _check_divisor(self, divisor: Value, span: Span) -> None:
+        def explain(at: tuple[int, ...]) -> ModelError:
+            problem = f"the divisor {span.text} is 0{self.scope.when(at[-1])}"
+            return DataError(problem, span, "Correct the data, or guard the division with ifelse().")
+
+        if not any(node.leaves for node in divisor.nodes):
+            refuse(g.value_of(symbolic.reduced("min", symbolic.elementwise("abs", divisor)).node) == 0, explain)
 
     def _pairwise(self, operator: str, values: Sequence[Value], span: Span) -> Value:
         if len(values) == 1:
@@ -119,15 +160,21 @@ class Expressions:
         """`length` and `dim` read no cell, so they work on arrays with NA and on nodes."""
         check_count(call.name, len(call.arguments), 1, 1, call.span)
         argument = call.arguments[0]
-        if isinstance(argument, Variable) and argument.name not in self.scope.counters:
+        if isinstance(argument, Variable) and argument.name in self.names.empty and not any(argument.subscripts or ()):
+            lengths = [Value(g.literal(n)) for n in self.names.empty[argument.name]]
+        elif isinstance(argument, Variable) and argument.name not in self.scope.counters:
             positions = self.subscripts(argument, self.names.extents(argument))
             lengths = [arrays.length(position) for position in positions]
         else:
-            lengths = [Value(g.literal(n)) for n in self(argument).dense().shape or (1,)]
+            lengths = [Value(g.literal(n)) for n in self._aside(argument).dense().shape or (1,)]
         return self.call("prod" if call.name == "length" else "c", lengths, call.span)
 
     def call(self, name: str, values: Sequence[Value], span: Span) -> Value:
         function = self.names.functions.get(name)
+        if name not in _SUMMARIES - {"inprod"}:
+            widths = [value.width for value in values] or [1]
+            width = sum(widths) if name == "c" else max(widths)
+            subscripts.check_size(width * arrays.stored_together(values), "this expression", span)
         with blamed_on(name, span):
             if function is None and name in arrays.ARRAY_FUNCTIONS:
                 compute, least, most = arrays.ARRAY_FUNCTIONS[name]

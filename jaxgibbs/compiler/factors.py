@@ -85,12 +85,21 @@ class Factor:
         nodes += [check.holds for check in self.checks if check.kind == "bound"]
         return depends.jumps([self.density], self.leaves).union(*(node.leaves for node in nodes))
 
+    def _on_edge(self, ev: Evaluator, row: int) -> bool:
+        values = self.law.distribution.values
+        if self.x is None or self.x.shape or values.whole or self.x.node.leaves:
+            return False
+        return float(ev(self.x.flat(self.rows.size))[row]) in {values.lower, values.upper} - {-math.inf, math.inf}
+
     def explain(self, ev: Evaluator, row: int, kind: type[ModelError], occasion: str = "") -> ModelError:
         """Why a row has no density, given an evaluator of one state of one data set."""
         count, law = self.rows.size, self.law
 
         def shown(value: Value) -> str:
-            return numbers(ev(value.flat(count))[row::count])
+            node = value.flat(count)
+            if ev.knows_draws_of(node):
+                return numbers(ev(node)[row::count])
+            return f"an unknown from {node.range.lower:g} to {node.range.upper:g}"
 
         label = self.statement.label(int(self.rows[row]))
         for check in self.checks:
@@ -108,7 +117,11 @@ class Factor:
                     len(p.shape) > 1 for p in law.values
                 )
         remedy = "Correct the data, or choose a distribution that allows it."
-        if occasion:
+        if self._on_edge(ev, row):
+            remedy = (
+                "The value is on an edge of the support. Move it inside, or model that edge with a part of its own."
+            )
+        elif occasion:
             remedy = "Check the initial values, the data and the priors of its parents."
         return kind(problem + occasion, self.statement.relation.span, remedy)
 
@@ -151,12 +164,16 @@ def _escaped(text: str) -> str:
 def parameter_checks(statement: Statement, law: Law, count: int) -> Iterator[Check]:
     record, relation = law.distribution, statement.relation
     assert isinstance(relation, Stochastic)
-    for parameter, value, syntax in zip(
-        record.parameters, law.parameters, relation.distribution.arguments, strict=False
-    ):
-        need = f"{'each element ' * (parameter.rank > 0)}must be {parameter.domain}"
+    arguments = relation.distribution.arguments
+    for parameter, value, syntax in zip(record.parameters, law.parameters, arguments, strict=False):
+        need = (
+            f"{'each element ' * (parameter.rank > 0)}must be {'a number' if parameter.infinite else parameter.domain}"
+        )
         text = f"the {parameter.name} of {{node}}, {_escaped(syntax.span.text)}, is {{}}, but {need}"
-        yield Check(_every(_within(value, parameter.domain), count), "parameter", text, (value,))
+        if not parameter.infinite:
+            yield Check(_every(_within(value, parameter.domain), count), "parameter", text, (value,))
+        elif not value.node.leaves:
+            yield Check(_every(elementwise("==", value, value), count), "parameter", text, (value,))
     for condition in record.conditions:
         holds, subjects = _condition(condition, law.parameters)
         text = f"{record.name} needs {condition.text}, but for {{node}} it has {' and '.join(['{}'] * len(subjects))}"
@@ -304,5 +321,5 @@ def verify_constant(factor: Factor) -> None:
     for check in factor.checks:
         if not check.holds.leaves:
             refuse(g.value_of(check.holds) == 0, explain)
-    if not any(node.leaves for value in (*factor.law.values, factor.x or lift(factor.density)) for node in value.nodes):
+    if not factor.density.leaves:
         refuse(~(g.value_of(factor.density) > -math.inf), explain)

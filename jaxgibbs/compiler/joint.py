@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxgibbs.compiler import forward
 from jaxgibbs.compiler.calls import TOTAL, Law
+from jaxgibbs.compiler.choices import check_choices
 from jaxgibbs.compiler.factors import Factor, Interval, make_factor, parameter_checks, support_bounds, verify_constant
 from jaxgibbs.compiler.layout import Array, Statement, fill
 from jaxgibbs.compiler.relations import Relations
-from jaxgibbs.compiler.roles import Role, Roles, Site, direct_reads
-from jaxgibbs.errors import ModelError
+from jaxgibbs.compiler.roles import Role, Roles, Site
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear, ranges, recursion
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.graph.symbolic import Value
+from jaxgibbs.graph.symbolic import Value, elementwise
 from jaxgibbs.library.records import Domain, Shape, Space
+
+_NOWHERE = (-math.inf, math.inf)
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Piece:
     lower: Node
     upper: Node
     prior: Factor = None  # type: ignore[assignment]  # its factor is made once every leaf exists
+    bounds: tuple[Sequence[Value], Sequence[Value]] = ((), ())  # the lower and upper ones of each row, moving or not
 
     @property
     def name(self) -> str:
@@ -101,35 +104,41 @@ class Group:
 def _groups(site: Site) -> Iterator[Group]:
     count = site.rows.size
     ends: list[Node] = []
-    for side, nowhere in ((1, -math.inf), (2, math.inf)):
-        parts = [(item[side], item[0]) for item in site.evidence]
-        rest = (
-            np.setdiff1d(np.arange(count), np.concatenate([rows for _, rows in parts])) if parts else np.arange(count)
-        )
-        ends.append(g.merge([*parts, (g.literal(nowhere), rest)]))  # type: ignore[list-item]
+    for side, nowhere in enumerate(_NOWHERE):
+        parts = [(interval[side], rows) for rows, *interval in site.evidence]
+        rest = np.ones(count, bool)
+        for _, rows in parts:
+            rest[rows] = False
+        ends.append(g.merge([*parts, (g.literal(nowhere), np.flatnonzero(rest))]))
     bounded = np.zeros((2, count), bool)
     for rows, *interval in site.evidence:
         for side, end in enumerate(interval):
-            bounded[side, rows] = bool(end.leaves) or np.atleast_2d(np.isfinite(g.value_of(end))).any(axis=0)
+            bounded[side, rows] = bool(end.leaves) or np.atleast_2d(g.value_of(end) != _NOWHERE[side]).any(axis=0)
     for at in g.groups(((site.role * 2 + site.sometimes) * 2 + bounded[0]) * 2 + bounded[1]).values():
         lower, upper = (Value(g.take(end, at)) if bounded[side, at[0]] else None for side, end in enumerate(ends))
         yield Group(site, at, Role(site.role[at[0]]), (lower, upper))
 
 
+def _bounds(law: Law, evidence: Interval) -> tuple[list[Value], list[Value]]:
+    (lowers, uppers), (above, at_most) = support_bounds(law), evidence
+    if above:
+        lowers.append(elementwise("floor", above) + 1 if law.distribution.values.whole else above)
+    return lowers, [*uppers, at_most] if at_most else uppers
+
+
+def _tightest(function: str, end: Node, bounds: list[Value]) -> Node:
+    """Of the bounds that are known before sampling."""
+    for bound in bounds:
+        end = end if bound.node.leaves else g.apply(function, end, g.single(bound.node))
+    return end
+
+
 def _new_piece(group: Group) -> Piece:
     site, law = group.site, group.law
     record, cells = law.distribution, site.cells[:, group.at].ravel()[group.unknown]
-    lowers, uppers = support_bounds(law)
-    if group.evidence[0]:
-        lowers.append(
-            group.evidence[0].mapped(lambda x: g.apply("+", g.apply("floor", x), 1) if record.values.whole else x)
-        )
-    uppers += [group.evidence[1]] if group.evidence[1] else []
-    lower, upper = g.literal(record.values.lower), g.literal(record.values.upper)
-    for bound in lowers:
-        lower = lower if bound.node.leaves else g.apply("maximum", lower, g.single(bound.node))
-    for bound in uppers:
-        upper = upper if bound.node.leaves else g.apply("minimum", upper, g.single(bound.node))
+    lowers, uppers = _bounds(law, group.evidence)
+    lower = _tightest("maximum", g.literal(record.values.lower), lowers)
+    upper = _tightest("minimum", g.literal(record.values.upper), uppers)
     least = max([lower.range.lower] + [bound.node.range.lower for bound in lowers])
     most = min([upper.range.upper] + [bound.node.range.upper for bound in uppers])
     if record.values.whole:
@@ -169,7 +178,8 @@ class Joint:
         self.pieces = [group.piece for group in self.groups if group.piece]
         self.factors = [factor for group in self.groups for factor in self._factors(group)]
         self.sums = [self._sum(site) for site in roles.sites if site.law.distribution is TOTAL and site.parents.leaves]
-        self._check_choices()
+        if not keep:
+            check_choices((choice.mapped(self._final) for choice in relations.choices), self.pieces)
 
     def _data(self, group: Group) -> Node:
         return g.take(group.site.statement.array.node or g.literal(np.nan), group.site.cells[:, group.at])
@@ -204,9 +214,13 @@ class Joint:
                     Factor(site.statement, rows, law, Value(self._x(group), law.shape), False, site.leaf, checks)
                 )
         elif group.piece:
-            x = Value(self._x(group), law.shape)
-            group.piece.prior = make(rows, law, x, observed=group.role == Role.PARTLY, evidence=evidence)
-            yield group.piece.prior
+            piece, x = group.piece, Value(self._x(group), law.shape)
+            piece.bounds = lowers, uppers = _bounds(law, evidence)
+            if not piece.discrete and not piece.shape:  # the ranges of the pieces may have settled a bound
+                piece.lower = _tightest("maximum", piece.lower, lowers)
+                piece.upper = _tightest("minimum", piece.upper, uppers)
+            piece.prior = make(rows, law, x, observed=group.role == Role.PARTLY, evidence=evidence)
+            yield piece.prior
         else:
             x = Value(self._x(group), law.shape)
             for absorbed, at in g.groups(site.absorbed[group.at].astype(int)).items():
@@ -220,26 +234,6 @@ class Joint:
         assert site.statement.array.node is not None
         remainder = g.apply("-", g.take(site.statement.array.node, site.cells), linear.add_up(rest, total.size))
         return Sum([(owners[part.node], part.elements, part.target) for part in terms], remainder)  # type: ignore[index]
-
-    def _check_choices(self) -> None:
-        """A random subscript that can leave its array would silently lose part of its distribution."""
-        owners = {group.leaf: group for group in self.groups if group.leaf}
-        for variable, position, extent in self.relations.choices:
-            position = self._final(position)
-            terms, rest = linear.split([linear.Part.whole(position, np.arange(position.size))], position.leaves, True)
-            if len(terms) != 1 or terms[0].weight.leaves or not direct_reads(terms[0].node):
-                continue
-            (term,), piece = terms, owners[terms[0].node].piece  # type: ignore[index]
-            if piece is None or any(
-                check.holds.leaves != {piece.leaf} for check in piece.prior.checks if check.kind == "bound"
-            ):
-                continue
-            for end in (piece.lower, piece.upper):
-                reach = g.value_of(linear.add_up([replace(term, node=end), *rest], position.size))[..., term.target]
-                if (outside := (reach < 1) | (reach > extent)).any():
-                    problem = f"a subscript of {variable.span.text} can be {reach[outside][0]:g}, outside 1 to {extent}"
-                    remedy = f"Enlarge {variable.name}, shift the subscript, or bound {piece.name} with T(,)."
-                    raise ModelError(problem, variable.span, remedy)
 
     @functools.cached_property
     def terms(self) -> list[Node]:

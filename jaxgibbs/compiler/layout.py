@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -44,6 +45,15 @@ class Array:
 
     def label(self, cell: int) -> str:
         return cell_name(self.name, self.shape, cell)
+
+    def snap(self, cells: np.ndarray) -> None:
+        """Observed counts that rounding error has moved off a whole number go back to it."""
+        if self.data is not None:
+            own = self.data[..., cells]
+            if (off := np.isclose(own, np.round(own), rtol=0, atol=1e-8) & (own != np.round(own))).any():
+                self.data = self.data.copy()
+                self.data[..., cells] = np.where(off, np.round(own), own)
+                self.node = Constant(self.data)
 
     def define(self, statement: Statement) -> None:
         cells, span = statement.cells, statement.relation.span
@@ -95,8 +105,10 @@ def scoped(body: Iterable[Relation | Loop], names: Names, scope: Scope) -> Itera
     for item in body:
         if not isinstance(item, Loop):
             yield item, scope
-        elif (inner := _enter(item, names, scope)).count:
-            yield from scoped(item.body, names, inner)
+            continue
+        for _, inner in by_shape(scope, functools.partial(_enter, item, names)):
+            if inner.count:
+                yield from scoped(item.body, names, inner)
 
 
 def _enter(loop: Loop, names: Names, scope: Scope) -> Scope:
@@ -106,6 +118,8 @@ def _enter(loop: Loop, names: Names, scope: Scope) -> Scope:
         lengths = np.maximum(last - first + 1, 0)
         subscripts.check_size(lengths.sum(dtype=float), f"the loop over {loop.counter}", values.span)
         outer, counter = np.repeat(np.arange(scope.count), lengths), ranges(first, lengths)
+    elif isinstance(values, Variable) and values.name in names.empty:
+        outer = counter = np.zeros(0, int)
     else:
         value = compile_(values)
         subscripts.check_size(value.width * scope.count, f"the loop over {loop.counter}", values.span)
@@ -146,8 +160,8 @@ def targets(relation: Relation, scope: Scope, names: Names) -> list[Target]:
     def tables(rows: Scope) -> list[np.ndarray | None]:
         found: list[np.ndarray | None] = []
         for syntax in variable.subscripts or ():
-            value = syntax and Expressions(names, rows)(syntax).dense()
-            if value and syntax:
+            if syntax:
+                value = Expressions(names, rows)(syntax).dense()
                 subscripts.check_size(value.width * rows.count, variable.span.text, variable.span)
                 found.append(subscripts.whole_numbers(value.expanded(), "the subscript", syntax.span, rows))
             else:

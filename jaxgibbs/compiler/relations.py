@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
 from jaxgibbs.compiler import layout
 from jaxgibbs.compiler.calls import Law, compile_law, distribution_of, implied_value, is_indicator
-from jaxgibbs.compiler.expressions import Expressions, by_shape
+from jaxgibbs.compiler.choices import Choice
+from jaxgibbs.compiler.cycles import ObservedCycles, cycle_error, names_read
+from jaxgibbs.compiler.expressions import Expressions, by_shape, is_scalar
 from jaxgibbs.compiler.layout import DATA, HOLE, Array, Statement, Target
 from jaxgibbs.compiler.scope import Scope, refuse
-from jaxgibbs.compiler.subscripts import check_size
+from jaxgibbs.compiler.subscripts import Selection, check_size, is_structural
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import recursion
 from jaxgibbs.graph.index import elements_of
-from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.graph.symbolic import Value, describe
+from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.graph.symbolic import Value, describe, make
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Deterministic, Loop, Relation, Stochastic, Variable
 from jaxgibbs.library.records import Distribution, Function, Shape
@@ -31,10 +35,12 @@ class Library:
     distributions: Mapping[str, Distribution]
 
 
-def cycle_error(cells: Sequence[tuple[Statement, int]]) -> ModelError:
-    names = ", ".join(dict.fromkeys(statement.label(cell % statement.scope.count) for statement, cell in cells[:8]))
-    remedy = "A node cannot be among its own ancestors. Check the subscripts, such as t for t - 1."
-    return ModelError(f"there is a directed cycle through {names}", cells[0][0].relation.span, remedy)
+_T = TypeVar("_T")
+_NESTED = 25  # statements compiled inside each other, past which the stack is unwound
+
+
+class _TooDeep(Exception):
+    """The innermost open statement is to be compiled first, from the top of the stack."""
 
 
 class Relations:
@@ -50,27 +56,34 @@ class Relations:
     ) -> None:
         self.functions, self._library = library.functions, library
         self.arrays = layout.data_arrays(data, batched)
+        self.empty = {name: value.shape[name in batched :] for name, value in data.items() if not value.size}
         self.statements: list[Statement] = []
         self.values: dict[Statement, Node] = {}
         self.laws: dict[Statement, list[tuple[np.ndarray, Law]]] = {}
         self.leaves: dict[Statement, Leaf] = {}
-        self.choices: list[tuple[Variable, Node, int]] = []
+        self.choices: list[Choice] = []
         self._defined = {relation.target.name for relation, _ in walk.relations(body)}
         self._declared = {variable.name: variable for variable in declarations}
         self._unshaped: dict[str, Target | None] = {}
-        self._open: list[Statement] = []
+        self._open: dict[Statement, None] = {}  # each waits for the next
+        self._depth = 0
+        self._cycles = ObservedCycles((relation for relation, _ in walk.relations(body)), self.arrays)
         self._heads: dict[Statement, Leaf] = {}
         self._laid_out = False
         self._lay_out(body)
         self._laid_out = True
-        for name in list(self._unshaped):
+        parents = {name: list(names_read(target.relation)) for name, target in self._unshaped.items() if target}
+        for name in ordered(parents, lambda name: [parent for parent in parents[name] if parent in parents]):
             self._array(name)
+        # Variables keep the order of the text, which the plan and the fit show.
+        self.statements.sort(key=lambda s: (s.array.name in parents, s.array.name in parents and s.relation.span.start))
         for statement in self.statements:
             if isinstance(statement.relation, Deterministic):
                 self._value(statement)
         for statement in self.statements:
             if isinstance(statement.relation, Stochastic):
-                self.laws[statement] = by_shape(statement.scope, lambda rows, s=statement: self._law(s, rows))  # type: ignore[misc]
+                self.laws[statement] = self._compile(statement, self._law)
+        self._cycles.check(self.arrays)
 
     def _lay_out(self, body: Sequence[Relation | Loop]) -> None:
         found: dict[str, list[Target]] = {}
@@ -83,8 +96,11 @@ class Relations:
             if given and [n for n in given.shape if n > 1] != [n for n in shape if n > 1]:
                 problem = f"{name} is declared as {describe(shape)}, but its data is {describe(given.shape)}"
                 raise DataError(problem, variable.span, "Make the two agree.")
-            arrays[name] = Array(name, shape, given and given.data)
+            arrays[name] = Array(name, shape, given.data if given else None)
         for name, targets in found.items():
+            if name in self.empty:
+                remedy = f"Give {name} its values, or leave it out of the data if it is unknown."
+                raise DataError(f"the data for {name} is empty", targets[0].relation.target.span, remedy)
             if name not in arrays and any(target.tables for target in targets):
                 arrays[name] = Array(name, layout.implied_shape(name, targets))
             elif name not in arrays and len(targets) == 1 and targets[0].scope.count == 1:
@@ -101,7 +117,6 @@ class Relations:
         relation, array = statement.relation, statement.array
         parts = [statement]
         if isinstance(relation, Stochastic) and is_indicator(relation, self._library.distributions):
-            # Where it is not observed, an indicator is only a function of its parents.
             seen = array.ever_given[statement.cells].reshape(statement.width, -1).any(axis=0)
             parts = []
             for kind, rows in g.groups(seen.astype(int)).items():
@@ -114,41 +129,48 @@ class Relations:
             if isinstance(part.relation, Stochastic):
                 values = distribution_of(part.relation.distribution, self._library.distributions).values
                 self.leaves[part] = Leaf(array.name, part.cells.size, values)
+                if values.whole:
+                    array.snap(part.cells)
                 seen = part.cells[array.always_given[part.cells]]
                 array.source[seen], array.element[seen] = DATA, seen
 
     def _array(self, name: str) -> Array:
         if name in self._unshaped and (target := self._unshaped[name]):
             self._unshaped[name] = None
-            relation, compile_ = target.relation, Expressions(self, target.scope)
-            if isinstance(relation, Deterministic):
-                shape = compile_(relation.value).shape
-            elif (record := distribution_of(relation.distribution, self._library.distributions)).rank:
-                shape = compile_law(relation, record, compile_).shape
-            else:
-                shape = ()
-            self.arrays[name] = Array(name, tuple(n for n in shape if n > 1))
+            try:
+                self.arrays[name] = Array(name, tuple(n for n in self._shape_of(target) if n > 1))
+            except _TooDeep:
+                self._unshaped[name] = target
+                raise
             self._define(target.statement(self.arrays[name]))
         # A node that is met while its own shape is being found is in a cycle, which is reported later.
         return self.arrays.get(name) or Array(name, ())
+
+    def _shape_of(self, target: Target) -> Shape:
+        relation, compile_ = target.relation, Expressions(self, target.scope)
+        if isinstance(relation, Deterministic):
+            scalar = not target.scope.counters and is_scalar(relation.value, self)
+            return () if scalar else compile_(relation.value).shape
+        record = distribution_of(relation.distribution, self._library.distributions)
+        return compile_law(relation, record, compile_).shape if record.rank else ()
 
     def extents(self, variable: Variable) -> Shape:
         name = variable.name
         if name in self.arrays or name in self._unshaped:
             return self._array(name).extents
+        if name in self.empty:
+            raise DataError(f"{name} is used, but its data is empty", variable.span, f"Give {name} its values.")
         if name in self._declared and not self._laid_out:
             return layout.declared_shape(self._declared[name], self) or (1,)
+        near = closest(name, [other for other in (*self.arrays, *self._unshaped) if other != name])
+        hint = f"The {'model' if near in self._defined else 'data'} has {near}: did you mean that? " if near else ""
         if name in self._defined and not self._laid_out:
-            remedy = f"Give {name} in the data, or compute it in a data {{ }} block before the model."
-            raise ModelError(
-                f"{name} sets a loop bound or a subscript on the left, so it must be data", variable.span, remedy
-            )
-        near = closest(name, [*self.arrays, *self._unshaped])
-        remedy = f"Give {name} in the data, or define it in the model."
+            problem = f"{name} sets a loop bound or a subscript on the left, so it must be data"
+            remedy = f"{hint}Give {name} in the data, or compute it in a data {{ }} block before the model."
+            raise ModelError(problem, variable.span, remedy)
+        remedy = f"{hint}Give {name} in the data, or define it in the model."
         if name in self._defined:
             remedy = f"The loop that would define {name} has an empty range."
-        elif near:
-            remedy = f"The {'model' if near in self._defined else 'data'} has {near}: did you mean that? {remedy}"
         raise ModelError(f"unknown variable {name}", variable.span, remedy)
 
     def read(self, variable: Variable, cells: np.ndarray, optional: bool) -> Node:
@@ -161,13 +183,14 @@ class Relations:
         for source, at in g.groups(array.source[cells]).items():
             if source == HOLE and not optional:
                 raise self._missing(variable, array, int(cells[at[0]]))
-            if source == DATA and not optional and array.data is not None and not array.always_given[cells[at]].all():
-                own = cells[at]
-                refuse(
-                    np.isnan(array.data[..., own]), lambda i, own=own: self._missing(variable, array, int(own[i[-1]]))
-                )  # type: ignore[misc]
+            if source == DATA and not optional:
+                self._check_given(variable, array, cells[at])
             parts.append((g.take(self._source(array, source), array.element[cells[at]]), at))
         return g.merge(parts)
+
+    def _check_given(self, variable: Variable, array: Array, cells: np.ndarray) -> None:
+        if array.data is not None and not array.always_given[cells].all():
+            refuse(np.isnan(array.data[..., cells]), lambda at: self._missing(variable, array, int(cells[at[-1]])))
 
     def _is_open(self, name: str) -> bool:
         return self._unshaped[name] is None and name not in self.arrays
@@ -189,34 +212,62 @@ class Relations:
         remedy = f"Define {label}, or narrow the subscripts so that they leave it out."
         return ModelError(f"{label} is used, but no relation defines it and it is not data", variable.span, remedy)
 
-    def note_choice(self, variable: Variable, position: Value, extent: int) -> None:
-        self.choices.append((variable, position.flat(position.count), extent))
+    def note_choice(self, variable: Variable, chosen: Selection, positions: Sequence[Value], scope: Scope) -> None:
+        array, cells = self._array(variable.name), chosen.cells.reshape(math.prod(chosen.shape), -1)
+        holes = np.where((array.source[cells] < 0) & ~array.always_given[cells], cells + 1, 0).max(axis=0)
+        pairs = zip(positions, array.extents, strict=True)
+        random = tuple((x.node, extent) for x, extent in pairs if x.width == 1 and not is_structural(x))
+        self.choices.append(Choice(variable, array, scope, random, make(g.constant(holes), (), chosen.rows).node))
 
-    def _law(self, statement: Statement, scope: Scope) -> Law:
+    def _compile(
+        self, statement: Statement, compile_rows: Callable[[Statement, Expressions], _T]
+    ) -> list[tuple[np.ndarray, _T]]:
+        def attempt(scope: Scope) -> tuple[_T, list[tuple[str, Selection]]]:
+            compile_ = Expressions(self, scope)
+            return compile_rows(statement, compile_), compile_.reads
+
+        parts = by_shape(statement.scope, attempt)
+        for rows, (_, reads) in parts:
+            self._cycles.note(statement, rows, reads)
+        return [(rows, result) for rows, (result, _) in parts]
+
+    def _law(self, statement: Statement, compile_: Expressions) -> Law:
         relation = statement.relation
         assert isinstance(relation, Stochastic)
-        record = distribution_of(relation.distribution, self._library.distributions)
-        law = compile_law(relation, record, Expressions(self, scope))
+        law = compile_law(relation, distribution_of(relation.distribution, self._library.distributions), compile_)
         _check_shapes(statement, law.shape)
         return law
 
     def _value(self, statement: Statement) -> Node:
-        if statement in self.values:
-            return self.values[statement]
+        """A statement that is met while it is being compiled is recursive, and a head stands in for it."""
         if statement in self._open:
             return self._heads.setdefault(statement, Leaf(statement.array.name, statement.cells.size, finite=False))
-        self._open.append(statement)
-        count, width = statement.scope.count, statement.width
-        parts = by_shape(statement.scope, lambda rows: self._right_side(statement, rows))
-        self.values[statement] = g.merge([(node, elements_of(rows, count, width)) for rows, node in parts])
-        self._open.pop()
-        if statement in self._heads and not any(other in self._heads for other in self._open):
-            self._close_recursion()
-        self._check_constant(statement)
+        if statement not in self.values:
+            self._open[statement] = None
+            if self._depth >= _NESTED:
+                raise _TooDeep
+            if self._depth:
+                self._finish(statement)
+            while not self._depth and self._open:
+                with contextlib.suppress(_TooDeep):
+                    self._finish(next(reversed(self._open)))
         return self.values[statement]
 
-    def _right_side(self, statement: Statement, scope: Scope) -> Node:
-        relation, compile_ = statement.relation, Expressions(self, scope)
+    def _finish(self, statement: Statement) -> None:
+        count, width = statement.scope.count, statement.width
+        self._depth += 1
+        try:
+            parts = self._compile(statement, self._right_side)
+        finally:
+            self._depth -= 1
+        self.values[statement] = g.merge([(node, elements_of(rows, count, width)) for rows, node in parts])
+        del self._open[statement]
+        if statement in self._heads:
+            self._close_recursion(statement)
+        self._check_constant(statement)
+
+    def _right_side(self, statement: Statement, compile_: Expressions) -> Node:
+        relation, scope = statement.relation, compile_.scope
         assert isinstance(relation, Deterministic)
         value = compile_(relation.value).dense()
         if relation.link:
@@ -229,15 +280,25 @@ class Relations:
         check_size(value.width * scope.count, relation.target.span.text, relation.span)
         return value.flat(scope.count)
 
-    def _close_recursion(self) -> None:
-        heads, self._heads = self._heads, {}
+    def _close_recursion(self, statement: Statement) -> None:
+        """Solves the recursion that ends here, unless it reads one that is still open."""
+        owners = {leaf: own for own, leaf in self._heads.items()}
+
+        def below(own: Statement) -> list[Statement]:
+            read = self.values[own].leaves if own in self.values else frozenset()
+            return [other for leaf, other in owners.items() if leaf in read]
+
+        nested = any(own in self._open for own in self._heads)
+        members = ordered([statement], below) if nested else list(self._heads)
+        if any(own in self._open for own in members):
+            return
+        heads = {own: self._heads.pop(own) for own in members}
         try:
             solved = g.Substitution(recursion.solve([(leaf, self.values[s]) for s, leaf in heads.items()]))
         except recursion.Cycle as cycle:
-            owners = {leaf: statement for statement, leaf in heads.items()}
             raise cycle_error([(owners[leaf], cell) for leaf, cell in cycle.cells]) from None
         self.values = {s: solved(heads.get(s, node)) for s, node in self.values.items()}
-        self.choices = [(variable, solved(node), extent) for variable, node, extent in self.choices]
+        self.choices = [choice.mapped(solved) for choice in self.choices]
 
     def _check_constant(self, statement: Statement) -> None:
         def explain(at: tuple[int, ...]) -> ModelError:

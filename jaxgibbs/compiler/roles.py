@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxgibbs.compiler.calls import TOTAL, Law
+from jaxgibbs.compiler.cycles import cycle_error
 from jaxgibbs.compiler.layout import Statement
-from jaxgibbs.compiler.relations import Relations, cycle_error
+from jaxgibbs.compiler.relations import Relations
 from jaxgibbs.errors import DataError, ModelError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear, recursion
@@ -192,6 +193,10 @@ class Roles:
         if record.log_cdf is not None and not kept:
             alone = ~read[site.leaf][site.elements[0]] if site.leaf in read else unknown
             site.role[(site.role == Role.FREE) & alone] = Role.CENSORED
+        if record.support and not (record.rank or record.values.whole or kept) and (site.role == Role.FREE).any():
+            problem = f"is unknown, and no update can move between the separate values of {record.name}"
+            remedy = "Give a new node a dbern distribution, and compute this one from it with ifelse()."
+            raise site.error(int((site.role == Role.FREE).argmax()), problem, remedy)
         for tie in self.ties:
             if tie.leaf is site.leaf:
                 site.role[np.isin(site.rows, tie.cells)] = Role.TIED

@@ -42,7 +42,7 @@ def whole_numbers(value: Value, what: str, span: Span, scope: Scope) -> np.ndarr
         raise ModelError(f"{what} {span.text} differs between data sets, which would change the graph", span, remedy)
     array = np.atleast_2d(g.value_of(value.node))[0]
     rounded = np.round(array)
-    if (bad := ~(np.abs(array - rounded) <= 1e-8)).any():
+    if (bad := ~(np.isclose(array, rounded, rtol=0, atol=1e-8) & np.isfinite(array))).any():
         stored = int(bad.argmax()) % value.stored
         row = int((value.rows.table.array == stored).argmax()) if value.rows else stored
         problem = f"{what} {span.text} is {number(array[bad.argmax()])}{scope.when(row)}, which is not a whole number"
@@ -89,6 +89,10 @@ class Selection:
     rows: Rows | None
     filled: np.ndarray | None
 
+    @property
+    def random(self) -> bool:
+        return self.rows is not None and self.rows.choice is not None
+
 
 def check_rank(variable: Variable, extents: Shape) -> None:
     given = len(variable.subscripts or extents)
@@ -132,18 +136,20 @@ def select(variable: Variable, extents: Shape, subscripts: Sequence[Value], scop
     check_size(math.prod(s.width for s in fixed.values()) * examples.size * width, variable.span.text, variable.span)
 
     strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-    cells, filled = np.zeros((1, examples.size), np.int64), np.ones((1, examples.size), bool)
+    cells: np.ndarray = np.zeros((1, examples.size), np.int64)
+    filled = np.ones((1, examples.size), bool)
     for axis, s in fixed.items():
         stored = s.rows.table.array[examples] if s.rows else examples % s.stored
         table = tables[axis][:, stored]
         check_inside(variable, axis, table, extents[axis], examples, scope)
-        own = np.ones(table.shape, bool) if s.filled is None else s.filled.reshape(s.width, -1)[:, stored]
+        own: np.ndarray = np.ones(table.shape, bool) if s.filled is None else s.filled.reshape(s.width, -1)[:, stored]
         cells = (cells[:, None] + (table - 1) * strides[axis]).reshape(-1, examples.size)
         filled = (filled[:, None] & own).reshape(-1, examples.size)
     choice = g.literal(0)
     for axis in random:
         position = subscripts[axis].flat(subscripts[axis].count)
-        if not position.range.whole and any(not leaf.range.whole for leaf in position.leaves):
+        # A leaf that is not `finite` stands for an open recursion, whose values are not known yet.
+        if not position.range.whole and any(leaf.finite and not leaf.range.whole for leaf in position.leaves):
             problem = f"the subscript {spans[axis].text} of {variable.name} is not a whole number"
             raise ModelError(problem, spans[axis], "A random subscript must be discrete: use dcat, or round().")
         choice = g.apply("+", g.apply("*", choice, extents[axis]), symbolic.checked_choice(position, extents[axis]))

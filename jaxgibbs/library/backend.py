@@ -134,7 +134,9 @@ def _softplus(x: Array) -> Array:
 @_softplus.defjvp
 def _softplus_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
-    return _softplus(x), dx * lax.logistic(x)
+    # One exp serves both. `where` has the one-sided slope at 0 that `abs` and `maximum` lack.
+    small = jnp.exp(jnp.where(x < 0, x, -x))
+    return jnp.where(x < 0, 0.0, x) + jnp.log1p(small), dx * (jnp.where(x < 0, small, 1.0) / (1 + small))
 
 
 NUMPY = Backend(np, scipy.special)

@@ -25,7 +25,7 @@ def _class_interval(xp: Any, x: Array, cuts: Array) -> tuple[Array, Array]:
 
 INTERVAL = Distribution(
     "dinterval",
-    (Parameter("value"), Parameter("cut points", rank=1)),
+    (Parameter("value"), Parameter("cut points", rank=1, infinite=True)),
     log_density=lambda xp, x, t, cuts: xp.where(x == _classify(xp, t, cuts), 0.0, -np.inf),
     draw=lambda xp, noise, t, cuts: _classify(xp, t, cuts),
     start=lambda xp, t, cuts: shapes.around(xp, _classify(xp, t, cuts), xp.zeros_like(t)),

@@ -49,6 +49,7 @@ class Parameter:
     name: str
     domain: Domain = REAL  # of each element
     rank: int = 0
+    infinite: bool = False  # whether it may be any number, even an infinite one
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import ranges
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.graph.nodes import Constant, Leaf, Node
 from jaxgibbs.graph.symbolic import Value, opaque
 from jaxgibbs.library.records import REAL, Array
+
+_EDGES = 40  # a wide interval is this many times the length over which its chart bends
 
 
 @dataclass(frozen=True)
@@ -53,27 +55,50 @@ def _log_gap(high: Node, low: Node) -> Node:
     return g.apply("log", g.apply("maximum", g.apply("-", high, low), g.apply("*", 1e-16, g.apply("abs", high))))
 
 
+def _wide(q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, Node, Node]:
+    """Linear except near the ends, so that a coefficient with a vague uniform prior keeps its ridges straight."""
+    unit = g.apply("/", g.apply("-", upper, lower), _EDGES)
+    above, below = g.apply("/", g.apply("-", q, lower), unit), g.apply("/", g.apply("-", upper, q), unit)
+    bends = [g.apply("softplus", g.apply("neg", gap)) for gap in (above, below)]
+    value = g.apply("+", q, g.apply("product", unit, g.apply("-", *bends)))
+    gaps = g.apply("-", lower, x), g.apply("-", x, upper)
+    back = [g.apply("log1m", g.apply("exp", g.apply("minimum", g.apply("/", gap, unit), -1e-16))) for gap in gaps]
+    return value, g.apply("neg", g.apply("+", *bends)), g.apply("+", x, g.apply("product", unit, g.apply("-", *back)))
+
+
+def _between(kind: int, q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, Node, Node]:
+    """The value, log slope and inverse with no bound (kind 0), a lower one (1), an upper one (2) or both (3)."""
+    if kind == 3 and lower.range.upper <= -2 and upper.range.lower >= 2:
+        return _wide(q, x, lower, upper)
+    if kind == 3:
+        share = g.apply("ilogit", q)
+        value = g.apply("+", lower, g.apply("*", g.apply("-", upper, lower), share))
+        slope = g.apply("+", g.apply("log", share), g.apply("log1m", share))
+        return value, slope, g.apply("-", _log_gap(x, lower), _log_gap(upper, x))
+    if kind == 2:
+        return g.apply("-", upper, g.apply("exp", q)), q, _log_gap(upper, x)
+    return (g.apply("+", lower, g.apply("exp", q)), q, _log_gap(x, lower)) if kind else (q, g.literal(0), x)
+
+
+def _by_dataset(kinds: np.ndarray, q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, ...]:
+    """For cells whose kind differs within a batch. Each chart gets harmless arguments where it is not the one used."""
+    chosen: tuple[Node, ...] = (g.literal(0),) * 3
+    for kind in np.unique(kinds).tolist():
+        used = Constant((kinds == kind).astype(float))
+        safe = [g.apply("ifelse", used, node, other) for node, other in ((q, 0), (x, 0), (lower, -1), (upper, 1))]
+        chosen = tuple(g.apply("ifelse", used, *pair) for pair in zip(_between(kind, *safe), chosen, strict=True))
+    return chosen
+
+
 def _interval(piece: Piece, free: Node) -> Chart:
-    below, above = (np.atleast_2d(np.isfinite(g.value_of(end))).all(axis=0) for end in (piece.lower, piece.upper))
+    kinds = np.atleast_2d(np.isfinite(g.value_of(piece.lower)) + 2 * np.isfinite(g.value_of(piece.upper)))
     parts = []
-    for kind, at in g.groups(below + 2 * above).items():
-        q, x, lower, upper = (g.take(node, at) for node in (free, piece.leaf, piece.lower, piece.upper))
-        if kind == 3:
-            share = g.apply("ilogit", q)
-            value = g.apply("+", lower, g.apply("*", g.apply("-", upper, lower), share))
-            slope = g.apply("+", g.apply("log", share), g.apply("log1m", share))
-            parts.append((at, value, slope, g.apply("-", _log_gap(x, lower), _log_gap(upper, x))))
-        elif kind == 2:
-            parts.append((at, g.apply("-", upper, g.apply("exp", q)), q, _log_gap(upper, x)))
-        elif kind == 1:
-            parts.append((at, g.apply("+", lower, g.apply("exp", q)), q, _log_gap(x, lower)))
-        else:
-            parts.append((at, q, g.literal(0), x))
-    value, slope, inverse = (g.merge([(part[k], part[0]) for part in parts]) for k in (1, 2, 3))
+    for kind, at in g.groups(np.where((kinds == kinds[0]).all(axis=0), kinds[0], -1)).items():
+        own = [g.take(node, at) for node in (free, piece.leaf, piece.lower, piece.upper)]
+        parts.append((_by_dataset(kinds[:, at], *own) if kind < 0 else _between(kind, *own), at))
+    value, slope, inverse = (g.merge([(nodes[k], at) for nodes, at in parts]) for k in range(3))
     gaps = g.apply("minimum", g.apply("-", value, piece.lower), g.apply("-", piece.upper, value))
-    return Chart(
-        value, slope, inverse, g.apply("!=", g.apply("maximum", gaps, 0), 0) if (below | above).any() else g.literal(1)
-    )
+    return Chart(value, slope, inverse, g.apply("!=", g.apply("maximum", gaps, 0), 0) if kinds.any() else g.literal(1))
 
 
 def _simplex(piece: Piece, free: Node) -> Chart:

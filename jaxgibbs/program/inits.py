@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from jaxgibbs.compiler.calls import Implied
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.scope import number
@@ -16,7 +18,7 @@ from jaxgibbs.graph.symbolic import describe
 from jaxgibbs.language.syntax import Deterministic
 
 
-def flat_values(array: Array, value: np.ndarray, what: str) -> np.ndarray:
+def flat_values(array: Array, value: Any, what: str) -> Any:
     if [n for n in value.shape if n > 1] != [n for n in array.shape if n > 1] or not value.size:
         span = array.statements[0].relation.span if array.statements else None
         problem = f"the {what} for {array.name} is {describe(value.shape)}, but {array.name} is {describe(array.shape)}"
@@ -27,6 +29,8 @@ def flat_values(array: Array, value: np.ndarray, what: str) -> np.ndarray:
 def _check_settable(array: Array, flat: np.ndarray) -> None:
     for statement in array.statements:
         own = flat[statement.cells]
+        if isinstance(statement.relation, Implied):
+            continue
         if isinstance(statement.relation, Deterministic):
             clash, why = ~np.isnan(own), "computed with <-"
         else:

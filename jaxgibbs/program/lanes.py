@@ -8,6 +8,7 @@ from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf
 from jaxgibbs.kernels.noise import host_uniform
+from jaxgibbs.program.coordinates import Coordinates
 
 
 class Lanes:
@@ -26,7 +27,14 @@ class Lanes:
         self.values[piece.leaf] = np.array(np.broadcast_to(x, (self.count, piece.leaf.size)))
         self.ev = self.ev.given({piece.leaf: self.values[piece.leaf]})
 
-    def uniform(self, size: int, stream: int | None = None) -> np.ndarray:
+    def moved(self, piece: Piece, coordinates: Coordinates, q: np.ndarray) -> np.ndarray:
+        """The piece at some coordinates. Initial values stay, and so does what would round to an edge."""
+        x, free = self.ev.given({coordinates.leaf: q})(coordinates.values[piece.leaf]), self.free[piece]
+        if piece.space == "interval" and not piece.discrete:
+            free = free & (x > self.ev(piece.lower)) & (x < self.ev(piece.upper))
+        return np.where(free, x, self.values[piece.leaf])
+
+    def uniform(self, size: int, stream: tuple[int, ...] = ()) -> np.ndarray:
         """A lane's draws do not depend on the other lanes, if a loop whose length does names its `stream`."""
-        self._calls += stream is None
-        return host_uniform([*self._keys, np.array([self._calls]), np.array([stream or 0]), np.arange(size)])
+        self._calls += not stream
+        return host_uniform([*self._keys, *(np.array([k]) for k in (self._calls, *stream)), np.arange(size)])

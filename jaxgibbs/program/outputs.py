@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxgibbs.compiler.cycles import names_read
 from jaxgibbs.compiler.factors import Factor, parameter_checks
 from jaxgibbs.compiler.forward import Simulation
 from jaxgibbs.compiler.joint import Joint
-from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.layout import Array, Statement
 from jaxgibbs.errors import ModelError, ModelWarning, SamplingError, closest
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Node, ordered
 from jaxgibbs.graph.symbolic import Value
-from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Deterministic, Expression, Relation
+from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.library.records import Shape
 
 DEFAULT_BYTES = 2**30  # of draws, when the user does not say what to monitor
@@ -48,26 +48,14 @@ def deviance(joint: Joint) -> Output:
     return Output(g.apply("*", -2, linear.add_up(parts, 1)), (), g.literal(1))
 
 
-def _names_read(relation: Relation) -> set[str]:
-    expressions: list[Expression | None]
-    if isinstance(relation, Deterministic):
-        expressions = [relation.value]
-    else:
-        expressions = [
-            relation.distribution,
-            *((relation.bounds.lower, relation.bounds.upper) if relation.bounds else ()),
-        ]
-    return {variable.name for expression in expressions if expression for variable in walk.variables(expression)}
-
-
 def default_names(joint: Joint) -> list[str]:
     """The unknowns and the derived quantities: all that varies, except arrays that are steps towards a density."""
 
     def parents(name: str) -> set[str]:
         statements = joint.arrays[name].statements if name in joint.arrays else []
-        return set().union(*(_names_read(s.relation) for s in statements if isinstance(s.relation, Deterministic)))
+        return {n for s in statements if isinstance(s.relation, Deterministic) for n in names_read(s.relation)}
 
-    steps = set(ordered(set().union(*(_names_read(f.statement.relation) for f in joint.factors)), parents))
+    steps = set(ordered({name for factor in joint.factors for name in names_read(factor.statement.relation)}, parents))
     unknown = {group.site.statement.array.name for group in joint.groups if group.leaf}
     values = joint.relations.values
     names = [
@@ -111,10 +99,10 @@ def posterior(joint: Joint, names: Iterable[str]) -> dict[str, Output]:
 
 def explain_invalid(joint: Joint, ev: Evaluator) -> ModelError:
     """Names the first node that is not a number although its parents are. `ev` holds the draws of the faulty report."""
-    candidates = [(joint.simulated(s.leaf), s) for s in joint.simulations]
-    computed = [(joint.simulated(joint.statement_value(s)), s) for s in joint.relations.values]
-    found = []
-    for node, owner in [*candidates, *computed]:
+    candidates: list[tuple[Node, Simulation | Statement]] = [(joint.simulated(s.leaf), s) for s in joint.simulations]
+    candidates += [(joint.simulated(joint.statement_value(s)), s) for s in joint.relations.values]
+    found: list[tuple[int, int, int, Simulation | Statement]] = []
+    for node, owner in candidates:
         if ev.knows_draws_of(node) and (bad := np.isnan(np.asarray(ev(node)))).any():
             found.append((len(ordered([node], lambda n: n.children)), len(found), int(bad.argmax()), owner))
     if not found:

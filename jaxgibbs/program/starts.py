@@ -1,7 +1,7 @@
 """Finds starting points that are valid, moderate and different in every chain, on the host.
 
-Each unknown begins at the centre of its prior. A local search repairs what then contradicts the data, and each piece is
-scattered as far as the density allows.
+Each unknown begins at the centre of its prior. A local search repairs what then contradicts the data and draws in
+what is extreme, and each piece is scattered as far as the density allows.
 """
 
 from __future__ import annotations
@@ -12,21 +12,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgibbs.compiler.factors import Factor, support_bounds
-from jaxgibbs.compiler.joint import Joint, Piece, Sum
+from jaxgibbs.compiler.cycles import names_read
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.graph.symbolic import opaque
+from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.library.records import Distribution, Formula
 from jaxgibbs.program.coordinates import Coordinates, dimension
 from jaxgibbs.program.lanes import Lanes
-from jaxgibbs.program.repair import Repair
+from jaxgibbs.program.repair import Repair, ramp
+from jaxgibbs.program.taming import tame
+from jaxgibbs.program.totals import meet_total
 
 _SHRINKING = (1.0, 0.1, 1e-2, 1e-4, 1e-7, 1e-10)
+_MOST_CELL_PASSES = 2_000_000  # spent on bounds that pass along a chain, as in T(cut[k - 1],)
 
 
 @functools.cache
@@ -44,7 +48,7 @@ def _prior_guess(piece: Piece) -> tuple[Node, Node, list[Node], list[Node]]:
         return g.literal(0, own.size), g.literal(1, own.size), [piece.lower], [piece.upper]
     guesses = [opaque("start", _start_formula(law.distribution, k), law.parameters, law.shape) for k in (0, 1)]
     centre, spread = (g.take(guess.flat(count), own) for guess in guesses)
-    lower, upper = ([g.take(b.node, own % count) for b in bounds] for bounds in support_bounds(law))
+    lower, upper = ([g.take(b.flat(count), own % count) for b in bounds] for bounds in piece.bounds)
     return centre, spread, [piece.lower, *lower], [piece.upper, *upper]
 
 
@@ -65,15 +69,23 @@ class Starter:
             piece: [owners[leaf] for leaf in sorted(piece.prior.checked.leaves, key=hash)] for piece in joint.pieces
         }
         self._order = ordered(joint.pieces, parents.__getitem__)
-        self._passes = 1
+        place = {piece.leaf: k for k, piece in enumerate(self._order)}
+        self._passes, self._chained = 1, []
         for k, piece in enumerate(self._order):
             centre, _, lower, upper = self._guesses[piece]
-            if any(later.leaf in node.leaves for node in (centre, *lower, *upper) for later in self._order[k:]):
+            if any(place[leaf] >= k for node in (centre, *lower, *upper) for leaf in node.leaves):
                 self._passes = 3
+            if not piece.discrete and any(place[leaf] >= k for node in (*lower, *upper) for leaf in node.leaves):
+                self._chained.append(piece)
         movable = [piece for piece in joint.pieces if not piece.tied and piece.space != "fixed_sum"]
         self._coordinates = {piece: Coordinates([piece]) for piece in movable if dimension(piece)}
         self._factors = [factor for factor in joint.factors if factor.checked.leaves]
-        self._repair = Repair(self._factors, self._coordinates)
+        self._readers: dict[Leaf, list[Factor]] = {piece.leaf: [] for piece in joint.pieces}
+        for factor in self._factors:
+            for leaf in factor.checked.leaves:
+                self._readers[leaf].append(factor)
+        counts = [piece for piece in joint.pieces if piece.space == "fixed_sum"]
+        self._repair = Repair(self._factors, self._coordinates, joint.sums, counts)
 
     def __call__(
         self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int
@@ -84,36 +96,101 @@ class Starter:
         inits = {piece: np.tile([own[piece] for own in given], (len(datasets), 1)) for piece in self.joint.pieces}
         lanes = Lanes(np.repeat(datasets, chains), np.tile(np.arange(chains), len(datasets)), word, inits)
         with np.errstate(all="ignore"):
-            self._centre(lanes)
+            self._centre(lanes, 0.0)
+            self._break_ties(lanes)
             for total in self.joint.sums:
-                _meet_total(lanes, total)
-            failures = {}
+                meet_total(lanes, total)
+            failures: dict[int, ModelError] = {}
             for lane, (factor, row, values) in self._repair(lanes).items():
-                failures.setdefault(int(lanes.datasets[lane]), _no_start(factor, row, values, lanes, lane))
-            for piece in self._order:
-                if piece in self._coordinates:
-                    (self._scatter_whole if piece.discrete else self._scatter)(lanes, piece)
+                if (dataset := int(lanes.datasets[lane])) not in failures:
+                    error = _no_start(factor, row, values, lanes, lane)
+                    failures[dataset] = self._naming_infinities(error, factor, dataset)
+            tame(lanes, self._factors, self._coordinates)
+            for piece in (piece for piece in self._order if piece in self._coordinates):
+                if piece.discrete:
+                    self._scatter_whole(lanes, piece)
+                elif (stuck := self._scatter(lanes, piece)).any():
+                    failures = self._singular(lanes, piece, stuck) | failures
         return {p: lanes.values[p.leaf].reshape(len(datasets), chains, -1) for p in self.joint.pieces}, failures
 
-    def _centre(self, lanes: Lanes) -> None:
+    def _break_ties(self, lanes: Lanes) -> None:
+        """Thresholds with one prior would all be equal, so a lane takes rising centres if they do better."""
+        smooth = [f.checked for f in self._factors if not any(leaf.range.whole for leaf in f.checked.leaves)]
+
+        def faults() -> np.ndarray:
+            return sum(((~np.isfinite(lanes.ev(term))).sum(axis=-1) for term in smooth), np.zeros(lanes.count))
+
+        if (before := faults()).any():
+            level = dict(lanes.values)
+            self._centre(lanes, 1.0)
+            better = (faults() < before)[:, None]
+            for piece in self._order:
+                lanes.set(piece, np.where(better, lanes.values[piece.leaf], level[piece.leaf]))
+
+    def _centre(self, lanes: Lanes, tilt: float) -> None:
         for piece in self._order:
-            neutral = _inside(np.zeros(piece.leaf.size), np.ones(1), *map(lanes.ev, (piece.lower, piece.upper)), piece)
+            lower, upper = lanes.ev(piece.lower), lanes.ev(piece.upper)
+            neutral = _inside(np.zeros(piece.leaf.size), np.ones(1), lower, upper, piece)
             lanes.set(piece, np.where(lanes.free[piece], neutral, lanes.inits[piece]))
         for piece in self._order * self._passes:
-            centre, spread, lowers, uppers = self._guesses[piece]
-            x, width, ev = lanes.ev(centre), lanes.ev(spread), lanes.ev
-            x = np.where(lanes.free[piece], np.where(np.isfinite(x), x, lanes.values[piece.leaf]), lanes.inits[piece])
-            lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
-            x = np.where(lanes.free[piece] & (lower <= upper), _inside(x, width, lower, upper, piece), x)
-            # An initial value on an edge of its support moves just inside.
-            width = np.where(lanes.free[piece], width, 1e-8)
-            lanes.set(piece, _inside(x, width, ev(piece.lower), ev(piece.upper), piece))
+            self._place(lanes, piece, tilt)
+        cells = sum(piece.leaf.size for piece in self._chained)
+        for _ in range(min(cells, _MOST_CELL_PASSES // max(cells, 1))):
+            if not sum(self._place(lanes, piece, tilt) for piece in self._chained):
+                break
+
+    def _place(self, lanes: Lanes, piece: Piece, tilt: float) -> bool:
+        """At the centre of its prior, given the rest as it stands. Says whether that moved it."""
+        centre, spread, lowers, uppers = self._guesses[piece]
+        x, width, ev, old = lanes.ev(centre), lanes.ev(spread), lanes.ev, lanes.values[piece.leaf]
+        if tilt and piece.space == "interval" and not piece.discrete:
+            x = x + tilt * ramp(piece) * np.fmin(width, 1.0)
+        x = np.where(lanes.free[piece], np.where(np.isfinite(x), x, old), lanes.inits[piece])
+        lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
+        x = np.where(lanes.free[piece] & (lower <= upper), _inside(x, width, lower, upper, piece), x)
+        # An initial value on an edge of its support moves just inside.
+        width = np.where(lanes.free[piece], width, 1e-8)
+        lanes.set(piece, _inside(x, width, ev(piece.lower), ev(piece.upper), piece))
+        return bool((lanes.values[piece.leaf] != old).any())
 
     def _touching(self, piece: Piece) -> list[Node]:
-        return [factor.checked for factor in self._factors if piece.leaf in factor.checked.leaves]
+        return [factor.checked for factor in self._readers[piece.leaf]]
 
-    def _scatter(self, lanes: Lanes, piece: Piece) -> None:
-        """By up to 1 in each coordinate, or by less where that would cost far more density than the centre lacks."""
+    def _singular(self, lanes: Lanes, piece: Piece, stuck: np.ndarray) -> dict[int, ModelError]:
+        """Finds the rows that have a density only at this very point, such as 0 under dgamma with a shape of 1."""
+        found, coordinates = {}, self._coordinates[piece]
+        here = lanes.ev(coordinates.inverse)
+        sides = [{piece.leaf: lanes.moved(piece, coordinates, here + shift)} for shift in (-1e-9, 1e-9)]
+        for factor in self._readers[piece.leaf]:
+            below, above = (lanes.ev.given(side)(factor.checked) for side in sides)
+            isolated = ~np.isfinite(below) & ~np.isfinite(above) & stuck[:, None]
+            for lane in np.flatnonzero(isolated.any(axis=-1)):
+                dataset, row = int(lanes.datasets[lane]), int(isolated[lane].argmax())
+                values = lanes.values | sides[int(above[lane, row] == np.inf)]
+                ev = Evaluator.on_host({leaf: x[lane] for leaf, x in values.items()}, dataset)
+                found[dataset] = self._naming_infinities(factor.explain(ev, row, SamplingError), factor, dataset)
+        return found
+
+    def _naming_infinities(self, error: ModelError, factor: Factor, dataset: int) -> ModelError:
+        arrays = self.joint.arrays
+
+        def parents(name: str) -> list[str]:
+            relations = [statement.relation for statement in arrays[name].statements]
+            return [n for own in relations if isinstance(own, Deterministic) for n in names_read(own) if n in arrays]
+
+        for name in ordered([name for name in names_read(factor.statement.relation) if name in arrays], parents):
+            if (data := arrays[name].data) is not None and np.isinf(
+                own := data[dataset] if data.ndim > 1 else data
+            ).any():
+                remedy = f"{arrays[name].label(int(np.isinf(own).argmax()))} is infinite in the data. {error.remedy}"
+                return SamplingError(error.problem, error.span, remedy)
+        return error
+
+    def _scatter(self, lanes: Lanes, piece: Piece) -> np.ndarray:
+        """By up to 1 in each coordinate, or by less where that would cost far more density than the centre lacks.
+
+        Gives the lanes in which no move is possible.
+        """
         coordinates, terms, ev = self._coordinates[piece], self._touching(piece), lanes.ev
         reach = np.fmin(ev(self._guesses[piece][1]), 1.0) if coordinates.inverse is piece.leaf else 1.0
         jitter = (2 * lanes.uniform(coordinates.leaf.size) - 1) * reach
@@ -123,13 +200,13 @@ class Starter:
         for shrink in _SHRINKING:
             if not pending.any():
                 break
-            x = ev.given({coordinates.leaf: here + shrink * jitter})(coordinates.values[piece.leaf])
-            x = np.where(lanes.free[piece], x, best)
+            x = lanes.moved(piece, coordinates, here + shrink * jitter)
             moved = ev.given({piece.leaf: x})
             after = sum((moved(term).sum(axis=-1) for term in terms), np.zeros(len(best)))
             good = pending & np.isfinite(after) & (after > before - 2 * np.abs(before) - 50)
             best, pending = np.where(good[:, None], x, best), pending & ~good
         lanes.set(piece, best)
+        return pending
 
     def _scatter_whole(self, lanes: Lanes, piece: Piece) -> None:
         """Steps at random, and takes back the steps that any impossible row reads."""
@@ -144,40 +221,6 @@ class Starter:
                 break
             x = np.where(blamed, old, x)
         lanes.set(piece, np.where(blamed.any(axis=-1, keepdims=True), old, x))
-
-
-def _meet_total(lanes: Lanes, total: Sum) -> None:
-    """Shares out what each observed sum lacks among its terms, within their bounds."""
-    size, whole = total.totals.size, total.terms[0][0].discrete
-    owner = np.concatenate([rows for _, _, rows in total.terms])
-
-    def joined(values: Sequence[np.ndarray]) -> np.ndarray:
-        parts = [x[..., cells] for x, (_, cells, _) in zip(values, total.terms, strict=True)]
-        return np.concatenate([np.broadcast_to(x, (lanes.count, x.shape[-1])) for x in parts], axis=-1)
-
-    def sums(x: np.ndarray) -> np.ndarray:
-        return lanes.ev.segment(x, Index.of(owner), size)[:, owner]
-
-    pieces = [piece for piece, _, _ in total.terms]
-    x, free = joined([lanes.values[p.leaf] for p in pieces]), joined([lanes.free[p] for p in pieces])
-    lower, upper = joined([lanes.ev(p.lower) for p in pieces]), joined([lanes.ev(p.upper) for p in pieces])
-    wanted = lanes.ev(total.totals)[..., owner]
-    for turn in range(200):
-        lack = wanted - sums(x)
-        if (np.abs(lack) <= 1e-12 * (1 + np.abs(wanted))).all():
-            break
-        room = np.where(lack > 0, upper - x, x - lower) * (1.0 if whole else 0.9)
-        share = lanes.uniform(owner.size, 1000 + turn) * (room > 0) * (free | (turn >= 100))
-        step = np.abs(lack) * share / np.maximum(sums(share), 1e-300)
-        if whole:
-            top = np.zeros((lanes.count, size))
-            np.maximum.at(top, (slice(None), owner), share)
-            step = np.floor(step) + (share > 0) * (share == top[:, owner]) * (np.abs(lack) - sums(np.floor(step)))
-        x = x + np.sign(lack) * np.minimum(step, room)
-    for piece, cells, _ in total.terms:
-        values = lanes.values[piece.leaf].copy()
-        values[:, cells], x = x[:, : cells.size], x[:, cells.size :]
-        lanes.set(piece, values)
 
 
 def _no_start(factor: Factor, row: int, values: dict[Leaf, np.ndarray], lanes: Lanes, lane: int) -> ModelError:

@@ -1,0 +1,48 @@
+"""Brings a valid start in from where the density is too steep for any update, as with a mean of exp(500)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.program.coordinates import Coordinates
+from jaxgibbs.program.lanes import Lanes
+
+_SHIFTS = [sign * 2.0**power for power in (-1, 0, 1, 2, 3, 4, 6, 8) for sign in (-1, 1)]
+_MOST_ROUNDS = 30
+
+
+def _allowance(factor: Factor) -> float:
+    """How far below 0 a row's log density may be. A normal law is safe much further out, as it is only quadratic."""
+    return 1e24 if factor.law.distribution.normal_form else 2e3
+
+
+def tame(lanes: Lanes, factors: Sequence[Factor], coordinates: Mapping[Piece, Coordinates]) -> None:
+    """Shifts whole pieces, the most useful first. A shift must halve the excess, so that no scale collapses."""
+    zero = np.zeros(lanes.count)
+
+    def excess(ev: Evaluator, own: Sequence[Factor]) -> np.ndarray:
+        """Not finite in a state that is invalid."""
+        gaps = (-_allowance(factor) - ev(factor.checked) for factor in own)
+        return sum((np.where(gap > -np.inf, np.maximum(gap, 0), np.nan).sum(axis=-1) for gap in gaps), zero)
+
+    for _ in range(_MOST_ROUNDS):
+        steep = frozenset().union(*(f.checked.leaves for f in factors if (excess(lanes.ev, [f]) > 0).any()))
+        best, winners, states = excess(lanes.ev, factors) / 2, np.full(lanes.count, -1), {}
+        pieces = [piece for piece in coordinates if piece.leaf in steep and not piece.discrete]
+        for k, piece in enumerate(pieces):
+            own, states[piece] = coordinates[piece], lanes.values[piece.leaf]
+            for shift in _SHIFTS:
+                x = lanes.moved(piece, own, lanes.ev(own.inverse) + shift)
+                after = excess(lanes.ev.given({piece.leaf: x}), factors)
+                better = (after < best) & np.isfinite(best)
+                best, winners = np.where(better, after, best), np.where(better, k, winners)
+                states[piece] = np.where(better[:, None], x, states[piece])
+        if (winners < 0).all():
+            return
+        for k in np.unique(winners[winners >= 0]):
+            lanes.set(pieces[k], np.where((winners == k)[:, None], states[pieces[k]], lanes.values[pieces[k].leaf]))
