@@ -139,8 +139,8 @@ class Apply(Node):
         self.function, self.name = function, function.name
         domains = [argument.range for argument in arguments]
         self.range = ranges.of_call(function, domains)
-        if self.name == "exp" and self.range.lower == 0 and not arguments[0].finite:
-            self.range = replace(self.range, open_lower=False)  # as in a power of 0
+        if function.link and not arguments[0].finite:  # an inverse link reaches its ends, as in a power of 0
+            self.range = replace(self.range, open_lower=False, open_upper=False)
         self.finite = all(argument.finite for argument in arguments) and ranges.keeps_finite(function, domains)
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:

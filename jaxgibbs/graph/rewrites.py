@@ -33,6 +33,8 @@ def simplify(function: Function, nodes: list[Node]) -> Node | None:
             return _product(function, a, b)
         case "/" if last == 1:
             return a
+        case "/" if parts_of(a, *PRODUCTS) and g.single(a.children[0]) is b and ranges.nonzero(b.range):
+            return a.children[1]
         case "/" if a is b and ranges.nonzero(a.range):
             return g.literal(1)
         case "^":

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgibbs.kernels import metric, schedule
+from jaxgibbs.kernels import climb, metric, schedule
 from jaxgibbs.kernels.metric import Metric
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 
 Tuning = dict[str, Any]
 
-_ACCEPTANCE = 0.8
+_REJECTION, _LEAST_REJECTION = 0.2, 0.04  # aimed at; each window with divergences halves it
 _LENGTH = 1.5  # about a quarter period, after which a normal target has forgotten its start
 _EARLY_STEPS, _MOST_STEPS = 24, 256
 _DIVERGENCE = 1000.0
@@ -28,9 +28,12 @@ class Point(NamedTuple):
     position: jax.Array
     log_density: jax.Array
     gradient: jax.Array
+    notes: Any  # arrays that the caller wants from the same evaluation
 
 
 class Outcome(NamedTuple):
+    start: Point
+    probed: Any  # the notes of the probe
     point: Point
     accepted: jax.Array
     diverged: jax.Array
@@ -44,8 +47,21 @@ def _natural_step(size: int) -> float:
 
 def initial_tuning(size: int) -> Tuning:
     history = np.zeros((int(np.clip(2 * size, 64, 200)) if size <= 2000 else 64, size))
-    scalars = {"log_step": _natural_step(size) - 1, "length": _LENGTH, "count": 0.0, "step_sum": 0.0, "weight": 0.0}
-    sums = {"jump": np.zeros(size), "growth": np.zeros(size), "draws": history, "slopes": history}
+    scalars = {
+        "log_step": _natural_step(size) - 1,
+        "length": _LENGTH,
+        "count": 0.0,
+        "step_sum": 0.0,
+        "weight": 0.0,
+        "climbs": 0.0,
+        "climbing": 1.0,
+        "divergences": 0.0,
+        "rejection": _REJECTION,
+    }
+    sums = {name: np.zeros(size) for name in ("jump", "growth", "stride", "width")} | {
+        "draws": history,
+        "slopes": history,
+    }
     return {name: np.array(x) for name, x in scalars.items()} | sums | Metric.identity(size)._asdict()
 
 
@@ -53,20 +69,23 @@ def _metric(tuning: Tuning) -> Metric:
     return Metric(*(tuning[name] for name in Metric._fields))
 
 
-def _either(condition: jax.Array, a: Point, b: Point) -> Point:
-    return Point(*(jnp.where(condition, x, y) for x, y in zip(a, b, strict=True)))
+def _either(condition: jax.Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
 def transition(
     noise: Noise,
-    log_density: Callable[[jax.Array], jax.Array],
+    evaluate: Callable[[jax.Array, jax.Array], Point],
     start: Point,
-    known: Any,
-    allowed: Callable[[jax.Array], jax.Array],
+    first_turn: Any,
+    allowed: Callable[[Point], jax.Array],
     tuning: Tuning,
     clock: Clock,
 ) -> Outcome:
-    """One trajectory. Unless `known`, the start's density and gradient are computed by the loop's first turn."""
+    """One trajectory, as one loop so that `evaluate(position, probing)` is compiled once.
+
+    Its `first_turn` is 1 if `start` is complete, 0 if that must be evaluated, and -1 if a probe is wanted there first.
+    """
     shape, dtype = _metric(tuning), start.position.dtype
     # A low-discrepancy sequence shared by all chains. Now and then small steps let a chain leave a stiff region.
     phase = ((clock.number.astype(jnp.uint32) * np.uint32(2654435769)) >> 8).astype(dtype) * 2.0**-24
@@ -75,42 +94,66 @@ def transition(
     longest = jnp.exp(tuning["log_step"]) * jnp.where(careful, 0.25, 1.0).astype(dtype)
     early = clock.within(schedule.EARLY) & clock.adapting
     steps = jnp.clip(jnp.ceil(time / longest), 1, jnp.where(early, _EARLY_STEPS, _MOST_STEPS)).astype(jnp.int32)
-    size = jnp.minimum(longest, time / steps)
+    climbing = early & (clock.number < climb.SWEEPS) & (tuning["climbing"] > 0)
+    size, steps = jnp.minimum(longest, time / steps), jnp.where(climbing, climb.STEPS, steps)
     normal = noise.normal(start.position.shape)
-    # No trajectory at equilibrium climbs this far, as its kinetic energy changes by about the root of the dimension.
-    far = 10 + 3 * math.sqrt(normal.size)
 
-    def leap(state: tuple[jax.Array, Point, Point, jax.Array]) -> tuple[jax.Array, Point, Point, jax.Array]:
-        turn, first, last, momentum = state
-        drift = jnp.where(turn > 0, size, 0.0)
-        momentum = momentum + jnp.where(turn == 1, 0.5, 1.0).astype(dtype) * drift * last.gradient
-        position = last.position + drift * shape.velocity(momentum)
-        value, gradient = jax.value_and_grad(log_density)(position)
+    def leap(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        turn, probed, first, last, momentum, strides = state
+        kick = jnp.where(turn > 1, 1.0, jnp.where(turn == 1, 0.5, 0.0)).astype(dtype)
+        momentum = momentum + kick * size * last.gradient
+        drift = jnp.where(climbing, jnp.sign(last.gradient) * strides.size, size * shape.velocity(momentum))
+        point = evaluate(last.position + jnp.where(turn > 0, drift, 0.0), turn < 0)
         # Any force that depends on the position alone keeps the move exact.
-        point = Point(position, value, jnp.where(jnp.isfinite(gradient), gradient, 0.0))
-        # A chain that is still far out stops at the top of its climb, or its speed would carry it as far beyond.
-        past = early & (turn > 1) & (last.log_density > first.log_density + far) & ~(value > last.log_density)
-        return jnp.where(past, steps + 2, turn + 1), _either(turn == 0, point, first), _either(past, last, point), momentum
+        point = point._replace(gradient=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0.0))
+        rise, stepped = point.log_density - last.log_density, climbing & (turn > 0)
+        strides = _either(stepped, climb.adjusted(strides, last.gradient, point.gradient, rise), strides)
+        last = _either(stepped & ~((rise >= 0) & (rise < jnp.inf)), last, point)
+        return (
+            turn + 1,
+            _either(turn < 0, point.notes, probed),
+            _either(turn == 0, point, first),
+            last,
+            momentum,
+            strides,
+        )
 
-    state = jnp.asarray(known, jnp.int32), start, start, shape.momentum(normal)
-    _, start, end, momentum = lax.while_loop(lambda state: state[0] <= steps, leap, state)
+    strides = climb.Strides(jnp.where(clock.number == 0, 0.1 * shape.scale, tuning["stride"]), tuning["width"])
+    state = jnp.asarray(first_turn, jnp.int32), start.notes, start, start, shape.momentum(normal), strides
+    _, probed, start, end, momentum, strides = lax.while_loop(lambda state: state[0] <= steps, leap, state)
     momentum = momentum + 0.5 * size * end.gradient
     velocity, rise = shape.velocity(momentum), end.log_density - start.log_density
     gain = rise - 0.5 * (jnp.sum(momentum * velocity) - jnp.sum(normal * normal))
-    gain = jnp.where(early & (rise > far) & (rise < jnp.inf), 0.0, gain)
-    gain = jnp.where((gain < jnp.inf) & allowed(end.position), gain, -jnp.inf)
-    accepted, diverged = jnp.log(noise.uniform()) < gain, gain < -_DIVERGENCE
+    # No trajectory at equilibrium rises this far, as its kinetic energy changes by about the root of the dimension.
+    far, open_ended = rise > 10 + 3 * math.sqrt(normal.size), jnp.any(strides.size > 1e3 * shape.scale)
+    gain = jnp.where(climbing, jnp.where(far | open_ended, 0.0, -jnp.inf), gain)
+    gain = jnp.where((gain < jnp.inf) & allowed(end), gain, -jnp.inf)
+    accepted, diverged = jnp.log(noise.uniform()) < gain, (gain < -_DIVERGENCE) & ~climbing
     point = _either(accepted, end, start)
 
     chance = jnp.exp(jnp.minimum(gain, 0.0))
-    rate = jnp.where(careful & ~diverged, 0.0, 1.5 * (tuning["count"] + 3) ** -0.6)
+    rate = jnp.where(careful & ~diverged, 0.0, 0.7 * tuning["rejection"] ** -0.5 * (tuning["count"] + 3) ** -0.6)
     lost = diverged & (tuning["count"] < 25) & early
-    change = jnp.where(clock.adapting, jnp.where(lost, -1.4, rate * (chance - _ACCEPTANCE)), 0.0)
+    change = jnp.where(
+        clock.adapting & ~climbing, jnp.where(lost, -1.4, rate * (chance - 1 + tuning["rejection"])), 0.0
+    )
+    goes_on = (
+        climbing
+        & (far | open_ended)
+        & (clock.number + 1 < climb.SWEEPS)
+        & Clock(clock.number + 1, clock.warmup).within(schedule.EARLY)
+    )
     jump, velocity = (jnp.where(chance > 0, x, 0.0) for x in (end.position - start.position, velocity))
     slot, weight = clock.number % len(tuning["draws"]), jnp.where(careful, 0.0, chance)
     learned = {
         "log_step": jnp.clip(tuning["log_step"] + change, -60.0, 0.7),
         "count": tuning["count"] + 1,
+        "climbing": goes_on,
+        "divergences": tuning["divergences"] + diverged,
+        "stride": strides.size,
+        "width": strides.width,
+        "scale": jnp.where(climbing & ~goes_on & (strides.width > 0), strides.width, shape.scale),
+        "climbs": tuning["climbs"] + (far & accepted & ~climbing),
         "step_sum": tuning["step_sum"] + tuning["log_step"],
         "weight": tuning["weight"] + weight,
         "jump": tuning["jump"] + weight * jump * jump,
@@ -118,7 +161,7 @@ def transition(
         "draws": lax.dynamic_update_index_in_dim(tuning["draws"], point.position, slot, 0),
         "slopes": lax.dynamic_update_index_in_dim(tuning["slopes"], point.gradient, slot, 0),
     }
-    return Outcome(point, accepted, diverged, steps, tuning | learned)
+    return Outcome(start, probed, point, accepted, diverged, steps, tuning | learned)
 
 
 def _length_factor(xp: Any, tuning: Tuning, used: Any) -> Any:
@@ -138,9 +181,13 @@ def retune(xp: Any, tuning: Tuning, clock: Clock, magnified: Any = 1.0) -> Tunin
     """Pools the chains at the end of a window. The coordinates are about to be `magnified` by that factor."""
     slots, size = tuning["draws"].shape[2:]
     count = tuning["count"][0, 0]
-    age, recent = (clock.number - 1 - xp.arange(slots)) % slots, xp.minimum(xp.floor(0.8 * count), slots)
+    age = (clock.number - 1 - xp.arange(slots)) % slots
+    recent = xp.minimum(xp.floor(0.8 * count), xp.clip(clock.number - climb.SWEEPS, 0, slots))
     reshaping, last = clock.within(schedule.METRIC), clock.number == clock.warmup
-    new = {name: xp.zeros_like(tuning[name]) for name in ("count", "step_sum", "weight", "jump", "growth")}
+    new = {
+        name: xp.zeros_like(tuning[name])
+        for name in ("count", "climbs", "divergences", "step_sum", "weight", "jump", "growth")
+    }
     if xp is not np or reshaping:
         old = Metric(*(x[:, 0] for x in _metric(tuning)))
         factor = xp.broadcast_to(magnified, old.scale.shape)[:, None, None]
@@ -148,6 +195,10 @@ def retune(xp: Any, tuning: Tuning, clock: Clock, magnified: Any = 1.0) -> Tunin
         new |= {name: xp.where(reshaping, x[:, None], tuning[name]) for name, x in learned._asdict().items()}
     factor = xp.where(reshaping | last, 1.0, _length_factor(xp, tuning, age < recent))
     new["length"] = xp.clip(tuning["length"] * factor, 0.5, 20.0)
+    troubled = ~xp.asarray(clock.within(schedule.SHAPE)) & (
+        xp.mean(tuning["divergences"], axis=1, keepdims=True) > 0.004 * count
+    )
+    new["rejection"] = xp.maximum(tuning["rejection"] * xp.where(troubled, 0.5, 1.0), _LEAST_REJECTION)
     average = tuning["step_sum"] / xp.maximum(count, 1)
     restart = xp.where(
         clock.within(schedule.EARLY), xp.maximum(tuning["log_step"], _natural_step(size) - 1), tuning["log_step"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 # In thousandths of the warm-up. Each stage keeps fixed what the later ones tune against.
-_ENDS = (10, 25, 50, 100, 170, 300, 500, 700, 800, 900, 1000)
-EARLY, SHAPE, METRIC = 170, 500, 700
+_ENDS = (20, 35, 60, 100, 170, 300, 500, 700, 800, 900, 1000)
+EARLY, SHAPE, METRIC = 170, 300, 700
 _SHORTEST = 8
 
 

@@ -45,6 +45,10 @@ class Update:
     def pools(self) -> bool:
         return type(self).retune is not Update.retune
 
+    def marginal_terms(self, terms: Sequence[Node]) -> list[Node] | None:
+        """The terms with this update's pieces integrated out, if it can write that and redraws them exactly."""
+        return None
+
     def initial_tuning(self) -> Tuning:
         return {}
 

@@ -132,7 +132,9 @@ def note_tails(board: Board) -> None:
             for edge, power in zip(edges, coefficients([piece.prior], piece, family), strict=False):
                 if power.leaves:
                     there = opaque("edge", edge, [Value(piece.leaf)], values=BINARY).node
-                    board.tails.append((piece, g.apply("*", there, g.apply("neg", g.apply("log", g.apply("+", power, 1))))))
+                    board.tails.append(
+                        (piece, g.apply("*", there, g.apply("neg", g.apply("log", g.apply("+", power, 1)))))
+                    )
 
 
 class Conjugate(Update):

@@ -102,7 +102,7 @@ class Elimination:
         while (stuck := self._plan(graph, is_dense)).size:
             is_dense[stuck] = True
         self.order = Index.of(np.argsort(np.r_[self.sparse, self.dense]))
-        self._cells = Index.of(self.sparse), Index.of(self.dense)
+        self.cells = Index.of(self.sparse), Index.of(self.dense)
 
     def _plan(self, graph: sparse.csr_array, is_dense: np.ndarray) -> np.ndarray:
         """Makes the rounds, and gives the cells that are left when they stop paying."""
@@ -142,48 +142,87 @@ class Elimination:
     @property
     def tables(self) -> list[Index]:
         own = [x for step in self.rounds for x in vars(step).values() if isinstance(x, Index)]
-        return [*own, self.order, *self._cells]
+        return [*own, self.order, *self.cells]
 
     def draw(self, ev: Tables, parts: list[Any], shift: jax.Array, normal: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A draw with precision Q and mean Q^-1 shift, from standard normal draws, and the log determinant of Q."""
-        entries, border, corner = parts
-        diagonal = entries
-        count, wide = self.sparse.size, self.dense.size
-        log_determinant, factors, used = jnp.zeros((), shift.dtype), [], 0
+        factors = Factors(self, ev, parts, shift)
+        return factors.colour(normal), factors.log_determinant
+
+
+class Factors:
+    """The Cholesky factor of Q, with the shift solved through it as one more row of the dense border."""
+
+    def __init__(self, plan: Elimination, ev: Tables, parts: list[Any], shift: jax.Array) -> None:
+        self._plan, self._ev, self._wide = plan, ev, plan.dense.size
+        (entries, border, corner), count, wide = parts, plan.sparse.size, plan.dense.size
+        self.log_determinant, self._rounds, diagonal = jnp.zeros((), shift.dtype), [], entries
         if count:
-            side = ev.take(shift, self._cells[0])[None]
+            side = ev.take(shift, plan.cells[0])[None]
             border = jnp.concatenate([border.reshape(wide, count), side]) if wide else side
-        for step in self.rounds:
-            root = jax.lax.rsqrt(_sound(ev.take(entries, step.pivots), ev.take(diagonal, step.pivots)))
-            diagonal = ev.take(diagonal, step.rest) if step.rest.size else diagonal
-            solved, edges = ev.take(border, step.pivots) * root, None
-            log_determinant -= 2 * jnp.sum(jnp.log(root))
+        for step in plan.rounds:
+            pivots = ev.take(entries, step.pivots)
+            pivots = _sound(pivots, ev.take(diagonal, step.pivots)) if self._rounds else pivots
+            root, edges = jax.lax.rsqrt(pivots), None
+            solved = ev.take(border, step.pivots) * root
+            self.log_determinant += jnp.sum(jnp.log(pivots))
+            if step.rest.size:
+                diagonal, entries, border, before = (
+                    ev.take(diagonal, step.rest),
+                    ev.take(entries, step.carried),
+                    ev.take(border, step.rest),
+                    entries,
+                )
             if step.edges.size:
-                edges = ev.take(entries, step.edges) * ev.take(root, step.edge_pivot)
+                edges = ev.take(before, step.edges) * ev.take(root, step.edge_pivot)
                 fill = -ev.take(edges, step.left) * ev.take(edges, step.right)
-                entries = ev.segment(jnp.concatenate([ev.take(entries, step.carried), fill]), step.sums, step.entries)
-                passed = ev.segment(edges * ev.take(solved, step.edge_pivot), step.edge_rest, step.rest.size)
-                border = ev.take(border, step.rest) - passed
-            elif step.rest.size:
-                entries, border = ev.take(entries, step.carried), ev.take(border, step.rest)
-            factors.append((root, solved, edges))
-        x = jnp.zeros(0, shift.dtype)
+                entries = ev.segment(jnp.concatenate([entries, fill]), step.sums, step.entries)
+                border -= ev.segment(edges * ev.take(solved, step.edge_pivot), step.edge_rest, step.rest.size)
+            self._rounds.append((step, root, solved, edges))
         if wide:
-            corner, side = corner.reshape(wide, wide), ev.take(shift, self._cells[1])[:, None]
+            corner, side = corner.reshape(wide, wide), ev.take(shift, plan.cells[1])[:, None]
             diagonal = jnp.diagonal(corner)
             if count:
-                solved = jnp.concatenate([factor[1] for factor in factors], axis=1)
+                solved = jnp.concatenate([own[2] for own in self._rounds], axis=1)
                 schur = dense.product(jnp, solved[:wide], solved.T)
                 corner, side = corner - schur[:, :wide], side - schur[:, wide:]
-            lower = dense.cholesky(jnp, corner)
-            pivots = _sound(jnp.diagonal(lower) ** 2, diagonal)
-            log_determinant += jnp.sum(jnp.log(pivots))
-            centred = dense.solve_lower(jnp, lower, side) + (normal[count:] + 0 * pivots)[:, None]
-            x = dense.solve_lower(jnp, lower, centred, transpose=True)[:, 0]
-        later = x[:0]
-        for step, (root, solved, edges) in zip(self.rounds[::-1], factors[::-1], strict=True):
-            own = solved[wide] + normal[used : used + root.size] - (x @ solved[:wide] if wide else 0.0)
-            if edges is not None:
-                own -= ev.segment(edges * ev.take(later, step.edge_rest), step.edge_pivot, root.size)
-            later, used = ev.take(jnp.concatenate([own * root, later]), step.restore), used + root.size
-        return ev.take(jnp.concatenate([later, x]), self.order), log_determinant
+            self._lower = dense.cholesky(jnp, corner)
+            pivots = _sound(jnp.diagonal(self._lower) ** 2, diagonal)
+            self.log_determinant += jnp.sum(jnp.log(pivots))
+            self._side = dense.solve_lower(jnp, self._lower, side)[:, 0] + 0 * pivots
+
+    def _expected(self, own: tuple[Round, Any, Any, Any], wide: jax.Array, later: jax.Array) -> jax.Array:
+        """The pivots' mean over their standard deviation, given the dense cells and those of later rounds."""
+        step, root, solved, edges = own
+        mean = solved[self._wide] - (wide @ solved[: self._wide] if self._wide else 0.0)
+        if edges is None:
+            return mean
+        return mean - self._ev.segment(edges * self._ev.take(later, step.edge_rest), step.edge_pivot, root.size)
+
+    def _split(self, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        """The dense cells of a vector, and its sparse cells as they stand before each round and after the last."""
+        ev, plan = self._ev, self._plan
+        levels = [ev.take(x, plan.cells[0]) if plan.sparse.size else x[:0]]
+        for step in plan.rounds:
+            levels.append(ev.take(levels[-1], step.rest) if step.rest.size else x[:0])
+        return ev.take(x, plan.cells[1]) if self._wide else x[:0], levels
+
+    def colour(self, normal: jax.Array) -> jax.Array:
+        """The draw that standard normal draws, one for each cell, stand for."""
+        ev, (wide, levels), later = self._ev, self._split(normal), normal[:0]
+        if self._wide:
+            wide = dense.solve_lower(jnp, self._lower, (self._side + wide)[:, None], transpose=True)[:, 0]
+        for own, level in zip(self._rounds[::-1], levels[-2::-1], strict=True):
+            x = (self._expected(own, wide, later) + ev.take(level, own[0].pivots)) * own[1]
+            later = ev.take(jnp.concatenate([x, later]), own[0].restore)
+        return ev.take(jnp.concatenate([later, wide]), self._plan.order)
+
+    def whiten(self, x: jax.Array) -> jax.Array:
+        """The inverse of `colour`."""
+        ev, (wide, levels), later = self._ev, self._split(x), x[:0]
+        for own, level, rest in zip(self._rounds[::-1], levels[-2::-1], levels[:0:-1], strict=True):
+            normal = ev.take(level, own[0].pivots) / own[1] - self._expected(own, wide, rest)
+            later = ev.take(jnp.concatenate([normal, later]), own[0].restore)
+        return ev.take(
+            jnp.concatenate([later, wide @ self._lower - self._side if self._wide else wide]), self._plan.order
+        )

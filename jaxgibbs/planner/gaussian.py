@@ -18,7 +18,7 @@ from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.backend import JAX
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, by_variable
-from jaxgibbs.planner.normal_form import NormalSystem, quadratics
+from jaxgibbs.planner.normal_form import NormalSystem, normal_factors
 
 NAME = "Gaussian block"
 
@@ -27,13 +27,13 @@ class Gaussian(Update):
     failure = "has a precision matrix that is singular to working precision, as when covariates are collinear under very vague priors"
 
     def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:
-        self.pieces, self.forms = pieces, quadratics(board, pieces)
-        self._system = system = NormalSystem(self.forms, pieces)
+        self.pieces, self.factors = pieces, normal_factors(board, pieces)
+        self._system = system = NormalSystem([own.form for own in self.factors], [piece.leaf for piece in pieces])
         self.size = sum(piece.leaf.size for piece in pieces)
         self._mixtures = [
-            (form, [form.residual, *(value.flat(form.factor.rows.size) for value in form.factor.law.parameters)])
-            for form in self.forms
-            if form.weights
+            (own, [own.form.residual, *(value.flat(own.form.rows) for value in own.factor.law.parameters)])
+            for own in self.factors
+            if own.weights
         ]
         self.roots: list[Node] = [system.shift, *(part for part in system.matrix if part)]
         self.needs = [*self.roots, *system.elimination.tables, *(node for _, nodes in self._mixtures for node in nodes)]
@@ -45,9 +45,9 @@ class Gaussian(Update):
     def weighted(self, ev: Evaluator, noise: Noise) -> Evaluator:
         """With fresh weights for the scale mixtures."""
         weights: dict[Leaf, Any] = {}
-        for form, nodes in self._mixtures:
-            assert form.weights and form.factor.law.distribution.mixing
-            weights[form.weights] = form.factor.law.distribution.mixing(JAX, noise, *map(ev, nodes))
+        for own, nodes in self._mixtures:
+            assert own.weights and own.factor.law.distribution.mixing
+            weights[own.weights] = own.factor.law.distribution.mixing(JAX, noise, *map(ev, nodes))
         return ev.given(weights)
 
     def draw(self, ev: Evaluator, noise: Noise) -> tuple[dict[Leaf, Any], Any]:
@@ -71,7 +71,7 @@ def all_finite(values: dict[Leaf, Any]) -> Any:
 
 def _is_normal(board: Board, pieces: Sequence[Piece]) -> bool:
     try:
-        quadratics(board, pieces)
+        normal_factors(board, pieces)
     except Declined as reason:
         board.decline(NAME, pieces if len(pieces) == 1 and not pieces[0].discrete else [], reason)
         return False

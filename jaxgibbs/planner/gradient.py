@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,83 +21,131 @@ from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.planner import conjugate, gaussian
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, leaves_of, where
-from jaxgibbs.planner.collapse import Collapse, CollapseCounts, Tables
-from jaxgibbs.planner.rescaling import Rescaled
-from jaxgibbs.program.coordinates import dimension
+from jaxgibbs.planner.collapse import Collapse, Tables
+from jaxgibbs.planner.rescaling import FIRST_INFORMATION, choose_effects
+from jaxgibbs.program.coordinates import Coordinates, dimension
 
 NAME = "gradient block"
 _FEW = 4  # parameters of priors and precisions, up to which slices are cheaper
 _LONG_CHAIN = 100
+_SMALL_MATRIX = 5
 
 
 class Gradient(Update):
+    """A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects."""
+
     statistics = ("diverging", "n_steps")
 
     def __init__(self, board: Board, pieces: Sequence[Piece], collapses: Sequence[Collapse]) -> None:
         self.pieces, hidden = pieces, [piece for collapse in collapses for piece in collapse.pieces]
         self.partners = self._collapses = collapses
-        self._coordinates = coordinates = Rescaled(pieces, leaves_of(hidden))
-        moving, placed = frozenset([coordinates.leaf]), g.Substitution(coordinates.values)
-        terms, self._tables = board.terms([*pieces, *hidden]), []
+        self._effects = effects = choose_effects(pieces, leaves_of(hidden))
+        ordinary = [piece for piece in pieces if not effects or piece not in effects.pieces]
+        self._parts = parts = [Coordinates(ordinary), *([effects.own] if effects else [])]
+        self._values = {leaf: node for part in parts for leaf, node in part.values.items()}
+        self._moving = [part.leaf for part in parts] + ([effects.probed] if effects else [])
+        own, seen = (
+            g.Substitution(self._values),
+            g.Substitution(self._values | (effects.seen.values if effects else {})),
+        )
+        priors = {term for piece in pieces if piece not in ordinary for term in piece.prior.terms}
+        every = board.terms([*pieces, *hidden])
+        terms, nodes = [term for term in every if term not in priors], []
         for collapse in collapses:
             tables = collapse.tables(terms, leaves_of(pieces))
-            terms = tables.rest
-            self._tables.append(tables.mapped(placed))
-        density = linear.varying_sum([*map(placed, terms), *coordinates.jacobians], moving)
-        self._density, *fused = fuse_predictors([density, *(node for tables in self._tables for node in tables.nodes)])
-        self._tables = [Tables(fused[2 * k : 2 * k + 2], []) for k in range(len(collapses))]
+            terms, nodes = tables.rest, nodes + tables.nodes
+        terms = [*map(seen, terms), *(own(term) for term in every if term in priors)]
+        terms += [chart.log_jacobian for part in parts for chart in part.charts.values()]
+        self._roots = fuse_predictors([linear.varying_sum(terms, frozenset(self._moving)), *map(seen, nodes)])
+        self._tables = [Tables(self._roots[2 * k + 1 : 2 * k + 3], []) for k in range(len(collapses))]
+        self._system = (
+            [root and own(root) for root in (*effects.system.matrix, effects.system.shift)] if effects else []
+        )
+        self._roots += [root for root in self._system if root]
+        self._inverses = [part.inverse for part in parts if part.pieces]
+        self._inside = g.all_of(part.inside for part in parts)
         # If no other update changes this density, a trajectory can start from the last one's gradient.
-        fixed = [
-            piece for collapse in collapses if not isinstance(collapse, CollapseCounts) for piece in collapse.pieces
+        summed = [piece for collapse in collapses if collapse.is_complete for piece in collapse.pieces]
+        self._alone = board.blanket([*pieces, *hidden]) <= leaves_of([*pieces, *summed])
+        self.needs = [
+            *self._roots,
+            *self._inverses,
+            self._inside,
+            *self._values.values(),
+            *(effects.needs if effects else []),
         ]
-        self._alone = board.blanket([*pieces, *hidden]) <= leaves_of([*pieces, *fixed])
-        self.needs = [self._density, coordinates.inverse, coordinates.inside, *coordinates.values.values()]
-        self.needs += [*coordinates.needs, *(node for tables in self._tables for node in tables.nodes)]
-        self.title = f"Hamiltonian Monte Carlo on {coordinates.leaf.size} coordinate{'s' * (coordinates.leaf.size > 1)}"
-        for words, group in (("summed out", hidden), ("rescaled", coordinates.effects)):
+        self._size = size = sum(part.leaf.size for part in parts)
+        self.title = f"Hamiltonian Monte Carlo on {size} coordinate{'s' * (size > 1)}"
+        for words, group in (("summed out", hidden), ("rescaled", effects.pieces if effects else [])):
             self.title += f", with {', '.join(dict.fromkeys(piece.name for piece in group))} {words}" * bool(group)
 
     def initial_tuning(self) -> Tuning:
-        size = self._coordinates.leaf.size
-        last = {"position": np.zeros(size), "log_density": np.zeros(()), "gradient": np.zeros(size)}
+        last = {name: np.zeros(self._size) for name in ("position", "gradient", "coordinates")}
         flags = {"known": np.zeros((), bool), "diverging": np.zeros((), bool), "n_steps": np.zeros((), np.int32)}
-        return hmc.initial_tuning(size) | self._coordinates.initial_tuning() | last | flags
-
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
-        coordinates, leaf = self._coordinates, self._coordinates.leaf
-        inner = ev = coordinates.tuned(ev, tuning)
-        for collapse, own in zip(self._collapses, tuning["partners"], strict=True):
-            inner = collapse.candidates(inner, own)
-        inner.hoist([self._density, *(node for tables in self._tables for node in tables.nodes)], [leaf])
-
-        def log_density(q: Any) -> Any:
-            here = inner.given({leaf: q})
-            pairs = zip(self._collapses, self._tables, strict=True)
-            return here(self._density)[0] + sum(collapse.log_marginal(here, tables) for collapse, tables in pairs)
-
-        def allowed(q: Any) -> Any:
-            return ev.given({leaf: q})(coordinates.inside)[0] != 0
-
-        position = ev(coordinates.inverse)
-        known = self._alone and tuning["known"] & jnp.all(jnp.abs(position - tuning["position"]) <= _slack(position))
-        start = hmc.Point(jnp.where(known, tuning["position"], position), tuning["log_density"], tuning["gradient"])
-        outcome = hmc.transition(noise, log_density, start, known, allowed, tuning, clock)
-        moved = ev.given({leaf: outcome.point.position})
-        values = {own: jnp.where(outcome.accepted, moved(node), ev(own)) for own, node in coordinates.values.items()}
-        seen = coordinates.observe(ev.given(values), outcome.point.gradient, tuning)
-        flags = {"known": jnp.array(True), "diverging": outcome.diverged, "n_steps": outcome.steps}
-        return Move(
-            values, jnp.isfinite(outcome.point.log_density), outcome.tuning | seen | outcome.point._asdict() | flags
+        effects = self._effects.initial_tuning() if self._effects else {}
+        scale = np.where(np.arange(self._size) < self._parts[0].leaf.size, 1.0, FIRST_INFORMATION**0.5)
+        return (
+            hmc.initial_tuning(self._size) | {"scale": scale} | effects | last | flags | {"log_density": np.zeros(())}
         )
 
+    def _log_density(self, ev: Evaluator, position: Any, offset: Any) -> tuple[Any, Any]:
+        """Also gives the effects, which their children see moved by the offset."""
+        count, effects, value = self._parts[0].leaf.size, self._effects, 0.0
+        ev, drawn = ev.given({self._parts[0].leaf: position[:count]}), position[count:]
+        if effects:
+            factors = effects.factors(ev, self._system)
+            drawn, value = factors.colour(drawn), -0.5 * factors.log_determinant
+            ev = ev.given({effects.leaf: drawn, effects.probed: drawn + offset})
+        pairs = zip(self._collapses, self._tables, strict=True)
+        return value + ev(self._roots[0])[0] + sum(
+            collapse.log_marginal(ev, tables) for collapse, tables in pairs
+        ), drawn
+
+    def _placed(self, ev: Evaluator, point: hmc.Point) -> Evaluator:
+        coordinates = point.position[: self._parts[0].leaf.size], point.notes[0]
+        return ev.given({part.leaf: x for part, x in zip(self._parts, coordinates, strict=False)})
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+        effects, count = self._effects, self._parts[0].leaf.size
+        inner = effects.tuned(ev, tuning) if effects else ev
+        for collapse, own in zip(self._collapses, tuning["partners"], strict=True):
+            inner = collapse.candidates(inner, own)
+        inner.hoist(self._roots, self._moving)
+        position = here = jnp.concatenate([ev(node) for node in self._inverses])
+        probing, offset = effects.probe(noise, tuning, clock) if effects else (False, here[count:])
+        if effects:
+            factors = effects.factors(inner.given({self._parts[0].leaf: here[:count]}), self._system)
+            position = jnp.concatenate([here[:count], factors.whiten(here[count:])])
+
+        def evaluate(position: Any, probes: Any) -> hmc.Point:
+            both = jax.value_and_grad(functools.partial(self._log_density, inner), (0, 1), has_aux=True)
+            (value, drawn), (gradient, slope) = both(position, jnp.where(probes, offset, 0.0))
+            return hmc.Point(position, value, gradient, (drawn, slope))
+
+        # More than the rounding of the transforms means that the user has set the state.
+        slack = 1000 * np.finfo(here.dtype).eps * (1 + jnp.abs(here))
+        known = self._alone and tuning["known"] & jnp.all(jnp.abs(here - tuning["coordinates"]) <= slack)
+        position = jnp.where(known, tuning["position"], position)
+        start = hmc.Point(position, tuning["log_density"], tuning["gradient"], (here[count:], here[count:]))
+        first_turn = jnp.where(probing, -1, known)
+        outcome = hmc.transition(
+            noise, evaluate, start, first_turn, lambda end: self._placed(ev, end)(self._inside)[0] != 0, tuning, clock
+        )
+        point, moved = outcome.point, self._placed(ev, outcome.point)
+        values = {own: jnp.where(outcome.accepted, moved(node), ev(own)) for own, node in self._values.items()}
+        learned = outcome.tuning | point._asdict() | {"diverging": outcome.diverged, "n_steps": outcome.steps}
+        learned |= {"known": jnp.array(True), "coordinates": jnp.concatenate([point.position[:count], point.notes[0]])}
+        if effects:
+            slopes = outcome.start.notes[1], outcome.probed[1]
+            learned |= effects.observe(ev, here[count:], slopes, (probing, offset), tuning)
+        return Move(values, jnp.isfinite(point.log_density), learned)
+
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
-        rescaled, magnified = self._coordinates.retune(xp, tuning, clock)
+        rescaled, magnified = {}, xp.ones_like(tuning["position"][:, 0])
+        if self._effects:
+            rescaled, factors = self._effects.retune(xp, tuning, clock)
+            magnified = xp.concatenate([magnified[:, : self._parts[0].leaf.size], factors], axis=1)
         return hmc.retune(xp, tuning, clock, magnified) | rescaled | {"known": xp.zeros_like(tuning["known"])}
-
-
-def _slack(position: Any) -> Any:
-    """Rounding in the transforms. A larger change means that the user has set the state."""
-    return 1000 * np.finfo(position.dtype).eps * (1 + jnp.abs(position))
 
 
 def _smooth(board: Board) -> list[Piece]:
@@ -111,13 +161,20 @@ def _smooth(board: Board) -> list[Piece]:
 
 
 def _shapes_data(board: Board, piece: Piece) -> bool:
-    """Whether it reaches an observed node other than as the precision of a normal one."""
+    """Whether it reaches an observed node, other than as the top-level precision of a normal one."""
+    top = piece.prior.leaves <= {piece.leaf}
     for factor in (factor for factor in board.factors([piece]) if factor.observed):
         law = factor.law
-        others = [value for k, value in enumerate(law.parameters) if k != 1 or law.distribution.normal_form is None]
+        others = [
+            value for k, value in enumerate(law.parameters) if k != 1 or not (top and law.distribution.normal_form)
+        ]
         if any(piece.leaf in node.leaves for value in others for node in value.nodes) or factor.x is None:
             return True
     return False
+
+
+def _is_scale_of_effects(board: Board, piece: Piece) -> bool:
+    return piece.shape[0] <= _SMALL_MATRIX and not any(factor.observed for factor in board.factors([piece]))
 
 
 def _exact(board: Board, pieces: Sequence[Piece]) -> tuple[set[Piece], set[Piece]]:
@@ -130,7 +187,11 @@ def _exact(board: Board, pieces: Sequence[Piece]) -> tuple[set[Piece], set[Piece
         with contextlib.suppress(Declined):
             own = conjugate.conditional(board, piece)
             exact.add(piece)
-            better |= {piece} if own.family == "Wishart" or own.may_underflow else set()
+            better |= (
+                {piece}
+                if own.may_underflow or (own.family == "Wishart" and not _is_scale_of_effects(board, piece))
+                else set()
+            )
     return exact, better
 
 

@@ -36,7 +36,7 @@ class Marginal(Update):
         self._block, self._coordinates = block, Coordinates(scales)
         self.pieces, self.failure, self.scales = [*block.pieces, *scales], block.failure, scales
         self.title = f"{block.title}, moved with {', '.join(piece.label for piece in scales)} by their marginal density"
-        mixed = {form.factor: form for form in block.forms if form.weights}
+        mixed = {own.factor: own.form for own in block.factors if own.weights}
         replaced = {term for factor in mixed for term in factor.terms}
         terms = [term for term in board.terms(self.pieces) if term not in replaced]
         terms += [g.apply("*", -0.5, g.apply("*", f.precision, g.apply("square", f.residual))) for f in mixed.values()]
@@ -107,7 +107,7 @@ class Marginal(Update):
         wanted = xp.where(fitted & (correlation > _SLOW), 1.0 + (correlation > 0.85), 0.0)
         tries = xp.maximum(tuning["tries"], xp.where(clock.within(schedule.EARLY - 1), 0.0, wanted))
         # After the early windows the sums run on, so that the fit rests on all later draws.
-        restart = clock.within(300)
+        restart = clock.within(schedule.SHAPE)
         new = {name: xp.where(restart, 0.0, tuning[name]) for name in ("count", "sum", "squares", "jump")}
         shift = xp.where(fitted | restart, mean, 0.0)[:, None]
         outer = new["sum"][..., :, None] * shift[..., None, :]
@@ -121,9 +121,10 @@ class Marginal(Update):
 
 def _scales(board: Board, block: Gaussian) -> list[Piece]:
     """The scales of the block's priors, and as many other parameters of its factors as a proposal can cover."""
-    tight = [form.residual for form in block.forms] + [f.precision for f in block.forms if not f.factor.observed]
+    tight = [own.form.residual for own in block.factors]
+    tight += [own.form.precision for own in block.factors if not own.factor.observed]
     priors = frozenset().union(*(node.leaves for node in tight))
-    mixed = frozenset().union(*(f.factor.leaves for f in block.forms if f.weights))
+    mixed = frozenset().union(*(f.factor.leaves for f in block.factors if f.weights))
     near = board.blanket(block.pieces) - mixed - leaves_of(block.pieces)
     chosen: list[Piece] = []
     for piece in sorted(board.open, key=lambda piece: piece.leaf not in priors):

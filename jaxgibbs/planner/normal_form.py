@@ -26,20 +26,32 @@ _MOST_PAIRS = 40_000_000
 
 @dataclass(frozen=True)
 class Quadratic:
-    """A factor as -r' W r / 2, where the residual r is `offset` plus the `slopes`, each of which is linear in a leaf.
+    """-r' W r / 2 for each of some rows, where the residual r is `offset` plus `slopes` that are linear in a leaf."""
 
-    In a scale mixture W includes the leaf `weights`, given which the factor is normal.
-    """
-
-    factor: Factor
+    rows: int
     residual: Node
     precision: Node
     offset: Node
     slopes: list[Part]
+
+
+def quadratic(residual: Node, precision: Node, rows: int, moving: frozenset[Leaf]) -> Quadratic:
+    slopes, rest = linear.split([Part.whole(residual, np.arange(residual.size))], moving, thorough=True)
+    if not all(isinstance(part.node, Leaf) for part in slopes):
+        raise Declined("is not linear in it")
+    return Quadratic(rows, residual, precision, linear.add_up(rest, residual.size), slopes)
+
+
+@dataclass(frozen=True)
+class NormalFactor:
+    """In a scale mixture the precision includes the leaf `weights`, given which the factor is normal."""
+
+    factor: Factor
+    form: Quadratic
     weights: Leaf | None
 
 
-def quadratics(board: Board, pieces: Sequence[Piece]) -> list[Quadratic]:
+def normal_factors(board: Board, pieces: Sequence[Piece]) -> list[NormalFactor]:
     moving, found = leaves_of(pieces), []
     for piece in pieces:
         if piece.space != "interval" or piece.discrete or piece.tied:
@@ -58,15 +70,15 @@ def quadratics(board: Board, pieces: Sequence[Piece]) -> list[Quadratic]:
         others = [node for value in law.parameters[2:] for node in value.nodes]
         if any(node.leaves & moving for node in (precision, *others)):
             raise Declined(f"it enters the scale or shape of {where(factor)}")
-        slopes, rest = linear.split([Part.whole(residual, np.arange(residual.size))], moving, thorough=True)
-        if not all(isinstance(part.node, Leaf) for part in slopes):
-            raise Declined(f"the mean of {where(factor)} is not linear in it")
         weights = Leaf("weights", count) if law.distribution.mixing else None
         for scale in (factor.mask, weights):
             precision = (
                 g.apply("*", precision, g.take(scale, np.arange(precision.size) % count)) if scale else precision
             )
-        found.append(Quadratic(factor, residual, precision, linear.add_up(rest, residual.size), slopes, weights))
+        try:
+            found.append(NormalFactor(factor, quadratic(residual, precision, count, moving), weights))
+        except Declined as reason:
+            raise Declined(f"the mean of {where(factor)} {reason}") from None
     return found
 
 
@@ -74,7 +86,7 @@ class _Design:
     """The slopes of one residual as a sparse matrix, sorted by row, and the entries of its W."""
 
     def __init__(self, form: Quadratic, starts: dict[Node, int], count: int) -> None:
-        self.form, size, rows = form, form.residual.size, form.factor.rows.size
+        self.form, size, rows = form, form.residual.size, form.rows
         keys = np.concatenate([p.target.astype(np.int64) * count + starts[p.node] + p.elements for p in form.slopes])
         keys, places = distinct(keys, size * count)
         values = g.concat([g.spread(part.weight, part.elements.size) for part in form.slopes])
@@ -138,9 +150,9 @@ def _summed(parts: list[Part], size: int) -> Node:
 class NormalSystem:
     """The precision matrix, in the three parts of its elimination, and the precision times the mean."""
 
-    def __init__(self, forms: Sequence[Quadratic], pieces: Sequence[Piece]) -> None:
-        ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
-        starts: dict[Node, int] = {piece.leaf: int(start) for piece, start in zip(pieces, ends, strict=False)}
+    def __init__(self, forms: Sequence[Quadratic], leaves: Sequence[Leaf]) -> None:
+        ends = np.cumsum([0] + [leaf.size for leaf in leaves])
+        starts: dict[Node, int] = {leaf: int(start) for leaf, start in zip(leaves, ends, strict=False)}
         count = int(ends[-1])
         designs = [_Design(form, starts, count) for form in forms if form.slopes]
         if sum(d.used.size**2 if d.is_full else d.pair_count for d in designs) > _MOST_PAIRS:

@@ -19,19 +19,31 @@ def cell_numbers(pieces: Sequence[Piece]) -> dict[Leaf, np.ndarray]:
     return {piece.leaf: np.arange(ends[k], ends[k + 1]) for k, piece in enumerate(pieces)}
 
 
-def cells_read(terms: Sequence[Node], pieces: Sequence[Piece]) -> list[np.ndarray]:
-    """For each term, the first and the last cell that each row reads, or -1."""
+def _reads(terms: Sequence[Node], pieces: Sequence[Piece]) -> list[sparse.csr_array]:
     try:
-        matrices = depends.reads(terms, cell_numbers(pieces), sum(piece.leaf.size for piece in pieces))
+        return depends.reads(terms, cell_numbers(pieces), sum(piece.leaf.size for piece in pieces))
     except depends.Entangled:
         raise Declined("one density depends on many of its cells") from None
+
+
+def cells_read(terms: Sequence[Node], pieces: Sequence[Piece], most: float = 2) -> list[np.ndarray]:
+    """For each term, the first and the last cell that each row reads, or -1."""
     tables = []
-    for matrix in matrices:
+    for matrix in _reads(terms, pieces):
         counts, cells = np.diff(matrix.indptr), np.r_[matrix.indices, -1]
-        if counts.max() > 2:
+        if counts.max() > most:
             raise Declined(f"one density depends on {counts.max()} of its cells")
         tables.append(np.where(counts > 0, cells[[matrix.indptr[:-1], matrix.indptr[1:] - 1]], -1))
     return tables
+
+
+def find_groups(terms: Sequence[Node], pieces: Sequence[Piece]) -> np.ndarray:
+    """For each cell, the number of the set of cells that it interacts with, directly or not."""
+    from scipy.sparse.csgraph import connected_components
+
+    rows = sparse.vstack(_reads(terms, pieces), format="csr")
+    graph = sparse.block_array([[None, rows.T], [rows, None]], format="csr")
+    return np.unique(connected_components(graph, directed=False)[1][: rows.shape[1]], return_inverse=True)[1]
 
 
 @dataclass(frozen=True)

@@ -41,12 +41,12 @@ class Plan:
 
 
 def _scheduled(updates: list[Update]) -> list[Update]:
-    """What an update integrates out is redrawn at once, before any other can condition on its stale value."""
-    order: list[Update] = []
-    for update in sorted(updates, key=lambda update: not update.partners):
-        if update not in order:
-            order += [update, *update.partners]
-    return order
+    """What some updates integrate out is redrawn straight after them, before any other can read its stale value.
+
+    Each of those updates integrates out every such piece that shares a density with its own.
+    """
+    marginal = [update for update in updates if update.partners]
+    return list(dict.fromkeys([*marginal, *(partner for update in marginal for partner in update.partners), *updates]))
 
 
 def make_plan(joint: Joint, plain: Collection[str] = ()) -> Plan:

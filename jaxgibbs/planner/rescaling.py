@@ -1,8 +1,9 @@
-"""Interweaves the centred and the non-centred form of random effects, cell by cell, for the gradient block.
+"""Interweaves the centred and the non-centred form of random effects, for the gradient block.
 
-An effect u with prior mean m and precision t gets the coordinate z in u = (t m + h) / (t + i) + z / sqrt(t + i), where
-warm-up learns the information i and the pull h of the data below it. With no data this is the non-centred form, with
-much data the centred one, and z is close to standard normal whatever t is, so no funnel remains.
+Warm-up stands a normal observation, with information i and pull h, in for the data below each effect. Their priors and
+these make the effects jointly normal given the other unknowns, and the coordinates are those that whiten that law. For
+an effect with prior mean m and precision t this is u = (t m + h) / (t + i) + z / sqrt(t + i): non-centred with no data,
+centred with much, and close to standard normal whatever t is, so that no funnel remains.
 """
 
 from __future__ import annotations
@@ -10,137 +11,154 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import recursion
+from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import SYMBOLIC, Value
-from jaxgibbs.kernels import schedule
+from jaxgibbs.kernels import dense, schedule
+from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.library.records import POSITIVE, REAL
+from jaxgibbs.library.records import POSITIVE
 from jaxgibbs.planner import conjugate
-from jaxgibbs.planner.board import Declined, Tuning
-from jaxgibbs.program.coordinates import Coordinates, chart
+from jaxgibbs.planner.board import Declined, Tuning, leaves_of
+from jaxgibbs.planner.elimination import Factors
+from jaxgibbs.planner.normal_form import NormalSystem, Quadratic, quadratic
+from jaxgibbs.program.coordinates import Coordinates
 
-_SUMS = ("u", "u2", "slope", "slope2", "stein", "stein2", "log_t")
-_DEEPEST = 100  # effects in a chain of means, since their transform is sequential
+_SUMS = ("effect", "slope", "curvature", "log_precision")
+FIRST_INFORMATION = 1e4  # enough for the centred form, which is the safe one far from equilibrium
+_PROBE = 0.01  # in standard deviations
 
 
-def _normal_prior(piece: Piece) -> tuple[Node, Node] | None:
-    """For a vector, each element's precision given the others."""
-    law, size = piece.prior.law, piece.leaf.size
-    if law.distribution.normal_form is None or piece.prior.observed or law.lower or law.upper:
+def _near_normal(piece: Piece) -> tuple[Node, Node] | None:
+    """A residual and precision that describe the prior, with the residual linear in the piece's own coordinates."""
+    prior, law = piece.prior, piece.prior.law
+    if prior.observed or prior.x is None or piece.lower.range.upper not in (-np.inf, 0):
         return None
-    origin = Value(chart(piece, g.literal(0, size)).value, law.shape)
-    residual, precision = law.distribution.normal_form(SYMBOLIC, origin, *law.parameters)
-    if law.shape:
-        precision = precision.rearranged(np.arange(law.shape[0]) * (law.shape[0] + 1))
-    return (-residual).flat(piece.rows), precision.flat(piece.rows)
-
-
-def _conjugate_prior(piece: Piece) -> tuple[Node, Node] | None:
-    """The normal law that touches a gamma density of the log, or a beta density of the logit, at its mode."""
+    if law.distribution.normal_form is not None:
+        residual, precision = law.distribution.normal_form(SYMBOLIC, prior.x, *law.parameters)
+        free = not (law.lower or law.upper) and piece.upper.range.lower == np.inf
+        return (residual.flat(piece.rows), precision.flat(piece.rows)) if free else None
+    # The normal law that touches a gamma density of the log, or a beta density of the logit, at its mode.
     family = "beta" if piece.upper.range.upper <= 1 else "gamma"
-    if piece.space != "interval" or piece.lower.range.upper != 0 or (family == "gamma") == piece.upper.finite:
+    if piece.space != "interval" or piece.lower.range.upper or (family == "gamma" and piece.upper.finite):
         return None
     try:
-        a, b = conjugate.coefficients([piece.prior], piece, family)
+        a, b = conjugate.coefficients([prior], piece, family)
     except Declined:
         return None
     a, b = g.apply("+", a, 1), g.apply("+", b, 1) if family == "beta" else g.apply("neg", b)
     if not a.leaves or g.literal_value(b) == 0:
         return None
-    precision = g.apply("/", g.apply("product", a, b), g.apply("+", a, b)) if family == "beta" else a
-    return g.apply("log", g.apply("/", a, b)), precision
+    own = g.apply("log", piece.leaf) if family == "gamma" else g.apply("logit", g.apply("/", piece.leaf, piece.upper))
+    precision = a if family == "gamma" else g.apply("/", g.apply("product", a, b), g.apply("+", a, b))
+    return g.apply("-", own, g.apply("log", g.apply("/", a, b))), precision
 
 
-def _choose(pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> dict[Piece, tuple[Node, Node]]:
-    """The mean and precision, in its own coordinates, of each piece whose prior has an unknown scale."""
-    unbounded = [p for p in pieces if p.lower.range.upper in (-np.inf, 0) and p.prior.density.leaves != {p.leaf}]
-    priors = {p: prior for p in unbounded if (prior := _normal_prior(p) or _conjugate_prior(p))}
-    chosen = {p: (m, t) for p, (m, t) in priors.items() if t.leaves and not (m.leaves | t.leaves) & hidden}
-    if not chosen:
-        return {}
-    levels = recursion.levels_of([(piece.leaf, g.apply("+", *prior)) for piece, prior in chosen.items()])
-    return {piece: chosen[piece] for piece, level in zip(chosen, levels, strict=True) if level.max() < _DEEPEST}
+def _forms(priors: dict[Piece, tuple[Node, Node]], effects: Coordinates) -> list[Quadratic]:
+    placed = g.Substitution(effects.values)
+    return [quadratic(placed(r), t, piece.rows, effects.leaf.leaves) for piece, (r, t) in priors.items()]
 
 
-class Rescaled:
-    """Coordinates for some pieces, with their effects rescaled. No transform may read the `hidden` leaves."""
+def _linear(priors: dict[Piece, tuple[Node, Node]]) -> dict[Piece, tuple[Node, Node]]:
+    """Drops the pieces that enter a precision, or a mean in which their coordinates are not linear."""
+    scales = frozenset().union(*(precision.leaves for _, precision in priors.values()))
+    priors = {piece: prior for piece, prior in priors.items() if piece.leaf not in scales}
+    charts = {piece: Coordinates([piece]) for piece in priors}
+    placed = g.Substitution({leaf: node for own in charts.values() for leaf, node in own.values.items()})
+    moving = frozenset(own.leaf for own in charts.values())
+    parts = linear.split([linear.Part.whole(placed(residual)) for residual, _ in priors.values()], moving, True)[0]
+    curved = frozenset().union(*(part.node.leaves for part in parts if not isinstance(part.node, Leaf)))
+    return {piece: prior for piece, prior in priors.items() if charts[piece].leaf not in curved}
 
-    def __init__(self, pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> None:
-        plain, priors = Coordinates(pieces), _choose(pieces, hidden)
-        self.leaf, self.effects, charts = plain.leaf, list(priors), dict(plain.charts)
-        own = {piece: Leaf("effect", piece.leaf.size) for piece in priors}
-        charts |= {piece: chart(piece, leaf) for piece, leaf in own.items()}
-        values = g.Substitution({piece.leaf: charts[piece].value for piece in pieces})
-        inverses, bodies, slopes = {piece: charts[piece].inverse for piece in pieces}, {}, []
-        self.needs: list[Node | Index] = []
-        if priors:
-            self._places = Index.of(np.concatenate([plain.places[piece] for piece in priors]))
-            self._information, self._pull = (Leaf("learned", self._places.size, d) for d in (POSITIVE, REAL))
-            self._prior = [g.concat(x) for x in ([inverses[p] for p in priors], *zip(*priors.values(), strict=True))]
-            self.needs = [*self._prior, self._places]
-        ends = np.cumsum([0] + [piece.leaf.size for piece in priors])
-        for k, (piece, (mean, precision)) in enumerate(priors.items()):
-            information, pull = (g.take(x, np.arange(ends[k], ends[k + 1])) for x in (self._information, self._pull))
-            total = g.apply("+", precision, information)
-            centre = g.apply("/", g.apply("+", g.apply("product", precision, mean), pull), total)
-            root, z = g.apply("sqrt", total), g.take(self.leaf, plain.places[piece])
-            bodies[own[piece]] = values(g.apply("+", centre, g.apply("/", z, root)))
-            inverses[piece] = g.apply("product", g.apply("-", inverses[piece], centre), root)
-            slopes.append(values(g.apply("*", -0.5, g.apply("log", total))))
-        solved = g.Substitution(recursion.resolve(bodies))
-        self.values = {piece.leaf: solved(charts[piece].value) for piece in pieces}
-        self.jacobians = [*map(solved, slopes), *(solved(charts[piece].log_jacobian) for piece in pieces)]
-        self.inside = g.all_of(g.reduce("min", x, x.size) for x in (solved(charts[piece].inside) for piece in pieces))
-        self.inverse = g.concat(list(inverses.values()))
+
+def choose_effects(pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> Effects | None:
+    """Those whose prior has an unknown scale, and the normal unknowns in their means. None may read a `hidden` leaf."""
+    priors = {p: prior for p in pieces if not p.prior.leaves & hidden and (prior := _near_normal(p))}
+    scaled = _linear({piece: prior for piece, prior in priors.items() if prior[1].leaves})
+    means = frozenset().union(*(residual.leaves for residual, _ in scaled.values()))
+    wider = _linear({piece: prior for piece, prior in priors.items() if piece in scaled or piece.leaf in means})
+    for chosen in (wider, scaled) if scaled.keys() < wider.keys() else (scaled,):
+        try:
+            effects = Effects(chosen) if chosen else None
+        except Declined:
+            continue
+        if effects is None or effects.system.elimination.dense.size <= (dense.SMALL if chosen is wider else 50):
+            return effects
+    return None
+
+
+class Effects:
+    """`leaf` holds the effects' coordinates as their priors see them, and `probed` as their children do.
+
+    The slope of the log density in `probed` is then that of the likelihood alone.
+    """
+
+    def __init__(self, priors: dict[Piece, tuple[Node, Node]]) -> None:
+        self.pieces, self.leaves = list(priors), leaves_of(priors)
+        self.own, self.seen = Coordinates(self.pieces), Coordinates(self.pieces)
+        self.leaf, self.probed, self.size = self.own.leaf, self.seen.leaf, self.own.leaf.size
+        self._information, self._pull = Leaf("information", self.size, POSITIVE), Leaf("pull", self.size)
+        observed = g.apply("-", self.leaf, g.apply("/", self._pull, self._information))
+        forms = [*_forms(priors, self.own), quadratic(observed, self._information, self.size, self.leaf.leaves)]
+        self.system = NormalSystem(forms, [self.leaf])
+        self._precisions = g.concat([_diagonal(piece, precision) for piece, (_, precision) in priors.items()])
+        self.needs: list[Node | Index] = [self._precisions, *self.system.elimination.tables]
 
     def initial_tuning(self) -> Tuning:
-        if not self.effects:
-            return {}
-        sums = {name: np.zeros(self._places.size) for name in ("pull", *_SUMS)}
-        return sums | {"information": np.ones(self._places.size), "seen": np.zeros(1)}
+        sums = {name: np.zeros(self.size) for name in ("pull", *_SUMS)}
+        return sums | {"information": np.full(self.size, FIRST_INFORMATION), "probes": np.zeros(1)}
 
     def tuned(self, ev: Evaluator, tuning: Tuning) -> Evaluator:
-        return ev.given({self._information: tuning["information"], self._pull: tuning["pull"]}) if self.effects else ev
+        return ev.given({self._information: tuning["information"], self._pull: tuning["pull"]})
 
-    def observe(self, ev: Evaluator, gradient: Any, tuning: Tuning) -> Tuning:
-        """Adds a state, and the slope of the log likelihood there, which is the gradient less the prior's part."""
-        if not self.effects:
-            return {}
-        xp, (u, mean, precision) = ev.xp, map(ev, self._prior)
-        whole = ev.take(gradient, self._places) * xp.sqrt(precision + tuning["information"])
-        slope = whole + precision * (u - mean)
-        sums = {"u": u, "slope": slope, "stein": slope * whole}
-        sums |= {f"{name}2": x * x for name, x in sums.items()} | {"log_t": xp.log(precision), "seen": 1}
-        return {name: tuning[name] + x for name, x in sums.items()}
+    def factors(self, ev: Evaluator, roots: Sequence[Node | None]) -> Factors:
+        """`roots` are the system's, in whichever coordinates `ev` knows."""
+        *parts, shift = (root and ev(root) for root in roots)
+        return Factors(self.system.elimination, ev, parts, shift)
+
+    def probe(self, noise: Noise, tuning: Tuning, clock: Clock) -> tuple[Any, Any]:
+        """Whether to measure the likelihood's curvature in this sweep, and a small step with random signs to do it."""
+        signs = jnp.where(noise.uniform((self.size,)) < 0.5, -_PROBE, _PROBE)
+        return clock.adapting & clock.within(schedule.SHAPE), signs / jnp.sqrt(
+            jnp.minimum(tuning["information"], 1e8) + 1
+        )
+
+    def observe(
+        self, ev: Evaluator, effect: Any, slopes: tuple[Any, Any], probe: tuple[Any, Any], tuning: Tuning
+    ) -> Tuning:
+        """The signs cancel the other effects' part in the change of each slope (Hutchinson 1989)."""
+        seen = effect, slopes[0], (slopes[0] - slopes[1]) / probe[1], jnp.log(ev(self._precisions))
+        usable = probe[0] & jnp.all(jnp.isfinite(seen[2]))
+        return {
+            name: tuning[name] + jnp.where(usable, x, 0.0)
+            for name, x in zip((*_SUMS, "probes"), (*seen, 1.0), strict=True)
+        }
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> tuple[Tuning, Any]:
-        """The new tuning, and by how much it magnifies each coordinate."""
-        if not self.effects:
-            return {}, 1.0
-        means = {name: tuning[name] / tuning["seen"] for name in _SUMS}
-        spread, variance, noise = (
-            xp.mean(xp.maximum(means[f"{name}2"] - means[name] ** 2, 0.0), axis=1) for name in ("u", "slope", "stein")
-        )
-        u, slope, stein, typical = (xp.mean(means[name], axis=1) for name in ("u", "slope", "stein", "log_t"))
-        typical, old = xp.exp(typical), tuning["information"][:, 0]
-        # Under a normal likelihood of u alone the variance of its slope is i^2 / (t + i). Other unknowns add to that
-        # variance, so two more estimates cap the result: Stein's identity, and the secant of a chain that still drifts.
-        information = 0.5 * (variance + xp.sqrt(variance * (variance + 4 * typical))) + 1e-12 * typical
-        cap = xp.maximum(stein + 3 * xp.sqrt(noise / xp.sum(tuning["seen"], axis=1)), 0.1 * information)
-        information = xp.minimum(information, xp.where(clock.within(schedule.EARLY - 1), xp.sqrt(variance / spread), cap))
-        usable = clock.within(schedule.SHAPE) & xp.isfinite(information) & (variance > 0)
+        """The new tuning, and roughly by how much it magnifies each coordinate."""
+        probes, old = xp.sum(tuning["probes"], axis=1), tuning["information"][:, 0]
+        effect, slope, curvature, typical = (xp.sum(tuning[name], axis=1) / probes for name in _SUMS)
+        typical = xp.exp(typical)
+        # Far out, curvature and slope would put the centre of the coordinates nowhere near the chains.
+        settled = xp.all(tuning["climbs"] < 1, axis=1)[:, None] | ~xp.asarray(clock.within(schedule.EARLY))
+        information = xp.where(settled, xp.clip(curvature, 1e-6 * typical, 1e12 * typical), 1e4 * (typical + 1))
+        reach = xp.where(settled, 5 * xp.sqrt(typical + information), 0.0)
+        slope = xp.clip(slope, -reach, reach)
+        usable = clock.within(schedule.SHAPE) & xp.isfinite(information + slope) & (information > 0)
         information = xp.where(usable, information, old)
-        pull = xp.where(usable, information * u + slope, tuning["pull"][:, 0])
-        factors = xp.nan_to_num(xp.sqrt((typical + information) / (typical + old)), nan=1.0)
-        order = np.full(self.leaf.size, self._places.size)
-        order[self._places.array] = np.arange(self._places.size)
-        new = {name: xp.zeros_like(tuning[name]) for name in (*means, "seen")}
-        new |= {"information": new["u"] + information[:, None], "pull": new["u"] + pull[:, None]}
-        return new, xp.concatenate([factors, xp.ones_like(factors[:, :1])], axis=1)[:, order]
+        pull = xp.where(usable, information * effect + slope, tuning["pull"][:, 0])
+        new = {name: xp.zeros_like(tuning[name]) for name in (*_SUMS, "probes")}
+        new |= {"information": new["effect"] + information[:, None], "pull": new["effect"] + pull[:, None]}
+        return new, xp.where(usable, xp.sqrt((typical + information) / (typical + old)), 1.0)
+
+
+def _diagonal(piece: Piece, precision: Node) -> Node:
+    length = piece.leaf.size // piece.rows
+    return Value(precision, (length, length)).rearranged(np.arange(length) * (length + 1)).node
