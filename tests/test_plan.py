@@ -1,0 +1,218 @@
+"""Which update each unknown gets, on models that a rule fits and on models that it only nearly fits."""
+
+import numpy as np
+import pytest
+
+import jaxgibbs as jg
+from jaxgibbs.planner.collapse import Collapse, CollapseCounts, CollapseGroups
+from jaxgibbs.planner.conjugate import Conjugate
+from jaxgibbs.planner.enumeration import Enumerate
+from jaxgibbs.planner.exchange import Exchange
+from jaxgibbs.planner.gaussian import Gaussian
+from jaxgibbs.planner.gradient import Gradient
+from jaxgibbs.planner.marginal import Marginal
+from jaxgibbs.planner.slicing import Slice
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
+
+DATA = {"y": [0.3, 1.2, 0.7, 2.1], "x": [1.0, 2.0, 0.5, -1.0], "k": [1, 0, 1, 1], "c": [1, 2, 3, 1], "R": np.eye(2)}
+DATA["Y"] = np.reshape(DATA["y"] + DATA["x"], (4, 2))
+NORMAL = "a ~ dnorm(0, 1); b ~ dnorm(0, 1)"
+
+
+def plan_of(priors, row, **options):
+    return jg.Model(f"model {{ {priors}\n for (i in 1:4) {{ {row} }} }}", DATA, **options).plan()
+
+
+def updates_of(plan, name):
+    found = [update for update in plan.updates if any(piece.name == name for piece in update.pieces)]
+    assert found, plan
+    return found
+
+
+def kinds(plan, name):
+    return {type(update) for update in updates_of(plan, name)}
+
+
+@pytest.mark.parametrize(
+    ("priors", "row"),
+    [
+        (NORMAL, "y[i] ~ dnorm(a + b * x[i], 1)"),
+        (NORMAL, "y[i] ~ dnorm((a - 2 * b) / x[i] + exp(x[i]), 1)"),
+        (NORMAL, "y[i] ~ dlnorm(a + b * x[i], 1)"),
+        (NORMAL, "y[i] ~ dt(a + b * x[i], 1, 4)"),
+        (NORMAL, "y[i] ~ ddexp(a + b * x[i], 1)"),
+        (NORMAL, "y[i] ~ dnorm(ifelse(k[i], a, b), 1)"),
+        (NORMAL, "Y[i, 1:2] ~ dmnorm(c(a, a + b), R)"),
+        ("a ~ dt(0, 1, 3); b ~ ddexp(a, 1)", "y[i] ~ dnorm(b, 1)"),
+    ],
+)
+def test_a_linear_model_gets_one_normal_draw(priors, row):
+    (update,) = plan_of(priors, row).updates
+    assert isinstance(update, Gaussian)
+    assert {piece.name for piece in update.pieces} == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("priors", "row"),
+    [
+        (NORMAL, "y[i] ~ dnorm(b + a * x[i] + 1e-12 * a * a, 1)"),
+        (NORMAL, "y[i] ~ dnorm(b + x[i] / a, 1)"),
+        (NORMAL, "y[i] ~ dnorm(b + abs(a), 1)"),
+        (NORMAL, "y[i] ~ dnorm(b + max(a, -100), 1)"),
+        (NORMAL, "y[i] ~ dnorm(b + ifelse(a > 100, 0, a), 1)"),
+        (NORMAL, "y[i] ~ dnorm(a + b, exp(a))"),
+        (NORMAL, "y[i] ~ dt(a + b, 1, 3 + a * a)"),
+        (NORMAL, "y[i] ~ dnorm(a + b, 1) T(-5, )"),
+        (NORMAL, "y[i] ~ dnorm(b, 1) T(a - 10, )"),
+        (NORMAL, "y[i] ~ dnorm(a + b, 1); k[i] ~ dbern(ilogit(a))"),
+        (NORMAL, "y[i] ~ dnorm(a + b, 1); x[i] ~ dunif(a - 10, 10)"),
+        (NORMAL, "y[i] ~ dnorm(a + b, 1); t[i] ~ dnorm(a, 1); k[i] ~ dinterval(t[i], 0)"),
+        ("a ~ dnorm(0, 1) T(-100, ); b ~ dnorm(0, 1)", "y[i] ~ dnorm(a + b, 1)"),
+        ("a ~ dnorm(0, 1) T(b, ); b ~ dnorm(0, 1)", "y[i] ~ dnorm(a, 1)"),
+        ("a ~ dlnorm(0, 1); b ~ dnorm(0, 1)", "y[i] ~ dnorm(a + b, 1)"),
+    ],
+)
+def test_a_nearly_linear_model_gets_no_normal_draw(priors, row):
+    plan = plan_of(priors, row)
+    normal = [update for update in plan.updates if isinstance(update, Gaussian | Marginal)]
+    drawn = [piece.name for u in normal for piece in u.pieces if piece not in getattr(u, "scales", ())]
+    assert "a" not in drawn
+    assert kinds(plan, "a") & {Gradient, Slice}
+
+
+def test_the_factors_of_a_product_are_not_drawn_as_one_normal():
+    plan = plan_of(NORMAL, "y[i] ~ dnorm(a * b * x[i], 1)")
+    assert {piece.name for update in plan.updates for piece in update.pieces} == {"a", "b"}
+    assert not any(isinstance(update, Gaussian) and len(update.pieces) > 1 for update in plan.updates)
+
+
+@pytest.mark.parametrize(
+    ("priors", "row", "family"),
+    [
+        ("a ~ dgamma(1, 1)", "y[i] ~ dnorm(0, a * c[i])", "gamma"),
+        ("a ~ dexp(1)", "c[i] ~ dpois(a * y[i])", "gamma"),
+        ("a ~ dchisqr(3)", "y[i] ~ dgamma(2, a / c[i])", "gamma"),
+        ("a ~ dgamma(1, 1)", "y[i] ~ dweib(2, a)", "gamma"),
+        ("a ~ dunif(0, 1)", "k[i] ~ dbin(a, c[i])", "beta"),
+        ("a ~ dbeta(1, 2)", "c[i] ~ dnegbin(1 - a, 2)", "beta"),
+        ("a[1:3] ~ ddirch(c(1, 1, 1))", "c[i] ~ dcat(a)", "Dirichlet"),
+        ("a[1:2, 1:2] ~ dwish(R, 3)", "Y[i, 1:2] ~ dmnorm(c(0, 0), a)", "Wishart"),
+    ],
+)
+def test_a_conjugate_prior_gets_an_exact_draw(priors, row, family):
+    (update,) = plan_of(priors, row).updates
+    assert isinstance(update, Conjugate)
+    assert family in update.title
+
+
+@pytest.mark.parametrize(
+    ("priors", "row"),
+    [
+        ("a ~ dgamma(1, 1) T(0.1, )", "c[i] ~ dpois(a)"),
+        ("a ~ dgamma(1, 1) T(, 1)", "c[i] ~ dpois(a)"),
+        ("b ~ dexp(1); a ~ dgamma(1, 1) T(, b)", "c[i] ~ dpois(a)"),
+        ("a ~ dgamma(1, 1)", "c[i] ~ dpois(a + 1e-12)"),
+        ("a ~ dgamma(1, 1)", "c[i] ~ dpois(a) T(1, )"),
+        ("a ~ dgamma(1, 1)", "y[i] ~ dnorm(a, a)"),
+        ("a ~ dgamma(1, 1)", "y[i] ~ dnorm(0, 1 / a)"),
+        ("a ~ dgamma(1, 1)", "y[i] ~ dgamma(a, 1)"),
+        ("a ~ dgamma(1, 1)", "y[i] ~ dunif(0, a)"),
+        ("a ~ dgamma(1, 1)", "k[i] ~ dbern(a)"),
+        ("a[1] ~ dgamma(1, 1); a[2] ~ dgamma(1, 1)", "c[i] ~ dpois(a[1] + a[2])"),
+        ("a ~ dbeta(1, 1) T(0.2, )", "k[i] ~ dbern(a)"),
+        ("a ~ dunif(0, 0.9)", "k[i] ~ dbern(a)"),
+        ("a ~ dbeta(1, 1)", "k[i] ~ dbern(0.9 * a)"),
+        ("a[1:3] ~ ddirch(c(1, 1, 1))", "c[i] ~ dcat(a * c(1, 2, 3))"),
+        ("a[1:3] ~ ddirch(c(1, 1, 1))", "k[i] ~ dbern(a[1] + a[2])"),
+        ("a[1:2, 1:2] ~ dwish(R, 3)", "Y[i, 1:2] ~ dmnorm.vcov(c(0, 0), a)"),
+        ("a[1:2, 1:2] ~ dwish(R, 3)", "y[i] ~ dnorm(0, a[1, 1])"),
+    ],
+)
+def test_a_nearly_conjugate_prior_gets_none(priors, row):
+    assert Conjugate not in kinds(plan_of(priors, row), "a")
+
+
+@pytest.mark.parametrize(
+    ("priors", "row"),
+    [
+        (NORMAL, "k[i] ~ dbern(ilogit(b + step(a - x[i])))"),
+        (NORMAL, "k[i] ~ dbern(ilogit(ifelse(a > x[i], b, 0)))"),
+        (NORMAL, "k[i] ~ dbern(ilogit(b + round(a)))"),
+        ("a ~ dunif(1, 4); b ~ dnorm(0, 1)", "k[i] ~ dbern(ilogit(b * x[trunc(a)]))"),
+        (NORMAL, "y[i] ~ dunif(a - 10, 10 + exp(b))"),
+    ],
+)
+def test_a_density_with_a_jump_is_sliced(priors, row):
+    assert kinds(plan_of(priors, row), "a") == {Slice}
+
+
+def test_a_logistic_regression_is_one_gradient_block():
+    (update,) = plan_of(NORMAL, "k[i] ~ dbern(ilogit(a + b * x[i]))").updates
+    assert isinstance(update, Gradient)
+
+
+def test_the_scale_of_normal_effects_moves_with_them_and_alone():
+    plan = plan_of("s ~ dunif(0, 10)", "u[i] ~ dnorm(0, pow(s, -2)); y[i] ~ dnorm(u[i], 1)")
+    assert kinds(plan, "u") == {Marginal}
+    assert kinds(plan, "s") > {Marginal}
+
+
+def test_effects_are_rescaled_unless_their_prior_reads_a_summed_out_state():
+    effects = "s ~ dunif(0, 10)", "z[i] ~ dbern(0.5); u[i] ~ dnorm({}, pow(s, -2)); c[i] ~ dpois(exp(u[i] + z[i]))"
+    (free,), (tied,) = (updates_of(plan_of(effects[0], effects[1].format(mean)), "u") for mean in ("0", "z[i]"))
+    assert "u rescaled" in free.title
+    assert "z summed out" in tied.title
+    assert "rescaled" not in tied.title
+
+
+CHAIN = "p ~ dbeta(1, 1); z[1] ~ dbern(0.5); z[2] ~ dbern(0.5)"
+
+
+@pytest.mark.parametrize(
+    ("priors", "row", "expected"),
+    [
+        ("p ~ dbeta(1, 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p)", {Collapse}),
+        (CHAIN, "z[i + 2] ~ dbern(0.2 + 0.5 * z[i + 1]); k[i] ~ dbern(z[i + 2] * p)", {Collapse}),
+        (CHAIN, "z[i + 2] ~ dbern(0.2 + 0.3 * z[i + 1] + 0.3 * z[i]); k[i] ~ dbern(z[i + 2] * p)", {Enumerate}),
+        ("y[1] ~ dnorm(sum(z), 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(0.1 + z[i] / 2)", {CollapseGroups}),
+        ("", "z[i] ~ dbern(0.5); y[i] ~ dnorm(z[i] + z[1 + i %% 4], 1)", {CollapseGroups}),
+        ("y[1] ~ dnorm(sum(z), 1)", "z[i] ~ dbin(0.5, 9); c[i] ~ dpois(z[i])", {Enumerate}),
+        ("z[5] ~ dbin(0.5, 9)", "z[i] ~ dbin(0.5, 9); y[i] ~ dnorm(z[i] + z[5], 1)", {Enumerate}),
+        ("", "z[i] ~ dbin(0.5, 9); y[i] ~ dnorm(z[i] + z[1 + i %% 4], 1)", {Enumerate}),
+        ("p ~ dbeta(1, 1)", "z[i] ~ dpois(3); c[i] ~ dbin(p, z[i])", {CollapseCounts, Slice}),
+        ("z[1] ~ dpois(3)", "z[i + 1] ~ dpois(1 + z[i]); c[i] ~ dbin(0.5, z[i + 1])", {Slice}),
+        ("", "z[i] ~ dpois(1); w[i] ~ dpois(2); c[i] ~ dsum(z[i], w[i])", {Exchange}),
+    ],
+)
+def test_discrete_unknowns_are_summed_out_only_in_chains_or_small_groups(priors, row, expected):
+    assert kinds(plan_of(priors, row), "z") == expected
+
+
+def test_summed_out_states_are_redrawn_before_anything_reads_them():
+    row = """z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p); y[i] ~ dnorm(z[i] + step(a), 1)
+        N[i] ~ dpois(3); c[i] ~ dbin(p, N[i])"""
+    updates = plan_of("p ~ dbeta(1, 1); a ~ dnorm(0, 1)", row).updates
+    (first,) = [k for k, update in enumerate(updates) if update.partners]
+    assert [update.pieces[0].name for update in updates[first + 1 : first + 3]] in (["z", "N"], ["N", "z"])
+    assert set(updates[first + 1 : first + 3]) == set(updates[first].partners)
+
+
+def test_states_that_two_updates_sum_out_are_redrawn_after_both():
+    updates = plan_of("p ~ dbeta(1, 1); n ~ dbin(0.5, 9)", "z[i] ~ dbern(n / 10); k[i] ~ dbern(z[i] * p)").updates
+    assert [type(update) for update in updates] == [Gradient, Enumerate, Collapse]
+    assert list(updates[0].partners) == list(updates[1].partners) == [updates[2]]
+
+
+def test_plain_asks_for_the_scalar_updates():
+    priors, row = "a ~ dnorm(0, 1); t ~ dgamma(1, 1)", "z[i] ~ dbern(0.5); y[i] ~ dnorm(a * z[i], t)"
+    assert {type(update) for update in plan_of(priors, row, plain=True).updates} == {Slice, Enumerate}
+    one = plan_of(priors, row, plain="t")
+    assert kinds(one, "t") == {Slice}
+    assert kinds(one, "z") == {Collapse}
+
+
+def test_the_plan_says_why_a_rule_did_not_apply_and_what_stays_outside_the_sweep():
+    text = str(plan_of("a ~ dnorm(0, 1); new ~ dnorm(a, 1)", "y[i] ~ dnorm(a * a, 1)"))
+    assert "the mean of y ~ dnorm (line 2) is not linear in it" in text
+    assert "Simulated for kept draws only: new" in text
