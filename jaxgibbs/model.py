@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxgibbs import limits, sampling
 from jaxgibbs.batch import compile_batch
@@ -24,6 +24,11 @@ from jaxgibbs.planner.plan import Plan
 from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling import Names
+
+if TYPE_CHECKING:
+    from jaxgibbs.comparison import DIC
+    from jaxgibbs.estimate.optimize import Estimate
+    from jaxgibbs.results.diagram import Diagram
 
 
 class Model:
@@ -70,7 +75,10 @@ class Model:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], data: Any = None, **options: Any) -> Model:
-        return cls(read_text(path, limits.MODEL_BYTES), data, **{"name": Path(path).name} | options)
+        """As `Model`, with the text in a file."""
+        code = read_text(path, limits.MODEL_BYTES)
+        options.setdefault("name", Path(path).name)
+        return cls(code, data, **options)
 
     def with_data(self, data: Any) -> Model:
         """A new model with some of the data replaced or added. Values of the same shapes reuse the compiled program."""
@@ -171,7 +179,7 @@ class Model:
 
     def optimize(
         self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
-    ) -> Any:
+    ) -> Estimate:
         """The posterior mode ("map") or the maximum-likelihood estimate ("mle"), with the `fixed` unknowns held."""
         from jaxgibbs.estimate.optimize import optimize
 
@@ -179,7 +187,7 @@ class Model:
 
     def optimize_batch(
         self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
-    ) -> Any:
+    ) -> Estimate:
         """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.estimate.optimize import optimize_batch
 
@@ -203,13 +211,13 @@ class Model:
 
         return add_log_likelihood(self._compiled, fit)
 
-    def dic(self, fit: Fit) -> Any:
+    def dic(self, fit: Fit) -> DIC:
         """The deviance information criterion."""
         from jaxgibbs.comparison import dic
 
         return dic(self._compiled, fit)
 
-    def graph(self) -> Any:
+    def graph(self) -> Diagram:
         """The model's graph with plates. It displays in a notebook."""
         from jaxgibbs.results.diagram import model_graph
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ import jaxgibbs
 from jaxgibbs.batch import compile_batch
 from jaxgibbs.compiled import Compiled, SharedSweep
 from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed, run, stored_seed
+from jaxgibbs.engine.sampler import Sampler
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.errors import ConvergenceWarning, ModelError, ModelWarning
 from jaxgibbs.io.cells import Coded
@@ -64,7 +65,7 @@ def sample(
         sweep.inits = [compiled.no_inits] * settings.chains
     else:
         sweep.inits = [given_values(compiled.joint, own) for own in read_inits(inits, settings.chains)]
-    result = run(sweep, settings, while_compiling=_load_results)
+    result = _run(sweep, settings, None)
     return _finish(compiled, sweep, settings, result, check_convergence, log_likelihood)
 
 
@@ -77,14 +78,14 @@ def extend(compiled: Compiled, fit: Fit, draws: int, check_convergence: bool, **
     snapshot = Snapshot.from_arrays({name: x.values for name, x in fit[_STATE].variables.items()})
     settings = snapshot.settings(draws, **options)
     if settings.batch:
-        compiled = compile_batch(compiled, _stored_batch(compiled, fit, snapshot.metadata["batched"]))[0]
+        compiled = compile_batch(compiled, _stored_batch(fit, snapshot.metadata["batched"]))[0]
     if snapshot.metadata["model"] != compiled.identity:
         remedy = "Build the Model from the same text and data as the fit."
         raise ModelError("the fit was made with another model or other data, so it cannot be extended", None, remedy)
     sweep = compiled.monitoring(snapshot.metadata["monitor"])
     earlier = _earlier_draws(fit, sweep, settings)
     sweep.resume([compiled.no_inits] * settings.chains)
-    result = run(sweep, settings, snapshot, while_compiling=_load_results)
+    result = _run(sweep, settings, snapshot)
     for key, old in earlier.items():
         result.arrays[key] = np.concatenate([old, result.arrays[key]], axis=1, dtype=result.arrays[key].dtype)
         result.arrays[key][:, :, list(result.failures)] = np.nan
@@ -92,15 +93,16 @@ def extend(compiled: Compiled, fit: Fit, draws: int, check_convergence: bool, **
     return _finish(compiled, sweep, settings, result, check_convergence, "log_likelihood" in groups)
 
 
-def _stored_batch(compiled: Compiled, fit: Fit, shapes: Mapping[str, list[int]]) -> dict[str, Any]:
+def _stored_batch(fit: Fit, batched: Mapping[str, Any]) -> dict[str, Any]:
+    """The data that `sample_batch` was given, whose shapes and labels are in `batched`."""
     groups = [fit[group] for group in ("observed_data", "constant_data") if group in group_names(fit)]
     held = {x.attrs.get("model_name", name): x.values for group in groups for name, x in group.data_vars.items()}
     batch: dict[str, Any] = {}
-    for name, shape in shapes.items():
+    for name, (shape, levels) in batched.items():
         if name not in held or held[name].size != np.prod(shape):
             raise ModelError(f"the fit has lost some of the data {name}", None, "Extend the fit as it was returned.")
-        values, levels = held[name].reshape(shape), compiled.data.levels.get(name)
-        batch[name] = Coded(values, levels) if levels else values
+        values = held[name].reshape(shape)
+        batch[name] = Coded(values, tuple(levels)) if levels else values
     return batch
 
 
@@ -118,6 +120,10 @@ def _earlier_draws(fit: Fit, sweep: SharedSweep, settings: Settings) -> dict[str
     return earlier
 
 
+def _run(sweep: SharedSweep, settings: Settings, resume: Snapshot | None) -> Result:
+    return run(cast("Sampler", sweep), settings, resume, while_compiling=_load_results)
+
+
 def _load_results() -> None:
     """Imports all that a fit needs, while the other thread waits for XLA."""
     make_fit({"posterior/x": np.zeros((1, 1))}, {})
@@ -133,7 +139,8 @@ def _finish(
 
         fit = add_log_likelihood(compiled, fit)
     if result.draws and check:
-        convergence.check(fit)
+        improper = (piece.name for piece in compiled.joint.pieces if piece.prior.law.distribution.draw is None)
+        convergence.check(fit, list(dict.fromkeys(improper)))
     return fit
 
 
@@ -151,11 +158,12 @@ def _as_fit(compiled: Compiled, sweep: SharedSweep, settings: Settings, result: 
         messages = np.array([str(error) for error in result.failures.values()], object)
         others[FAILURES] = xr.Dataset({"message": ("failed", messages)}, {"failed": np.add(list(result.failures), 1)})
     if result.snapshot is not None:
+        given = compiled.given
         metadata = result.snapshot.metadata | {
             "fingerprint": sweep.kind,
             "model": compiled.identity,
             "monitor": [key.removeprefix("posterior/") for key in sweep.outputs],
-            "batched": {name: compiled.given.values[name].shape for name in compiled.batched},
+            "batched": {name: (given.values[name].shape, given.levels.get(name)) for name in compiled.batched},
         }
         stored = Snapshot(result.snapshot.arrays, metadata).to_arrays()
         # Its axes are its own, so that nothing takes it for draws, and a selection of chains leaves it whole.

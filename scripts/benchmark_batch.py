@@ -71,7 +71,7 @@ def time_jags(name: str, datasets: int, subset: int, warmup: int, ess: float) ->
         runs = [run for own in tools.on_cores(process, range(min(CORES, count))) for run in own]
         return [x for x, _, _ in runs], sum(setup + during for _, setup, during in runs) / (count * CORES)
 
-    results = []
+    results: list[dict[str, Any]] = []
     for module in case.modules:
         draws = draws_for(ess, lambda draws: loop(module, min(subset, 8), draws)[0])  # noqa: B023
         kept, each = loop(module, subset, draws)
@@ -123,14 +123,17 @@ def pilot_jaxgibbs(name: str, datasets: int, warmup: int, ess: float) -> dict[st
     import jaxgibbs as jg
 
     case, batch = batch_of(name, min(datasets, 100))
-    model, run = jg.Model(case.code, case.data), {"warmup": warmup, "monitor": case.monitor, **QUIET}
+    model = jg.Model(case.code, case.data)
+    run: dict[str, Any] = {"warmup": warmup, "monitor": case.monitor, **QUIET}
 
     def pilot(draws: int) -> np.ndarray:
         return _by_dataset(case, model.sample_batch(batch, draws, **run), 100)
 
     draws, apart = draws_for(ess, pilot), 0.0
-    for k, member in enumerate(pilot(4 * draws)[:3]):
-        fit = model.with_data(_rows(batch, k)).sample(4 * draws, **run | {"seed": 2})
+    members = pilot(4 * draws)[:3]
+    run["seed"] = 2
+    for k, member in enumerate(members):
+        fit = model.with_data(_rows(batch, k)).sample(4 * draws, **run)
         single = tools.side_by_side((fit["posterior"][name].values for name in case.monitor), 2)
         apart = max(apart, tools.distance(tools.statistics(member), tools.statistics(single)))
     return {"draws": draws, "apart": apart}

@@ -66,11 +66,12 @@ def _stacks(errors: int, ridge: int, data: Data) -> dict[str, Any]:
     beta0, beta = _draw("beta0", "Normal", 0, 1e5**0.5), _draw("beta", "Normal", 0, phi**-0.5, shape=(3,))
     tau = _draw("tau", "Gamma", 1e-3, 1e-3)
     mu = beta0 + ((data["x"] - centre) / spread) @ beta
-    *law, sigma = [
+    laws: list[tuple[Any, ...]] = [
         ("Normal", mu, tau**-0.5, tau**-0.5),
         ("Laplace", mu, 1 / tau, 2**0.5 / tau),
         ("StudentT", 4, mu, tau**-0.5, (2 / tau) ** 0.5),
-    ][errors]
+    ]
+    *law, sigma = laws[errors]
     _draw("Y", *law, seen=data["Y"])
     outlier = abs(data["Y"] - mu) / sigma >= 2.5
     return {"b0": beta0 - (beta / spread) @ centre, "b": beta / spread, "sigma": sigma, "outlier": outlier, "phi": phi}

@@ -138,7 +138,7 @@ def run_jags(case: Case, datasets: list[Data], module: str, **job: float) -> lis
             stop = 1 + int(job["chains"] * draws * rest[0])
             arrays.append(rest[1:stop].reshape(int(job["chains"]), int(draws), -1))
             rest = rest[stop:]
-        results.append((side_by_side(arrays, 2), setup, seconds))
+        results.append((side_by_side(arrays, 2), float(setup), float(seconds)))
     return results
 
 
@@ -170,6 +170,7 @@ class Nuts:
             state, path = jax.lax.scan(step, state, length=block)
             return state, jax.vmap(lambda z: kernel.postprocess_fn((varying,), {})(z)["kept"])(path)
 
+        self.advance: Any
         self._start, self.advance = (jax.jit(jax.vmap(f) if mapped else f) for f in (start, advance))
         self._blocks = -(-warmup // block)
 

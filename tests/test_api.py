@@ -124,6 +124,12 @@ def test_warnings_point_at_the_users_call(model):
     assert caught[0].filename == __file__
 
 
+def test_a_bad_fit_names_an_improper_prior():
+    model = jg.Model("model { a ~ dflat(); y ~ dnorm(step(a), 1) }", {"y": 1})
+    with pytest.warns(jg.ConvergenceWarning, match="prior of a is improper"):
+        model.sample(seed=1, progress=False)
+
+
 def test_a_model_pickles_and_copies(model, fit):
     again = pickle.loads(pickle.dumps(model))
     assert again.sample(300, 10, seed=1, **QUIET)["posterior"].equals(fit["posterior"])

@@ -25,9 +25,14 @@ _SCREENED = 2**20  # values screened at once
 _CONFIRMED = 2**18  # values that get the exact diagnostics, the most suspect cells first
 
 
-def check(fit: Fit) -> None:
-    """Issue one ConvergenceWarning if the fit has any problems."""
+def check(fit: Fit, improper: Sequence[str] = ()) -> None:
+    """Issue one ConvergenceWarning if the fit has any problems. `improper` names the unknowns with such a prior."""
     if found := problems(fit):
+        if improper:
+            found.append(
+                f"The prior of {', '.join(improper)} is improper, so the posterior may be too, and then no number of "
+                "draws helps. Use a proper prior."
+            )
         text = "\n".join(["the draws may not represent the posterior.", *(f"- {problem}" for problem in found)])
         warn(text, ConvergenceWarning)
 
