@@ -53,7 +53,7 @@ def _sums(joint: Joint, terms: list[Term]) -> list[Summed]:
 
 
 class _Points:
-    """The independent points of the likelihood: observed nodes, and the units that summed-out states make of several."""
+    """The independent points of the likelihood: observed nodes, and the sets of them that summed-out states join."""
 
     def __init__(self, joint: Joint) -> None:
         terms = terms_of(joint)

@@ -55,6 +55,7 @@ class _Forward:
                 known[leaf], definitions[own.leaf] = (statement.array, cells), replace(own, data=leaf).draw
             else:
                 definitions[own.leaf] = own.draw
+        self.simulated = ", ".join(dict.fromkeys(leaf.name for leaf in definitions))
         drawn = g.Substitution(recursion.resolve(definitions))
         if lacking := [name for name in names if name not in joint.arrays]:
             raise ModelError(f"with these data, no relation defines {lacking[0]}", None, "Check the loop bounds.")
@@ -105,7 +106,7 @@ def _monitored(compiled: Compiled, monitor: str | Iterable[str]) -> list[str]:
 
 
 def _new_data(compiled: Compiled, data: Any) -> tuple[dict[str, np.ndarray], DataError | None]:
-    """The arrays that the model uses. New labels get the next codes, and the error is for a model with no room for them."""
+    """The arrays that the model uses. New labels get the next codes; the error is for a model with no room."""
     used, levels, unfitted = walk.names(compiled.program), compiled.data.levels, None
     try:
         given = read_data(data, levels, needed=used)
@@ -139,7 +140,7 @@ def _targets(fitted: Fitted, given: Mapping[str, np.ndarray], monitor: Monitor) 
 
 
 def predict(compiled: Compiled, fit: Fit, data: Any = None, monitor: Monitor = None, seed: int | None = None) -> Fit:
-    """The fit with a `posterior_predictive` group, or with `predictions` if `data` overrides some of the fitted data."""
+    """The fit with a `posterior_predictive` group, or with `predictions` if `data` overrides any fitted data."""
     lead, seed, fitted = extent(fit), checked_seed(seed), Fitted(compiled)
     given, unfitted = _new_data(compiled, data)
     names, aside = _targets(fitted, given, monitor)
@@ -148,9 +149,7 @@ def predict(compiled: Compiled, fit: Fit, data: Any = None, monitor: Monitor = N
             scenario = Scenario(fitted, given, aside, names)
         except ModelError as error:
             if unfitted:
-                remedy = (
-                    f"{unfitted.remedy} To predict for a new group, also raise the number of groups in the new data."
-                )
+                remedy = f"{unfitted.remedy} For a new group, also raise the number of groups."
                 raise DataError(unfitted.problem, None, remedy) from error
             if not given or "new data" in (error.remedy or ""):
                 raise
@@ -163,7 +162,7 @@ def predict(compiled: Compiled, fit: Fit, data: Any = None, monitor: Monitor = N
     constants = {f"predictions_constant_data/{name}": x for name, x in given.items()}
     if not given and "observed_data" not in group_names(fit):
         constants = _observed(fitted)
-    return with_groups(fit, make_fit(arrays, {"seed": seed}, constants=constants))
+    return with_groups(fit, make_fit(arrays, {"seed": seed, "simulated": forward.simulated}, constants=constants))
 
 
 def _observed(fitted: Fitted) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ class Changes:
 
     def resized(self, array: np.ndarray, axes: int | None = None) -> np.ndarray:
         """With the new lengths on its first `axes`, and NaN in the cells that it gains."""
-        shape = tuple(self.lengths.get(n, n) for n in array.shape[:axes])
+        shape = tuple(self.lengths.get(int(n), int(n)) for n in array.shape[:axes])
         result = np.full(shape + array.shape[len(shape) :], np.nan)
         result[_overlap(array.shape, result.shape)] = array[_overlap(array.shape, result.shape)]
         return result
@@ -54,7 +54,7 @@ class Changes:
         return self.lengths.get(count, count) < count
 
     def refuse_stale(self, body: Body, ignored: Collection[str]) -> None:
-        """A loop that is too short for new data would silently drop rows, and old covariates would pair with new ones."""
+        """A loop that is too short would silently drop new rows, and old covariates would pair with new ones."""
         uses = [use for use in self._bounded(body) if use[1].name not in ignored]
         resized = {}
         for bound, variable, axis in uses:

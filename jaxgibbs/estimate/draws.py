@@ -73,7 +73,8 @@ def map_draws(
         return function(Evaluator.traced(dict(zip(sources, values, strict=True)), arguments, data), number, words)
 
     size = int(np.clip(_NUMBERS // max(work, 1), 1, min(count, _MOST_DRAWS)))
-    words, results, program = np.random.SeedSequence(seed).generate_state(2), [], None
+    words, program = np.random.SeedSequence(seed).generate_state(2), None
+    results: list[np.ndarray] = []
     with precision_scope():
         data = jax.device_put(jax.tree.map(cast, arguments.shared))
         for first in range(0, count, size):

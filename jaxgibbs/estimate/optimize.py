@@ -101,7 +101,7 @@ def _search(
 
 
 def _best(density: np.ndarray, causes: np.ndarray, starts: int) -> np.ndarray:
-    """The lane of each data set's highest start. Ties go to a true optimum, and a spike counts only if all end in one."""
+    """The lane of each data set's highest start. Ties go to a true optimum, and a spike comes last."""
     merit = density + 1e-6 * np.isin(causes, ["optimum", "kink"])
     merit = np.select([causes == "invalid", causes == "spike"], [-np.inf, -1e300], merit)
     return merit.reshape(-1, starts).argmax(axis=1) + np.arange(0, len(merit), starts)
@@ -136,7 +136,7 @@ def _estimate(
                 for name, x in found.items():
                     store[name][group] = x.reshape(size, *report.shapes[name])
             log_density[group] = density[best]
-            for k, lane in zip(group, best, strict=True):
+            for k, lane in zip(group.tolist(), best, strict=True):
                 words[:, k] = describe(problem, verdicts.cause[lane], verdicts.heading[lane], axes is not None)
     for k, error in failures.items():
         words[:, k] = "invalid", str(error)

@@ -11,7 +11,9 @@ from jaxgibbs.compiler.layout import fill
 from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.problem import Problem, work_of
 from jaxgibbs.estimate.surface import NUMBERS
-from jaxgibbs.graph import depends
+from jaxgibbs.estimate.terms import terms_of
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends, linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.program import outputs
@@ -19,8 +21,14 @@ from jaxgibbs.program import outputs
 _STEP = 1e-3  # of a central difference, in standard errors
 
 
+def _deviance(joint: Joint, whole: Joint) -> Node:
+    """As a run monitors it: censored cases add nothing, and nor do the priors of fixed nodes."""
+    terms = [term for term in terms_of(joint, whole.arrays) if term.observed and term.factor.x is not None]
+    return g.apply("*", -2, linear.add_up([linear.Part.whole(term.node) for term in terms], 1))
+
+
 class Report:
-    """A cell is NaN if it depends on an unknown that has no estimate. `whole` is the model before any node was fixed."""
+    """A cell is NaN if it depends on an unknown that has no estimate. `whole` is the model with no node fixed."""
 
     def __init__(
         self, problem: Problem, whole: Joint, monitor: str | Iterable[str] | None, fixed: Collection[str]
@@ -34,7 +42,8 @@ class Report:
                 array = joint.arrays[name]
                 node, shape = fill(array, [(joint.statement_value(s), s.cells) for s in array.statements]), array.shape
             else:
-                node, shape = outputs.posterior(joint, [name])[f"posterior/{name}"].node, ()
+                outputs.posterior(joint, [name])  # refuses any other name than this
+                node, shape = _deviance(joint, whole), ()
             lacking = self._lacking(node)
             nothing_new = lacking.any() and node.leaves.isdisjoint(problem.cells) and name not in fixed
             if not lacking.all() and not (nothing_new and monitor is None):
@@ -65,7 +74,7 @@ class Report:
     def __call__(
         self, q: np.ndarray, axes: np.ndarray | None, datasets: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Flat values and standard errors for each lane. With `axes' axes` the covariance, a variance is |axes f'|^2."""
+        """Flat values and standard errors by lane. With `axes' axes` the covariance, a variance is |axes f'|^2."""
         values = self._at(q, datasets)
         known = np.zeros(len(q), bool) if axes is None else ~np.isnan(axes).any(axis=(1, 2))
         variances = {name: np.where(known[:, None], 0 * x, np.nan) for name, x in values.items()}

@@ -83,7 +83,7 @@ def describe(problem: Problem, cause: str, heading: np.ndarray, has_errors: bool
         return "converged", f"The density falls in every direction from this point.{limit}{jumps}"
     if cause == "invalid":
         return "invalid", "The density or its gradient is not finite at the start. Give other inits."
-    blamed = np.flatnonzero(heading)
+    blamed = np.flatnonzero(heading).tolist()
     names = _listed([problem.label(k) for k in blamed[:1000]])
     if cause == "ridge":
         text = f"Other values of {names} fit equally well, so this optimum is one of many."
@@ -107,5 +107,5 @@ def describe(problem: Problem, cause: str, heading: np.ndarray, has_errors: bool
     if (down | up)[blamed].all():
         text = f"The density keeps rising with {names}, as when a variance collapses to 0."
         return "boundary", f"{text} Hold it with fixed=, or use sample()."
-    text = f"The density keeps rising as {names} run{'s' * (blamed.size == 1)} to infinity"
+    text = f"The density keeps rising as {names} run{'s' * (len(blamed) == 1)} to infinity"
     return "unbounded", f"{text}, as when covariates separate the outcomes. A proper prior gives a finite mode."

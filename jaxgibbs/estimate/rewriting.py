@@ -1,4 +1,4 @@
-"""Changes a model's text so that it predicts: prunes it, lifts censoring, and keeps summaries at their fitted values."""
+"""Rewrites a model's syntax for prediction: prunes it, and keeps summaries of the data at their fitted values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jaxgibbs.graph.nodes import ordered
 from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Call, Chain, Deterministic, Expression, Loop, Relation, Variable
+from jaxgibbs.language.syntax import Call, Chain, Deterministic, Expression, Loop, Number, Relation, Variable
 
 Body = tuple[Relation | Loop, ...]
 
@@ -79,8 +79,9 @@ def last_value(loop: Loop) -> Expression:
 
 
 def end_of(loop: Loop) -> str:
-    """Loops with the same end, such as `1:N` and `2:N`, run over the same things."""
-    return "".join(last_value(loop).span.text.split())
+    """Loops with the same end, such as `1:N` and `2:N`, run over the same things. Equal numbers may be chance."""
+    end = last_value(loop)
+    return f"{loop.counter} to {end.value}" if isinstance(end, Number) else "".join(end.span.text.split())
 
 
 def ranges_in(found: Iterable[Expression]) -> Iterator[Call]:

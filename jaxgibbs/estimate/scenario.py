@@ -51,7 +51,7 @@ class Fitted:
         ]
 
     def case_counts(self) -> dict[str, int]:
-        """The cases are what the outermost loop around a response runs over. For the end of each such loop, its value."""
+        """The outermost loop around a response runs over its cases. For the end of each such loop, its value."""
         outer = {r: loops[0] for r, loops in walk.relations(self.compiled.program.model) if loops}
         return {
             end_of(outer[s.relation]): int(s.scope.counters[outer[s.relation].counter].max())
@@ -92,10 +92,11 @@ class Scenario:
                 self._data[name] = fitted.constant(name.removesuffix(FITTED))
         self._given = dict(given)
         self._changes = Changes(fitted.data, self._given)
-        self._changes.refuse_stale(program.data + program.model, fitted.random)
         if program.data:
+            self._changes.refuse_stale(program.data, [r.target.name for r, _ in walk.relations(program.data)])
             self._run_data_block(program)
             self._changes = Changes(fitted.data, self._given)
+        self._changes.refuse_stale(program.model, fitted.random)
         self._replaced = {end for end, n in self._cases.items() if self._changes.replace_cases(n, self._simulated)}
         self._loop_ends: dict[str, set[str]] = {}
         for relation, loops in walk.relations(fitted.compiled.program.model):
@@ -127,7 +128,8 @@ class Scenario:
             return relation
 
         model, block = rewritten(program.model, change), rewritten(program.data, change)
-        needed = Lineage(model).ancestors(monitored)
+        evidence = [name for name in fitted.random if name in given and name not in self._simulated]
+        needed = Lineage(model).ancestors([*monitored, *evidence])
         made = Lineage(block).ancestors(needed - self._simulated)
         block = only(block, (made & Lineage(block).descendants(given)).difference(given))
         declared = tuple(own for own in program.declarations if own.name in needed | made)

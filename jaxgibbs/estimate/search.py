@@ -22,6 +22,7 @@ from jaxgibbs.estimate.surface import DENSE, Surface
 _NEWTON_STEPS = 200
 _STAGES = 24  # each rounds the kinks a tenth as far as the one before
 _STRIDE = 3.0  # of a log or a logit in one step: far out they are flat, and the way back is slow
+EXTREME = 100.0  # a log or a logit that no optimum has
 # The decrement g' H^-1 g is the squared distance from the optimum, in standard errors.
 _ARRIVED, NEAR = 1e-11, 1e-5
 
@@ -101,10 +102,11 @@ def _polish(surface: Surface, point: Point, live: np.ndarray, goal: float = _ARR
         gaining = (decrement < 0.7 * best) | (before - point.loss > 10 * noise) | (curvature.concave & (decrement > 0))
         best, idle = np.minimum(best, decrement), np.where(gaining, 0, idle + 1)
         live &= ((decrement > goal) | curvature.concave) & (idle < 3)
+        live &= np.abs(point.q * surface.curved).max(axis=1) <= EXTREME
 
 
 def minimise(surface: Surface, start: np.ndarray, scales: np.ndarray) -> Point:
-    """Kinks are first rounded over their `scales`, and then ever less until the rounding no longer shows in the loss."""
+    """Kinks are first rounded over their `scales`, and then ever less until that no longer shows in the loss."""
     kinked = bool(surface.problem.smoothing.kinks)
     surface.widths = scales if kinked else np.full_like(scales, EXACT)
     point, live = Point.at(surface, start), np.ones(len(start), bool)

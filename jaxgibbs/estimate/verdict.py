@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgibbs.estimate.curvature import Dense, Implicit, curvature_at, dot, signs
-from jaxgibbs.estimate.search import NEAR, Point, on_kink
+from jaxgibbs.estimate.search import EXTREME, NEAR, Point, on_kink
 from jaxgibbs.estimate.surface import Surface
 
 _PROBE = 0.01  # standard errors
@@ -51,7 +51,7 @@ def judge(surface: Surface, start: np.ndarray, point: Point) -> Verdicts:
 
     # Either the density still climbs along a scale that has run far, or it is a spike thinner than rounding.
     far = np.sign(travel) * (surface.curved & (np.abs(travel) > _FAR))
-    climbing = far * (far * point.gradient < -1e-3)
+    climbing = far * ((far * point.gradient < -1e-3) | (np.abs(q) > EXTREME))
     verdicts.rule("spike", ~stationary & climbing.any(axis=1), climbing)
     verdicts.rule("spike", (np.abs(q) * curvature.scale > 1e13).any(axis=1) & far.any(axis=1), far)
     if (~stationary & verdicts.open).any():
