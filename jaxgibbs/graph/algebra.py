@@ -30,7 +30,7 @@ from jaxgibbs.graph.nodes import (
     Segment,
     Signature,
     Take,
-    dependants,
+    ordered,
 )
 from jaxgibbs.library.operators import BY_NAME
 from jaxgibbs.library.records import Function
@@ -277,9 +277,12 @@ class Substitution:
 
     def __call__(self, root: Node) -> Node:
         done = self._done
-        for node in dependants([root], self._leaves):
-            if node not in done:
-                done[node] = rebuild(node, [done.get(child, child) for child in node.children])
+
+        def pending(nodes: Iterable[Node]) -> list[Node]:
+            return [node for node in nodes if node not in done and not node.leaves.isdisjoint(self._leaves)]
+
+        for node in ordered(pending([root]), lambda node: pending(node.children)):
+            done[node] = rebuild(node, [done.get(child, child) for child in node.children])
         return done.get(root, root)
 
 

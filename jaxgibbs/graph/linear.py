@@ -116,7 +116,7 @@ def split(parts: Iterable[Part], moving: frozenset[Leaf], thorough: bool = False
             rest.append(part)
             continue
         part = part.compressed()
-        lower = None if part.node in needed else _step(part, moving, thorough)
+        lower = None if part.node in needed and not isinstance(part.node, Take) else _step(part, moving, thorough)
         if lower is not None:
             pending += lower[::-1]
             continue

@@ -196,7 +196,7 @@ def retune(xp: Any, tuning: Tuning, clock: Clock, magnified: Any = 1.0) -> Tunin
     factor = xp.where(reshaping | last, 1.0, _length_factor(xp, tuning, age < recent))
     new["length"] = xp.clip(tuning["length"] * factor, 0.5, 20.0)
     troubled = ~xp.asarray(clock.within(schedule.SHAPE)) & (
-        xp.mean(tuning["divergences"], axis=1, keepdims=True) > 0.004 * count
+        xp.mean(tuning["divergences"], axis=1, keepdims=True) > 0.0015 * count
     )
     new["rejection"] = xp.maximum(tuning["rejection"] * xp.where(troubled, 0.5, 1.0), _LEAST_REJECTION)
     average = tuning["step_sum"] / xp.maximum(count, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 # In thousandths of the warm-up. Each stage keeps fixed what the later ones tune against.
 _ENDS = (20, 35, 60, 100, 170, 300, 500, 700, 800, 900, 1000)
-EARLY, SHAPE, METRIC = 170, 300, 700
+FIRST, EARLY, SHAPE, METRIC = 100, 170, 300, 700
 _SHORTEST = 8
 
 

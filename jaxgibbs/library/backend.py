@@ -18,7 +18,7 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from jaxgibbs.kernels import dense
+from jaxgibbs.kernels import dense, vectorised
 from jaxgibbs.library.records import Array
 
 
@@ -46,14 +46,14 @@ class Backend:
         return self.log(1.0 - x)
 
     def lgamma(self, x: Array) -> Array:
-        return self.special.gammaln(x)
+        return vectorised.log_gamma(jnp.asarray(x, float)) if self.is_jax else self.special.gammaln(x)
 
     def softplus(self, x: Array) -> Array:
         """log(1 + exp(x))."""
         return _softplus(x) if self.is_jax else np.logaddexp(x, 0.0)
 
     def log_ndtr(self, x: Array) -> Array:
-        return self.special.log_ndtr(x)
+        return vectorised.log_normal_cdf(jnp.asarray(x, float)) if self.is_jax else self.special.log_ndtr(x)
 
     def times(self, a: Array, b: Array) -> Array:
         """The product in which an exact 0 beats infinity and NaN."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.graph.evaluate import Evaluator
@@ -47,6 +49,10 @@ class Update:
 
     def marginal_terms(self, terms: Sequence[Node]) -> list[Node] | None:
         """The terms with this update's pieces integrated out, if it can write that and redraws them exactly."""
+        return None
+
+    def stranded(self, tuning: Tuning) -> tuple[np.ndarray, np.ndarray] | None:
+        """Which chains sit in a mode of no weight, and the chain of each data set that they should restart from."""
         return None
 
     def initial_tuning(self) -> Tuning:

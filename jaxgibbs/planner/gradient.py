@@ -140,6 +140,15 @@ class Gradient(Update):
             learned |= effects.observe(ev, here[count:], slopes, (probing, offset), tuning)
         return Move(values, jnp.isfinite(point.log_density), learned)
 
+    def stranded(self, tuning: Tuning) -> tuple[np.ndarray, np.ndarray] | None:
+        """A gap that no difference in the modes' widths could make up. Only a whole density can be compared."""
+        height = tuning["log_density"]
+        return (
+            (height < height.max(axis=1, keepdims=True) - 30 - self._size, height.argmax(axis=1))
+            if self._alone
+            else None
+        )
+
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
         rescaled, magnified = {}, xp.ones_like(tuning["position"][:, 0])
         if self._effects:

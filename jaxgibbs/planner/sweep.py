@@ -105,7 +105,24 @@ class Sweep:
                 tuning[key] = {
                     name: xp.broadcast_to(xp.asarray(new[name], x.dtype), x.shape) for name, x in old.items()
                 }
-        return state | {"tuning": tuning}
+        state = state | {"tuning": tuning}
+        clock = Clock(number, warmup)
+        return (
+            self._rescued(state)
+            if xp is np and clock.within(schedule.SHAPE) and not clock.within(schedule.FIRST)
+            else state
+        )
+
+    def _rescued(self, state: State) -> State:
+        for update, key in self._updates.items():
+            if (found := update.stranded(state["tuning"][key])) and found[0].any():
+                datasets, chains = np.indices(found[0].shape)
+                source = datasets, np.where(found[0], found[1][:, None], chains)
+                moved = [self._keys[piece.leaf] for own in (update, *update.partners) for piece in own.pieces]
+                values = state["values"] | {name: state["values"][name][source] for name in moved}
+                tuning = state["tuning"] | {key: {name: x[source] for name, x in state["tuning"][key].items()}}
+                state = state | {"values": values, "tuning": tuning}
+        return state
 
     def keep(self, state: State) -> dict[str, Any]:
         statistics = {name: state["tuning"][key][entry] for name, (key, entry) in self._statistics.items()}

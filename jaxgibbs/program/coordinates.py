@@ -156,7 +156,7 @@ class Coordinates:
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = tuple(pieces)
         ends = np.cumsum([0] + [dimension(piece) for piece in pieces])
-        whole = all(piece.discrete for piece in pieces)
+        whole = bool(pieces) and all(piece.discrete for piece in pieces)
         self.leaf = Leaf("coordinates", int(ends[-1]), ranges.union(p.leaf.range for p in pieces) if whole else REAL)
         self.places = {piece: np.arange(ends[k], ends[k + 1]) for k, piece in enumerate(pieces)}
         self.charts = {piece: chart(piece, g.take(self.leaf, at)) for piece, at in self.places.items()}
