@@ -4,7 +4,8 @@
     python scripts/random_models.py 0 500 --sample    # posteriors too
     python scripts/random_models.py 17 18 --show      # the text and the plan of one model
 
-Each model depends on its seed alone, so a range can be split or resumed. The exit status is 1 if any disagrees.
+Each model depends on its seed alone, so a range can be split, or resumed after Ctrl-C.
+The exit status is 1 if any disagrees.
 """
 
 from __future__ import annotations
@@ -195,12 +196,15 @@ def main() -> int:
             print(case.code, jg.Model(case.code, case.data).plan(), sep="")
         try:
             found = list(faults(seed, counts, options.sample, seed % options.plain_every == 0))
+        except KeyboardInterrupt:
+            break
         except Exception as error:
             found = [f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"]
         counts.update(models=1, disagreements=bool(found))
         if found:
             print(f"seed {seed}: {'; '.join(found)}", flush=True)
-    print(f"seeds {options.first} to {options.stop - 1}: {', '.join(f'{n} {what}' for what, n in counts.items())}")
+    last = options.first + counts["models"] - 1
+    print(f"seeds {options.first} to {last}: {', '.join(f'{n} {what}' for what, n in counts.items())}")
     return int(counts["disagreements"] > 0)
 
 

@@ -117,7 +117,8 @@ RESPONSES = [
     "i: y@[i] ~ {dunif(0, h@)|dunif(-h@, h@ + w[i])|dpar(3, h@)|dexp(1) T(, h@)}; h@ <- $positive",
     "j: ys@[j] ~ dsum(a@[j], b@[j]); j: a@[j] ~ dpois(3 * $positive); j: b@[j] ~ {dpois(2)|dbin($share, 5)}",
     "j: ys@[j] ~ dsum(a@[j], b@[j]); j: a@[j] ~ dnorm($real, 1); j: b@[j] ~ {dnorm(0, 1)|dgamma(3, 2)}",
-    "y@[1] ~ dnorm(0, 1); t: y@[t] ~ dnorm($share * y@[t - 1] + $real, $positive)",
+    "y@[1] ~ dnorm(0, 1); t: y@[t] ~ dnorm($share * {y@|e@}[t - 1] + $real, $positive); e@[1] <- 0;"
+    " t: e@[t] <- tanh(y@[t] - h@ * e@[t - 1]) - 0.2 * sin(e@[t - 1]) * abs(e@[t - 1] * x[t]); h@ <- $share",
 ]
 NEVER_MISSING = ("ym", "ys")  # vectors and sums
 

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import signal, stats
 
 import jaxgibbs as jg
 from jaxgibbs.batch import compile_batch
@@ -236,3 +236,27 @@ def test_a_response_may_be_missing_or_censored_in_only_some_data_sets():
     ev = Evaluator.on_host({joint.pieces[0].leaf: np.array([0.3])})
     together = sum(ev(factor.checked).sum(axis=-1) for factor in joint.factors)
     np.testing.assert_allclose(together, [log_density(code, data, m=0.3) for data in singles])
+
+
+MOVING_AVERAGE = "e[1] <- 0  for (t in 2:200) { y[t] ~ dnorm(0.8 * e[t - 1], 1)  e[t] <- y[t] - 0.8 * e[t - 1] }"
+
+
+def errors_of(y):
+    return signal.lfilter([1], [1, 0.8], y[..., 1:])
+
+
+def test_a_missing_value_may_feed_the_recursion_that_it_depends_on():
+    y = np.random.default_rng(1).normal(size=200)
+    data = {"y": np.where(np.arange(200) % 50 == 49, NA, y)}
+    assert log_density(MOVING_AVERAGE, data, y=y) == pytest.approx(NORM(errors_of(y)).sum())
+    with pytest.raises(jg.ModelError, match=r"directed cycle through y\[2\]"):
+        build(MOVING_AVERAGE.replace("dnorm(0.8 * e[t - 1]", "dnorm(e[t]"), {})
+
+
+def test_such_a_recursion_is_simulated_forwards():
+    fit = build(MOVING_AVERAGE, {}).sample(
+        50, 0, 1, seed=1, monitor=["y", "e"], progress=False, check_convergence=False
+    )
+    e = fit["posterior"]["e"].values[0, :, 1:]
+    np.testing.assert_allclose(e, errors_of(fit["posterior"]["y"].values[0]), atol=1e-9)
+    assert abs(e.var() - 1) < 4 * np.sqrt(2 / e.size) and abs((e[:, 1:] * e[:, :-1]).mean()) < 4 / np.sqrt(e.size)

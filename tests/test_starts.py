@@ -92,6 +92,14 @@ HARD = {
         "y",
         {"phi": 0.85, "p": 0.3, "entry": np.full(8, 0.2)},
     ),
+    "Jolly-Seber with an absence": lambda: given(
+        """for (i in 1:2) { z[i, 1] ~ dbern(0.2)
+          for (t in 2:6) { z[i, t] ~ dbern(0.4 * z[i, t - 1] + 0.2 * prod(1 - z[i, 1:(t - 1)])) }
+          for (t in 1:6) { y[i, t] ~ dbern(z[i, t] * p[t]) } }  m ~ dnorm(0, 1)  w ~ dnorm(m, 1)""",
+        y=[[0, 1, 0, 0, 0, 1], [0, 0, 1, 0, 1, 0]],
+        p=[1, 0.5, 0.5, 0.5, 0.5, 1],
+        w=0,
+    ),
     "multistate with one-way moves": lambda: simulated(
         """s ~ dunif(0, 1)  p ~ dunif(0, 1)
         for (a in 1:5) { for (b in 1:5) {
@@ -135,6 +143,13 @@ HARD = {
         for (t in 1:20) { y[t] ~ dpois(N[t]) }""",
         "y",
         {"s": 0.95},
+    ),
+    "an epidemic with reported cases": lambda: simulated(
+        """b ~ dunif(0, 2)  S[1] <- 500  I[1] <- 5
+        for (t in 1:50) { new[t] ~ dbin(1 - exp(-b * I[t] / 500), S[t])  gone[t] ~ dbin(0.2, I[t])
+          S[t + 1] <- S[t] - new[t]  I[t + 1] <- I[t] + new[t] - gone[t]  y[t] ~ dbin(0.5, new[t]) }""",
+        "y",
+        {"b": 0.35},
     ),
     "removal sampling": lambda: given(
         """N ~ dpois(l)  l ~ dgamma(0.01, 0.01)  p ~ dunif(0, 1)  left[1] <- N

@@ -16,6 +16,7 @@ from jaxgibbs.compiler.factors import Factor, Interval, make_factor, parameter_c
 from jaxgibbs.compiler.layout import Array, Statement, fill
 from jaxgibbs.compiler.relations import Relations
 from jaxgibbs.compiler.roles import Role, Roles, Site
+from jaxgibbs.compiler.unfolding import unfold
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear, ranges, recursion
 from jaxgibbs.graph.nodes import Leaf, Node
@@ -261,7 +262,9 @@ class Joint:
     @functools.cached_property
     def simulated(self) -> g.Substitution:
         """Replaces the unknowns that are outside the sweep by draws."""
-        return g.Substitution(recursion.resolve({own.leaf: own.draw for own in self.simulations}))
+        leaves = [own.leaf for own in self.simulations]
+        draws, heads = unfold([own.draw for own in self.simulations], frozenset(leaves))
+        return g.Substitution(recursion.resolve(dict(zip(leaves, draws, strict=True)) | heads))
 
     def statement_value(self, statement: Statement) -> Node:
         """In terms of the pieces and of the leaves of `simulations`."""

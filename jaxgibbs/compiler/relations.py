@@ -56,7 +56,7 @@ class Relations:
     ) -> None:
         self.functions, self._library = library.functions, library
         self.arrays = layout.data_arrays(data, batched)
-        self.empty = {name: value.shape[name in batched :] for name, value in data.items() if not value.size}
+        self.empty: Mapping[str, Shape] = {name: x.shape[name in batched :] for name, x in data.items() if not x.size}
         self.statements: list[Statement] = []
         self.values: dict[Statement, Node] = {}
         self.laws: dict[Statement, list[tuple[np.ndarray, Law]]] = {}

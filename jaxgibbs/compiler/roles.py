@@ -15,6 +15,7 @@ from jaxgibbs.compiler.calls import TOTAL, Law
 from jaxgibbs.compiler.cycles import cycle_error
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.relations import Relations
+from jaxgibbs.compiler.unfolding import unfold
 from jaxgibbs.errors import DataError, ModelError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear, recursion
@@ -133,12 +134,22 @@ class Roles:
         graph, first = depends.element_graph(definitions)
         try:
             recursion.check_acyclic(graph, first)
-        except recursion.Cycle as cycle:
-            owners = {site.leaf: site.statement for site in self.sites}
-            raise cycle_error([(owners[leaf], cell) for leaf, cell in cycle.cells]) from None
+        except recursion.Cycle:
+            self._check_unfolded(definitions)
         sources = [first[leaf] + np.flatnonzero(mask) for leaf, mask in marked.items() if leaf in first]
         found = recursion.reachable(graph, np.concatenate([np.zeros(0, int), *sources]))
         return {leaf: found[start : start + leaf.size] for leaf, start in first.items()}
+
+    def _check_unfolded(self, definitions: list[tuple[Leaf, np.ndarray, Node]]) -> None:
+        """A node may feed a recursion and depend on its earlier terms, as a missing value does in an ARMA model."""
+        nodes, heads = unfold([node for _, _, node in definitions], self._leaves)
+        opened = [(leaf, cells, node) for (leaf, cells, _), node in zip(definitions, nodes, strict=True)]
+        opened += [(head, np.arange(head.size), body) for head, body in heads.items()]
+        try:
+            recursion.check_acyclic(*depends.element_graph(opened))
+        except recursion.Cycle as cycle:
+            owners = {site.leaf: site.statement for site in self.sites}
+            raise cycle_error([(owners[leaf], cell) for leaf, cell in cycle.cells if leaf in owners]) from None
 
     def _absorb_indicators(self) -> None:
         """An observed `dinterval` or `dround` of an unknown becomes evidence on that unknown's own row."""

@@ -8,6 +8,7 @@ Conditions on many cells at once, such as increasing thresholds, are met by movi
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -17,14 +18,15 @@ from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Piece, Sum
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
-from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.graph.nodes import Leaf, Node, Recurrence, dependants
 from jaxgibbs.program.coordinates import Coordinates
 from jaxgibbs.program.lanes import Lanes
 from jaxgibbs.program.totals import Terms
 
 _MOST_ROUNDS, _MOST_IDLE = 300, 16  # rounds in all, and in a row with nothing changed
 _LEAPS = 36
-_MOST_TRIALS, _MOST_WORK = 10_000, 5e7  # evaluations, and rows evaluated in each lane
+_MOST_TRIALS, _MOST_WORK = 10_000, 6e7  # evaluations, and elements evaluated in each lane
+_OVERHEAD = 200  # the cost of any node, in elements
 
 Blocked = tuple[Factor, int, dict[Leaf, np.ndarray]]
 
@@ -106,7 +108,7 @@ class Repair:
             densities, weight = [self._factors[k].checked for k in own], np.hstack([weights[k] for k in own])
             with contextlib.suppress(depends.Entangled):
                 terms.transfer(lanes, densities, weight, turn)
-            self._trials, self._work = self._trials + 80, self._work + 80 * weight.shape[-1]
+            self._charge(own, 80)
         if smooth := [piece for piece in pieces if not piece.discrete and piece.space == "interval"]:
             self._leap(lanes, smooth, weights, turn)
         for piece in pieces:
@@ -122,8 +124,8 @@ class Repair:
 
         def score(values: dict[Leaf, np.ndarray]) -> np.ndarray:
             ev = lanes.ev.given(values)
-            self._trials, self._work = self._trials + 1, self._work + sum(weights[k].shape[-1] for k in own)
-            return sum((~np.isfinite(ev(self._factors[k].checked)) * weights[k]).sum(axis=-1) for k in own)
+            self._charge(own)
+            return np.hstack([~np.isfinite(ev(self._factors[k].checked)) * weights[k] for k in own]).sum(axis=-1)
 
         chosen = {piece.leaf: lanes.values[piece.leaf] for piece in pieces}
         best, ramps = score(chosen), [ramp(piece) for piece in pieces]
@@ -145,6 +147,19 @@ class Repair:
         for piece in pieces:
             lanes.set(piece, chosen[piece.leaf])
 
+    @functools.cached_property
+    def _costs(self) -> list[int]:
+        def cost(node: Node) -> int:
+            if isinstance(node, Recurrence):
+                return _OVERHEAD * node.levels * len(dependants(node.children, frozenset(node.heads)))
+            return _OVERHEAD
+
+        return [f.rows.size + sum(map(cost, dependants([f.checked], f.checked.leaves))) for f in self._factors]
+
+    def _charge(self, factors: list[int], trials: int = 1) -> None:
+        self._trials += trials
+        self._work += trials * sum(self._costs[k] for k in factors)
+
     @property
     def _spent(self) -> bool:
         return self._trials > _MOST_TRIALS or (self._work > _MOST_WORK and self._trials > 200)
@@ -162,7 +177,7 @@ class Repair:
         def score(x: np.ndarray) -> np.ndarray:
             ev = lanes.ev.given({piece.leaf: x})
             rows = np.concatenate([~np.isfinite(ev(self._factors[k].checked)) for k in own], axis=-1) * weight
-            self._trials, self._work = self._trials + 1, self._work + rows.shape[-1]
+            self._charge(own)
             scores = rows.sum(axis=-1, keepdims=True) + 0 * colours if matrix is None else rows @ matrix
             if piece.space != "interval":
                 return scores
@@ -172,6 +187,8 @@ class Repair:
 
         best = score(lanes.values[piece.leaf])
         for colour in np.unique(colours[((best > 0) & free).any(axis=0)]):
+            if self._spent:
+                break
             here = chosen = lanes.ev(coordinates.inverse)
             moving = (best > 0) & free & (colours == colour)
             for step in _steps(piece, turn):

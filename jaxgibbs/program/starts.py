@@ -16,13 +16,11 @@ from jaxgibbs.compiler.cycles import names_read
 from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.errors import ModelError, SamplingError
-from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import depends
+from jaxgibbs.graph import depends, ranges
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
-from jaxgibbs.graph.symbolic import opaque
 from jaxgibbs.language.syntax import Deterministic
-from jaxgibbs.library.records import Distribution, Formula
+from jaxgibbs.program.centres import Centres, Tilt
 from jaxgibbs.program.coordinates import Coordinates, dimension
 from jaxgibbs.program.lanes import Lanes
 from jaxgibbs.program.repair import Repair, ramp
@@ -30,53 +28,12 @@ from jaxgibbs.program.taming import tame
 from jaxgibbs.program.totals import meet_total
 
 _SHRINKING = (1.0, 0.1, 1e-2, 1e-4, 1e-7, 1e-10)
-_MOST_CELL_PASSES = 2_000_000  # spent on bounds that pass along a chain, as in T(cut[k - 1],)
-
-
-@functools.cache
-def _start_formula(record: Distribution, part: int) -> Formula:
-    return lambda xp, *parameters: record.start(xp, *parameters)[part]
-
-
-def _prior_guess(piece: Piece) -> tuple[Node, Node, list[Node], list[Node]]:
-    """The prior's centre and spread, and its bounds."""
-    factor, law = piece.prior, piece.prior.law
-    count = factor.rows.size
-    cells = piece.statement.cells.reshape(piece.statement.width, -1)[:, factor.rows].ravel()
-    own = np.flatnonzero(np.isin(cells, piece.cells))
-    if not law.parameters:
-        return g.literal(0, own.size), g.literal(1, own.size), [piece.lower], [piece.upper]
-    guesses = [opaque("start", _start_formula(law.distribution, k), law.parameters, law.shape) for k in (0, 1)]
-    centre, spread = (g.take(guess.flat(count), own) for guess in guesses)
-    lower, upper = ([g.take(b.flat(count), own % count) for b in bounds] for bounds in piece.bounds)
-    return centre, spread, [piece.lower, *lower], [piece.upper, *upper]
-
-
-def _inside(x: np.ndarray, spread: np.ndarray, lower: np.ndarray, upper: np.ndarray, piece: Piece) -> np.ndarray:
-    if piece.discrete:
-        return np.clip(np.round(x), np.ceil(lower), np.floor(upper))
-    step = np.fmin(np.fmin(0.7 * spread, 1.0), 0.5 * (upper - lower))
-    low, high = lower + np.fmax(step, 1e-8 * np.abs(lower)), upper - np.fmax(step, 1e-8 * np.abs(upper))
-    return x if piece.space != "interval" else np.where(x <= lower, low, np.where(x >= upper, high, x))
+_RESTARTS = 8
 
 
 class Starter:
     def __init__(self, joint: Joint) -> None:
-        self.joint = joint
-        self._guesses = {piece: _prior_guess(piece) for piece in joint.pieces}
-        owners = {piece.leaf: piece for piece in joint.pieces}
-        parents = {
-            piece: [owners[leaf] for leaf in sorted(piece.prior.checked.leaves, key=hash)] for piece in joint.pieces
-        }
-        self._order = ordered(joint.pieces, parents.__getitem__)
-        place = {piece.leaf: k for k, piece in enumerate(self._order)}
-        self._passes, self._chained = 1, []
-        for k, piece in enumerate(self._order):
-            centre, _, lower, upper = self._guesses[piece]
-            if any(place[leaf] >= k for node in (centre, *lower, *upper) for leaf in node.leaves):
-                self._passes = 3
-            if not piece.discrete and any(place[leaf] >= k for node in (*lower, *upper) for leaf in node.leaves):
-                self._chained.append(piece)
+        self.joint, self._centres = joint, Centres(joint)
         movable = [piece for piece in joint.pieces if not piece.tied and piece.space != "fixed_sum"]
         self._coordinates = {piece: Coordinates([piece]) for piece in movable if dimension(piece)}
         self._factors = [factor for factor in joint.factors if factor.checked.leaves]
@@ -96,62 +53,62 @@ class Starter:
         inits = {piece: np.tile([own[piece] for own in given], (len(datasets), 1)) for piece in self.joint.pieces}
         lanes = Lanes(np.repeat(datasets, chains), np.tile(np.arange(chains), len(datasets)), word, inits)
         with np.errstate(all="ignore"):
-            self._centre(lanes, 0.0)
+            self._centres(lanes)
             self._break_ties(lanes)
+            self._switch_on(lanes)
             for total in self.joint.sums:
                 meet_total(lanes, total)
-            failures: dict[int, ModelError] = {}
-            for lane, (factor, row, values) in self._repair(lanes).items():
+            blocked, failures = self._repair(lanes), dict[int, ModelError]()
+            if blocked and self._centres.recursive:
+                blocked = {lane: blocked[lane] for lane in self._restart(lanes)}
+            for lane, (factor, row, values) in blocked.items():
                 if (dataset := int(lanes.datasets[lane])) not in failures:
                     error = _no_start(factor, row, values, lanes, lane)
                     failures[dataset] = self._naming_infinities(error, factor, dataset)
             tame(lanes, self._factors, self._coordinates)
-            for piece in (piece for piece in self._order if piece in self._coordinates):
+            for piece in (piece for piece in self._centres.order if piece in self._coordinates):
                 if piece.discrete:
                     self._scatter_whole(lanes, piece)
                 elif (stuck := self._scatter(lanes, piece)).any():
                     failures = self._singular(lanes, piece, stuck) | failures
         return {p: lanes.values[p.leaf].reshape(len(datasets), chains, -1) for p in self.joint.pieces}, failures
 
+    def _recentre(self, lanes: Lanes, factors: list[Factor], limit: np.ndarray, tilt: Tilt, thorough: bool) -> None:
+        """Each lane takes other centres if they leave fewer impossible rows than its limit."""
+        before = dict(lanes.values)
+        self._centres(lanes, tilt, thorough)
+        better = (_faults(lanes, factors) < limit)[:, None]
+        for piece in self.joint.pieces:
+            lanes.set(piece, np.where(better, lanes.values[piece.leaf], before[piece.leaf]))
+
     def _break_ties(self, lanes: Lanes) -> None:
-        """Thresholds with one prior would all be equal, so a lane takes rising centres if they do better."""
-        smooth = [f.checked for f in self._factors if not any(leaf.range.whole for leaf in f.checked.leaves)]
+        """Thresholds with one prior would all be equal."""
+        smooth = [f for f in self._factors if not any(leaf.range.whole for leaf in f.checked.leaves)]
+        if (faults := _faults(lanes, smooth)).any():
+            self._recentre(lanes, smooth, faults, ramp, thorough=False)
 
-        def faults() -> np.ndarray:
-            return sum(((~np.isfinite(lanes.ev(term))).sum(axis=-1) for term in smooth), np.zeros(lanes.count))
+    def _switch_on(self, lanes: Lanes) -> None:
+        """Binary states that are all 1 (present, alive) allow any sighting, which may save a long search."""
+        switches = [piece for piece in self._coordinates if ranges.is_binary(piece.leaf.range)]
+        if switches and (invalid := _faults(lanes, self._factors) > 0).any():
+            before = dict(lanes.values)
+            for piece in switches:
+                lanes.set(piece, np.where(lanes.free[piece], lanes.ev(piece.upper), before[piece.leaf]))
+            mended = (invalid & (_faults(lanes, self._factors) == 0))[:, None]
+            for piece in switches:
+                lanes.set(piece, np.where(mended, lanes.values[piece.leaf], before[piece.leaf]))
 
-        if (before := faults()).any():
-            level = dict(lanes.values)
-            self._centre(lanes, 1.0)
-            better = (faults() < before)[:, None]
-            for piece in self._order:
-                lanes.set(piece, np.where(better, lanes.values[piece.leaf], level[piece.leaf]))
+    def _restart(self, lanes: Lanes) -> list[int]:
+        """Runs the chains of the model forwards under other parameters, and gives the lanes that are still invalid."""
+        numbers = {piece: k for k, piece in enumerate(self.joint.pieces)}
 
-    def _centre(self, lanes: Lanes, tilt: float) -> None:
-        for piece in self._order:
-            lower, upper = lanes.ev(piece.lower), lanes.ev(piece.upper)
-            neutral = _inside(np.zeros(piece.leaf.size), np.ones(1), lower, upper, piece)
-            lanes.set(piece, np.where(lanes.free[piece], neutral, lanes.inits[piece]))
-        for piece in self._order * self._passes:
-            self._place(lanes, piece, tilt)
-        cells = sum(piece.leaf.size for piece in self._chained)
-        for _ in range(min(cells, _MOST_CELL_PASSES // max(cells, 1))):
-            if not sum(self._place(lanes, piece, tilt) for piece in self._chained):
-                break
+        def tilt(attempt: int, piece: Piece) -> np.ndarray:
+            return 3 * lanes.uniform(piece.leaf.size, (4, attempt, numbers[piece])) - 1.5
 
-    def _place(self, lanes: Lanes, piece: Piece, tilt: float) -> bool:
-        """At the centre of its prior, given the rest as it stands. Says whether that moved it."""
-        centre, spread, lowers, uppers = self._guesses[piece]
-        x, width, ev, old = lanes.ev(centre), lanes.ev(spread), lanes.ev, lanes.values[piece.leaf]
-        if tilt and piece.space == "interval" and not piece.discrete:
-            x = x + tilt * ramp(piece) * np.fmin(width, 1.0)
-        x = np.where(lanes.free[piece], np.where(np.isfinite(x), x, old), lanes.inits[piece])
-        lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
-        x = np.where(lanes.free[piece] & (lower <= upper), _inside(x, width, lower, upper, piece), x)
-        # An initial value on an edge of its support moves just inside.
-        width = np.where(lanes.free[piece], width, 1e-8)
-        lanes.set(piece, _inside(x, width, ev(piece.lower), ev(piece.upper), piece))
-        return bool((lanes.values[piece.leaf] != old).any())
+        for attempt in range(_RESTARTS):
+            if (invalid := _faults(lanes, self._factors) > 0).any():
+                self._recentre(lanes, self._factors, invalid, functools.partial(tilt, attempt), thorough=True)
+        return np.flatnonzero(_faults(lanes, self._factors)).tolist()
 
     def _touching(self, piece: Piece) -> list[Node]:
         return [factor.checked for factor in self._readers[piece.leaf]]
@@ -192,7 +149,7 @@ class Starter:
         Gives the lanes in which no move is possible.
         """
         coordinates, terms, ev = self._coordinates[piece], self._touching(piece), lanes.ev
-        reach = np.fmin(ev(self._guesses[piece][1]), 1.0) if coordinates.inverse is piece.leaf else 1.0
+        reach = np.fmin(ev(self._centres.spread(piece)), 1.0) if coordinates.inverse is piece.leaf else 1.0
         jitter = (2 * lanes.uniform(coordinates.leaf.size) - 1) * reach
         here, best = ev(coordinates.inverse), lanes.values[piece.leaf]
         before = sum((ev(term).sum(axis=-1) for term in terms), np.zeros(len(best)))
@@ -221,6 +178,10 @@ class Starter:
                 break
             x = np.where(blamed, old, x)
         lanes.set(piece, np.where(blamed.any(axis=-1, keepdims=True), old, x))
+
+
+def _faults(lanes: Lanes, factors: Sequence[Factor]) -> np.ndarray:
+    return sum(((~np.isfinite(lanes.ev(factor.checked))).sum(axis=-1) for factor in factors), np.zeros(lanes.count))
 
 
 def _no_start(factor: Factor, row: int, values: dict[Leaf, np.ndarray], lanes: Lanes, lane: int) -> ModelError:

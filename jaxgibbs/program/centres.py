@@ -1,0 +1,111 @@
+"""Puts each unknown at the centre of its prior, parents first, and within the bounds that its neighbours set."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxgibbs.compiler.factors import support_bounds
+from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.roles import direct_reads
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.graph.symbolic import opaque
+from jaxgibbs.library.records import Distribution, Formula
+from jaxgibbs.program.lanes import Lanes
+
+# Passes, and cells placed, along a chain in which each cell bounds the next, as in T(cut[k - 1],).
+_MOST_PASSES, _MOST_CELLS = 300, 1_000_000
+
+Tilt = Callable[[Piece], np.ndarray | float]  # moves a continuous centre, in units of the prior's spread or of 1
+
+
+@functools.cache
+def _start_formula(record: Distribution, part: int) -> Formula:
+    return lambda xp, *parameters: record.start(xp, *parameters)[part]
+
+
+def _prior_guess(piece: Piece) -> tuple[Node, Node, list[Node], list[Node]]:
+    """The prior's centre and spread, and its bounds."""
+    factor, law = piece.prior, piece.prior.law
+    count = factor.rows.size
+    cells = piece.statement.cells.reshape(piece.statement.width, -1)[:, factor.rows].ravel()
+    own = np.flatnonzero(np.isin(cells, piece.cells))
+    lower, upper = ([g.take(b.flat(count), own % count) for b in bounds] for bounds in piece.bounds)
+    centre, spread = g.literal(0, own.size), g.literal(1, own.size)
+    if law.parameters:
+        guesses = [opaque("start", _start_formula(law.distribution, k), law.parameters, law.shape) for k in (0, 1)]
+        centre, spread = (g.take(guess.flat(count), own) for guess in guesses)
+    return centre, spread, [piece.lower, *lower], [piece.upper, *upper]
+
+
+def _floors(joint: Joint) -> dict[Leaf, list[tuple[np.ndarray, Node]]]:
+    """Cells that are the upper bound of an observed count, as the size of a binomial is, and those counts."""
+    found: dict[Leaf, list[tuple[np.ndarray, Node]]] = {}
+    for factor in joint.sampled:
+        x, count = factor.x, factor.rows.size
+        if x and not (x.node.leaves or x.shape) and factor.law.distribution.values.whole:
+            seen = g.apply("*", x.flat(count), factor.mask or 1)
+            for bound in support_bounds(factor.law)[1]:
+                for leaf, cells, rows in direct_reads(bound.flat(count)):
+                    found.setdefault(leaf, []).append((cells, g.take(seen, rows)))
+    return found
+
+
+def _inside(x: np.ndarray, spread: np.ndarray, lower: np.ndarray, upper: np.ndarray, piece: Piece) -> np.ndarray:
+    if piece.discrete:
+        return np.clip(np.round(x), np.ceil(lower), np.floor(upper))
+    step = np.fmin(np.fmin(0.7 * spread, 1.0), 0.5 * (upper - lower))
+    low, high = lower + np.fmax(step, 1e-8 * np.abs(lower)), upper - np.fmax(step, 1e-8 * np.abs(upper))
+    return x if piece.space != "interval" else np.where(x <= lower, low, np.where(x >= upper, high, x))
+
+
+class Centres:
+    def __init__(self, joint: Joint) -> None:
+        self._guesses, self._floors = {piece: _prior_guess(piece) for piece in joint.pieces}, _floors(joint)
+        owners = {piece.leaf: piece for piece in joint.pieces}
+        self.order = ordered(joint.pieces, lambda p: [owners[x] for x in sorted(p.prior.checked.leaves, key=hash)])
+        place = {piece.leaf: k for k, piece in enumerate(self.order)}
+
+        def looks_ahead(piece: Piece, nodes: list[Node]) -> bool:
+            return any(place[leaf] >= place[piece.leaf] for node in nodes for leaf in node.leaves)
+
+        self.recursive = [p for p, (c, _, low, high) in self._guesses.items() if looks_ahead(p, [c, *low, *high])]
+        self._chained = [
+            p for p, (*_, low, high) in self._guesses.items() if not p.discrete and looks_ahead(p, low + high)
+        ]
+
+    def spread(self, piece: Piece) -> Node:
+        return self._guesses[piece][1]
+
+    def __call__(self, lanes: Lanes, tilt: Tilt = lambda piece: 0.0, thorough: bool = False) -> None:
+        """Unless `thorough`, a chain runs only a few steps from its prior, along which it might explode or die out."""
+        for piece in self.order:
+            lower, upper = lanes.ev(piece.lower), lanes.ev(piece.upper)
+            neutral = _inside(np.zeros(piece.leaf.size), np.ones(1), lower, upper, piece)
+            lanes.set(piece, np.where(lanes.free[piece], neutral, lanes.inits[piece]))
+        for piece in self.order * (3 if self.recursive else 1):
+            self._place(lanes, piece, tilt)
+        repeated = self.order if thorough else self._chained
+        for _ in range(min(_MOST_PASSES, _MOST_CELLS // sum((piece.leaf.size for piece in repeated), 1))):
+            if not sum(self._place(lanes, piece, tilt) for piece in repeated):
+                break
+
+    def _place(self, lanes: Lanes, piece: Piece, tilt: Tilt) -> bool:
+        """Given the rest as it stands. Says whether that moved it."""
+        centre, spread, lowers, uppers = self._guesses[piece]
+        ev, old, free = lanes.ev, lanes.values[piece.leaf], lanes.free[piece]
+        x, width = ev(centre), ev(spread)
+        if piece.space == "interval" and not piece.discrete:
+            x = x + tilt(piece) * np.fmin(width, 1.0)
+        x = np.where(np.isfinite(x), x, old)
+        if piece.space == "interval":
+            for cells, least in self._floors.get(piece.leaf, ()):
+                np.maximum.at(x, (slice(None), cells), ev(least))
+        lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
+        x = np.where(free, np.where(lower <= upper, _inside(x, width, lower, upper, piece), x), lanes.inits[piece])
+        # An initial value on an edge of its support moves just inside.
+        lanes.set(piece, _inside(x, np.where(free, width, 1e-8), ev(piece.lower), ev(piece.upper), piece))
+        return bool((lanes.values[piece.leaf] != old).any())
