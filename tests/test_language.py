@@ -112,6 +112,9 @@ RELATIONS = {
     "var r[2, 3]; model { for (i in 1:2) { r[i,] <- i * n } }": [[2, 1, 3], [4, 2, 6]],
     "var z[3], r[K]; data { K <- length(n) - 1  z[] <- 2 * n } model { r[] <- z[1:K] }": [4, 2],
     "var z[s]; data { for (i in 1:2) { z[i] <- i } } model { r <- length(z) + z[2] }": 9,
+    "var n[3, 1]; data { z <- n[3, 1] } model { r <- z }": 3,
+    "r[c(3, 1)] <- v[1:2]": [3, NA, 5],
+    "r <- c(length(c(n, v)), dim(t(M)), sum(n[1:(4 / 2)]))": [7, 3, 2, 3],
     "data { D <- dim(M) } model { for (i in 1:D[2]) { r[i] <- i } }": [1, 2, 3],
     "r[1] <- 1  r[2] <- 1  for (t in 3:6) { r[t] <- r[t - 1] + r[t - 2] }": [1, 1, 2, 3, 5, 8],
     "r[4] <- 1  for (t in 1:3) { r[t] <- sum(r[(t + 1):4]) }": [4, 2, 1, 1],
@@ -196,6 +199,7 @@ DENSITIES = {
     ),
     "a transformed response": ("data { z <- sqrt(y) } model { z ~ dnorm(0, 1) }", {"y": 4}, {}, NORM(2)),
     "an observed chain": ("for (t in 2:3) { y[t] ~ dnorm(y[t - 1], 1) }", {"y": [1, 2, 4]}, {}, NORM([1, 2]).sum()),
+    "counts given their own total": ("y ~ dmulti(c(1, 1), n)  n <- sum(y)", {"y": [1, 1]}, {}, np.log(0.5)),
     "a response as its own subscript": ("y ~ dpois(m[y])", {"y": 2, "m": [9, 1]}, {}, -1 - np.log(2)),
 }
 

@@ -56,7 +56,11 @@ def _run_data_block(
 ) -> dict[str, tuple[np.ndarray, bool]]:
     """The variables that it defines, and whether each differs between data sets."""
     defined = {relation.target.name for relation, _ in walk.relations(program.data)}
-    declared = [variable for variable in program.declarations if variable.name in defined]
+    declared = [
+        variable
+        for variable in program.declarations
+        if variable.name in defined or all(own.name in data for own in walk.variables(variable))
+    ]
     relations = Relations(program.data, declared, data, batched, library)
     joint = Joint(relations)
     if joint.pieces:

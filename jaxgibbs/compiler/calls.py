@@ -89,8 +89,10 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
     check_count(call.name, len(call.arguments), len(record.parameters), len(record.parameters), call.span, wanted)
     parameters = []
     for argument, parameter in zip(call.arguments, record.parameters, strict=True):
+        # A size that is the sum of the observed counts, as WinBUGS allows, only conditions on it and is no cycle.
+        read = compile_.aside if record.space == "fixed_sum" and not parameter.rank else compile_
         with blamed_on(call.name, argument.span):
-            value = arrays.with_rank(compile_(argument), parameter.rank).dense()
+            value = arrays.with_rank(read(argument), parameter.rank).dense()
         parameters.append(_snapped(value) if parameter.domain.whole else value)
     with blamed_on(call.name, call.span):
         shape = record.shape(*(value.shape for value in parameters)) if record.shape else ()

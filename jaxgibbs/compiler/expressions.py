@@ -93,12 +93,13 @@ class Expressions:
         self._guarded = outer
         return self.call(expression.name, values, expression.span)
 
-    def _aside(self, expression: Expression) -> Value:
+    def aside(self, expression: Expression) -> Value:
+        """Without adding to `reads`."""
         return Expressions(self.names, self.scope, self._guarded)(expression)
 
     def whole(self, expression: Expression, what: str) -> np.ndarray:
         """A scalar that shapes the graph: one integer, or one for each row."""
-        value = self._aside(expression)
+        value = self.aside(expression)
         if value.shape:
             raise ModelError(f"{what} {expression.span.text} is not a scalar", expression.span, "Give it a subscript.")
         return subscripts.whole_numbers(Value(g.single(value.node)), what, expression.span, self.scope)[0]
@@ -112,7 +113,7 @@ class Expressions:
         if expression is None:
             subscripts.check_size(extent, span.text, span)
             return arrays.squeezed(Value(g.constant(np.arange(1, extent + 1)), (extent,)))
-        value = self._aside(expression)
+        value = self.aside(expression)
         return value if value.shape else Value(g.single(value.node))
 
     def _variable(self, variable: Variable) -> Value:
@@ -166,7 +167,7 @@ class Expressions:
             positions = self.subscripts(argument, self.names.extents(argument))
             lengths = [arrays.length(position) for position in positions]
         else:
-            lengths = [Value(g.literal(n)) for n in self._aside(argument).dense().shape or (1,)]
+            lengths = [Value(g.literal(n)) for n in self.aside(argument).dense().shape or (1,)]
         return self.call("prod" if call.name == "length" else "c", lengths, call.span)
 
     def call(self, name: str, values: Sequence[Value], span: Span) -> Value:

@@ -34,12 +34,13 @@ def tame(lanes: Lanes, factors: Sequence[Factor], coordinates: Mapping[Piece, Co
         steep = frozenset().union(*(f.checked.leaves for f in factors if (excess(lanes.ev, [f]) > 0).any()))
         best, winners, states = excess(lanes.ev, factors) / 2, np.full(lanes.count, -1), {}
         pieces = [piece for piece in coordinates if piece.leaf in steep and not piece.discrete]
+        pieces.sort(key=lambda piece: piece.leaf.size)  # so that an intercept moves, and not the effects around it
         for k, piece in enumerate(pieces):
             own, states[piece] = coordinates[piece], lanes.values[piece.leaf]
             for shift in _SHIFTS:
                 x = lanes.moved(piece, own, lanes.ev(own.inverse) + shift)
                 after = excess(lanes.ev.given({piece.leaf: x}), factors)
-                better = (after < best) & np.isfinite(best)
+                better = (after < 0.9 * best) & np.isfinite(best)
                 best, winners = np.where(better, after, best), np.where(better, k, winners)
                 states[piece] = np.where(better[:, None], x, states[piece])
         if (winners < 0).all():
