@@ -10,8 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgibbs.compiled import Compiled
-from jaxgibbs.compiler.build import deep_recursion
+from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.draws import extent, map_draws, read_draws, with_groups
@@ -114,7 +113,7 @@ class _Points:
 
 
 def _points(compiled: Compiled) -> _Points:
-    with deep_recursion():
+    with building():
         return _Points(compiled.joint)
 
 
@@ -127,9 +126,8 @@ def add_log_likelihood(compiled: Compiled, fit: Fit) -> Fit:
     """The fit with a `log_likelihood` group. It has one variable, so ArviZ needs no `var_name`."""
     lead, points = extent(fit), _points(compiled)
     values = points(points.read(fit), lead[0] * lead[1]).reshape(*lead, *points.shape)
-    return with_groups(
-        fit, make_fit({f"log_likelihood/{points.name}": values}, {}, labels={(points.name, 0): points.labels})
-    )
+    labels = {(points.name, 0): points.labels} if points.labels else compiled.labels
+    return with_groups(fit, make_fit({f"log_likelihood/{points.name}": values}, {}, labels=labels))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiled import Compiled
-from jaxgibbs.compiler.build import deep_recursion
+from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.layout import Array, fill
 from jaxgibbs.errors import DataError, ModelError, ModelWarning, closest
@@ -144,7 +143,7 @@ def predict(compiled: Compiled, fit: Fit, data: Any = None, monitor: Monitor = N
     lead, seed, fitted = extent(fit), checked_seed(seed), Fitted(compiled)
     given, unfitted = _new_data(compiled, data)
     names, aside = _targets(fitted, given, monitor)
-    with deep_recursion():
+    with building():
         try:
             scenario = Scenario(fitted, given, aside, names)
         except ModelError as error:
@@ -162,7 +161,10 @@ def predict(compiled: Compiled, fit: Fit, data: Any = None, monitor: Monitor = N
     constants = {f"predictions_constant_data/{name}": x for name, x in given.items()}
     if not given and "observed_data" not in group_names(fit):
         constants = _observed(fitted)
-    return with_groups(fit, make_fit(arrays, {"seed": seed, "simulated": forward.simulated}, constants=constants))
+    return with_groups(
+        fit,
+        make_fit(arrays, {"seed": seed, "simulated": forward.simulated}, labels=compiled.labels, constants=constants),
+    )
 
 
 def _observed(fitted: Fitted) -> dict[str, np.ndarray]:
@@ -192,9 +194,14 @@ def simulate(
             return np.full(cells.size, -1)
         return np.where(np.isnan(held[array.name][cells]), -1, cells)
 
-    with deep_recursion():
+    with building():
         forward = _Forward(Scenario(fitted, {}, fitted.random, names).joint, names, locate)
     stored = {name: np.broadcast_to(x, (draws, x.size)) for name, x in held.items()}
     results = forward.run(stored, (1, int(draws)), seed)
     arrays = {f"{'prior_predictive' if name in responses else 'prior'}/{name}": x for name, x in results.items()}
-    return make_fit(arrays, {"model": compiled.program.source.text, "seed": seed}, constants=_observed(fitted))
+    return make_fit(
+        arrays,
+        {"model": compiled.program.source.text, "seed": seed},
+        labels=compiled.labels,
+        constants=_observed(fitted),
+    )

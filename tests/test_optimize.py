@@ -206,6 +206,12 @@ def test_many_unknowns_need_no_hessian():
     assert model.optimize("mle").status == "unidentified"
 
 
+def test_the_table_names_groups_by_their_labels():
+    code = "model { for (i in 1:3) { y[i] ~ dnorm(u[lake[i]], 1) }; for (k in 1:2) { u[k] ~ dflat() } }"
+    table = jg.Model(code, {"y": [1, 5, 3], "lake": ["George", "Hancock", "George"]}).optimize().table()
+    assert table["estimate"].to_dict() == pytest.approx({"u[George]": 2, "u[Hancock]": 5})
+
+
 def test_with_everything_fixed_the_density_is_evaluated():
     best = jg.Model("model { y ~ dnorm(m, 1); m ~ dnorm(0, 1) }", {"y": 1}).optimize(
         "mle", fixed={"m": 3}, monitor="deviance"
@@ -241,7 +247,7 @@ def test_each_data_set_of_a_batch_has_its_own_result(monkeypatch):
         ({"fixed": {"x": 1}}, "which is data"),
         ({"fixed": {"y": 1}}, "which is observed"),
         ({"fixed": {"beta": [1, 2]}}, "fixed value for beta"),
-        ({"fixed": {"tau": -1}}, "tau"),
+        ({"fixed": {"tau": -1}}, "fixed value of tau is -1"),
         ({"monitor": "betta"}, "Did you mean beta"),
         ({"seed": -1}, "seed must be"),
     ],

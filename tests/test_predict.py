@@ -91,6 +91,13 @@ def test_covariates_stay_centred_on_the_fitted_mean(before, inside, centred):
     assert flat(result, "mu")[0] == pytest.approx([17, 41])
 
 
+def test_a_summary_of_the_responses_follows_the_simulated_ones():
+    code = "model { for (i in 1:N) { y[i] ~ dnorm(b * x[i], 1) }; b ~ dnorm(0, 1); average <- mean(y) }"
+    model = jg.Model(code, {"N": 2, "x": [1, 2], "y": [0, 0]})
+    result = model.predict(fit_at(b=2), {"N": 3, "x": [4, 5, 6]}, monitor=["y", "average"], seed=1)
+    assert flat(result, "average") == pytest.approx(flat(result, "y").mean(axis=1))
+
+
 GROUPS = """model {
   for (i in 1:N) { e[i] ~ dnorm(0, 1); y[i] ~ dnorm(a[group[i]] + e[i], 1) }
   for (g in 1:G) { a[g] ~ dnorm(m, 0.5) }
@@ -129,6 +136,19 @@ def test_given_responses_with_gaps_are_the_history_of_a_forecast():
     assert_normal(draws[:, 3:], [2, 1], np.sqrt([1, 1.25]))
     replicates = flat(model.predict(fit_at(r=0.5), seed=1), "y", "posterior_predictive")
     assert_normal(replicates[:, 1:], [4, 2], np.sqrt([1, 1.25]))
+
+
+def test_a_moving_average_feeds_its_simulated_residuals_back():
+    code = """model {
+      e[1] <- 2
+      for (t in 2:40) { m[t] <- theta * e[t - 1]; y[t] ~ dnorm(m[t], 1); e[t] <- y[t] - m[t] }
+      theta ~ dunif(0, 1)
+    }"""
+    result = jg.Model(code, {"y": np.zeros(40)}).predict(fit_at(theta=0.8), seed=1)
+    y = flat(result, "y", "posterior_predictive")
+    assert_normal(y[:, 1], 1.6, 1)
+    assert_normal(y[:, 2:], 0, np.sqrt(1.64))
+    assert_normal(y[:, 3:] - y[:, 2:-1], 0, np.sqrt(2 * (1.64 - 0.8)))
 
 
 @pytest.mark.parametrize("relation", ["; c[i] ~ dinterval(t[i], limit[i])", "I(limit[i] * c[i], )"])

@@ -11,7 +11,7 @@ from jaxgibbs.compiled import Compiled
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.io.data import Data, read_data
-from jaxgibbs.program.inits import flat_values
+from jaxgibbs.program.inits import check_support, flat_values
 
 
 def read_fixed(compiled: Compiled, fixed: Any) -> dict[str, np.ndarray]:
@@ -24,6 +24,9 @@ def read_fixed(compiled: Compiled, fixed: Any) -> dict[str, np.ndarray]:
         if (clash := ~np.isnan(flat) & ~random).any():
             problem = f"cannot fix {array.label(int(clash.argmax()))}, which has no distribution"
             raise DataError(problem, array.statements[0].relation.span, "Make that fixed value NA.")
+        for piece in joint.pieces:
+            if piece.name == name:
+                check_support(piece, flat[piece.cells], "fixed value")
         found[name] = flat
     return found
 

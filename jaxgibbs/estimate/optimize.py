@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiled import Compiled
-from jaxgibbs.compiler.build import deep_recursion
+from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.engine.compile import precision_scope
 from jaxgibbs.errors import ModelError
@@ -116,7 +115,7 @@ def _estimate(
         raise ModelError(f"unknown kind of estimate {kind!r}", None, remedy)
     kind, seed, count, held = kind.lower(), checked_seed(seed), compiled.datasets, read_fixed(compiled, fixed)
     model = holding(compiled, held)
-    with deep_recursion():
+    with building():
         problem = Problem(model.joint, compiled.joint.arrays, kind)
         report = Report(problem, compiled.joint, monitor, held)
     starts = _starts(problem, inits, held)
@@ -142,4 +141,7 @@ def _estimate(
         words[:, k] = "invalid", str(error)
     for x in (log_density, *values.values(), *errors.values()):
         x[words[0] == "invalid"] = np.nan
-    return Estimate(kind, values, errors, log_density, words[0] == "converged", words[0], words[1], problem.dropped)
+    status, message = words
+    return Estimate(
+        kind, values, errors, log_density, status == "converged", status, message, problem.dropped, compiled.labels
+    )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxgibbs.compiler.scope import cell_name
 from jaxgibbs.estimate.problem import Problem
 
 if TYPE_CHECKING:
@@ -34,6 +35,12 @@ class Estimate:
     status: Any
     message: Any
     dropped: tuple[str, ...]
+    _labels: Mapping[tuple[str, int], Sequence[str]]
+
+    def _nodes(self, name: str, shape: tuple[int, ...]) -> list[str]:
+        texts = [self._labels.get((name, axis), ()) for axis in range(len(shape))]
+        axes = [text if len(text) == n else map(str, range(1, n + 1)) for text, n in zip(texts, shape, strict=True)]
+        return [f"{name}[{','.join(cell)}]" for cell in itertools.product(*axes)] if shape else [name]
 
     def table(self) -> pd.DataFrame:
         """A row for each cell, such as `beta[1]`. A batch has the index (dataset, node), both counted from 1."""
@@ -41,7 +48,7 @@ class Estimate:
 
         lead = np.shape(self.converged)
         count = lead[0] if lead else 1
-        nodes = [cell_name(k, x.shape[len(lead) :], c) for k, x in self.values.items() for c in range(x.size // count)]
+        nodes = [node for name, x in self.values.items() for node in self._nodes(name, x.shape[len(lead) :])]
         estimates, errors = (
             np.concatenate([np.zeros((count, 0)), *(x.reshape(count, -1) for x in arrays.values())], axis=1)
             for arrays in (self.values, self.standard_errors)
