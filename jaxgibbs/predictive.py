@@ -13,6 +13,7 @@ import numpy as np
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.layout import Array, fill
+from jaxgibbs.compiler.unfolding import unfold
 from jaxgibbs.errors import DataError, ModelError, ModelWarning, closest
 from jaxgibbs.estimate.draws import Source, checked_seed, extent, map_draws, read_draws, with_groups
 from jaxgibbs.estimate.fixing import holding, read_fixed
@@ -55,7 +56,8 @@ class _Forward:
             else:
                 definitions[own.leaf] = own.draw
         self.simulated = ", ".join(dict.fromkeys(leaf.name for leaf in definitions))
-        drawn = g.Substitution(recursion.resolve(definitions))
+        draws, heads = unfold(list(definitions.values()), frozenset(definitions))
+        drawn = g.Substitution(recursion.resolve(dict(zip(definitions, draws, strict=True)) | heads))
         if lacking := [name for name in names if name not in joint.arrays]:
             raise ModelError(f"with these data, no relation defines {lacking[0]}", None, "Check the loop bounds.")
         self._arrays = [joint.arrays[name] for name in names]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
@@ -16,10 +15,8 @@ from jaxgibbs.language.syntax import (
     Loop,
     Number,
     Relation,
-    Stochastic,
     Variable,
 )
-from jaxgibbs.library.records import Distribution, Parameter
 
 Body = tuple[Relation | Loop, ...]
 
@@ -80,32 +77,9 @@ class Lineage:
     def descendants(self, names: Iterable[str]) -> set[str]:
         return set(ordered(names, lambda name: self._children.get(name, ())))
 
-    def is_recursive(self, name: str) -> bool:
-        return name in self.ancestors(self._parents.get(name, ()))
-
     def last(self, names: Collection[str]) -> list[str]:
         """Those with no other below them, unless that one is above them too."""
         return [name for name in names if self.descendants([name]).intersection(names) <= self.ancestors([name])]
-
-
-POINT = Distribution(
-    "point mass",
-    (Parameter("value"),),
-    log_density=lambda xp, x, value: xp.where(x == value, 0.0, -math.inf),
-    draw=lambda xp, noise, value: value,
-    start=lambda xp, value: (value, 0 * value),
-)
-
-
-def as_draw(relation: Relation) -> Relation:
-    """`x <- value` as a draw from a point mass.
-
-    A recursion through `<-` is computed whole, so it cannot take turns with draws, as the residuals of a moving average
-    must with its responses. A recursion through `~` is simulated level by level together with all the others.
-    """
-    if not isinstance(relation, Deterministic) or relation.link:
-        return relation
-    return Stochastic(relation.target, Call(POINT.name, (relation.value,), relation.value.span), None, relation.span)
 
 
 def last_value(loop: Loop) -> Expression:

@@ -60,18 +60,6 @@ class Fitted:
             if s.relation in outer
         }
 
-    def feedback(self, simulated: Collection[str]) -> set[str]:
-        """The scalar recursions through `<-` that read a simulated variable and that it reads in turn."""
-        computed = Lineage(
-            rewritten(self.compiled.program.model, lambda r, _: None if isinstance(r, Stochastic) else r)
-        )
-        around = [self.lineage.ancestors([name]) & self.lineage.descendants([name]) for name in simulated]
-        return {
-            name
-            for name in set().union(*around).intersection(self.arrays)
-            if computed.is_recursive(name) and all(s.width == 1 for s in self.arrays[name].statements)
-        }
-
     def is_constant(self, name: str) -> bool:
         values = self.compiled.relations.values
         array = self.arrays[name]
@@ -127,7 +115,7 @@ class Scenario:
         )
         scalars = {name for name, array in fitted.arrays.items() if not array.shape}
         new = both.descendants(given)
-        laws, feedback = fitted.compiled.relations.laws, fitted.feedback(self._simulated)
+        laws = fitted.compiled.relations.laws
         censored = {s.relation for s, own in laws.items() if any(law.censored for _, law in own)}
 
         def change(relation: Relation, loops: tuple[Loop, ...]) -> Relation:
@@ -137,7 +125,7 @@ class Scenario:
             if name not in sizes:
                 cases = {loop.counter for loop in loops if end_of(loop) in self._cases}
                 relation = Freezer(constant, scalars, new, counters, cases)(relation)
-            return rewriting.as_draw(relation) if name in feedback else relation
+            return relation
 
         model, block = rewritten(program.model, change), rewritten(program.data, change)
         evidence = [name for name in fitted.random if name in given and name not in self._simulated]
@@ -177,9 +165,7 @@ class Scenario:
         return self._joint(program, data)
 
     def _joint(self, program: Program, data: Mapping[str, np.ndarray]) -> Joint:
-        library = self._fitted.compiled.library
-        library = replace(library, distributions={**library.distributions, rewriting.POINT.name: rewriting.POINT})
-        return Joint(Relations(program.model, program.declarations, data, (), library))
+        return Joint(Relations(program.model, program.declarations, data, (), self._fitted.compiled.library))
 
     def _is_of_new_cases(self, old: Array, new: Array) -> bool:
         counts = [self._cases[end] for end in self._replaced]
