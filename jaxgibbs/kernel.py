@@ -106,5 +106,5 @@ class Kernel:
 
     def _monitor(self, key: jax.Array, state: KernelState) -> dict[str, jax.Array]:
         """The monitored variables of a state, derived and simulated ones included."""
-        report = self._sweep.report(self._sweep.keep(self._inner(state)), _on_device(self._sweep.shared), _noise(key))
+        report = self._sweep.report(self._inner(state), _on_device(self._sweep.shared), _noise(key))
         return {name.removeprefix("posterior/"): x for name, x in report.items() if name.startswith("posterior/")}

@@ -62,24 +62,21 @@ class Chain:
         pooled = state["tuning"]["pooled"] + state["x"][..., 0].mean(1, keepdims=True)
         return state | {"tuning": state["tuning"] | {"pooled": pooled}}
 
-    def keep(self, state):
-        return {"x": state["x"], "count": state["count"], "pooled": state["tuning"]["pooled"]}
-
-    def report(self, kept, data, noise):
+    def report(self, state, data, noise):
         return {
-            "posterior/x": kept["x"],
-            "stats/count": kept["count"],
-            "stats/pooled": kept["pooled"],
+            "posterior/x": state["x"],
+            "stats/count": state["count"],
+            "stats/pooled": state["tuning"]["pooled"],
             "predictive/u": noise.normal((1, 2)),
-            "fault": kept["count"] == data["spoils"],
+            "fault": state["count"] == data["spoils"],
         }
 
     def diagnose(self, state, dataset):
         return SamplingError(f"data set {dataset} broke after {state['count']} sweeps")
 
-    def diagnose_report(self, kept, data, noise, dataset):
-        again = self.report(kept, data, noise)
-        return SamplingError(f"report {kept['count']} of data set {dataset} drew {again['predictive/u'][0, 0]:.6f}")
+    def diagnose_report(self, state, data, noise, dataset):
+        again = self.report(state, data, noise)
+        return SamplingError(f"report {state['count']} of data set {dataset} drew {again['predictive/u'][0, 0]:.6f}")
 
 
 def assert_same(one, other):

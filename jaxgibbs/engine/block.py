@@ -171,4 +171,4 @@ class Block:
             return sampler.diagnose(state, dataset)
         data = jax.tree.map(cast, {**sampler.shared, **{name: rows[dataset] for name, rows in sampler.batched.items()}})
         noise = chunk.noise_of(np.array(self._words, np.uint32), dataset, chain, chunk.REPORT_STREAM).at(done - 1)
-        return sampler.diagnose_report(sampler.keep(state), data, noise, dataset)
+        return sampler.diagnose_report(state, data, noise, dataset)

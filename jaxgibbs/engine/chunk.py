@@ -78,7 +78,7 @@ class _Lane:
 
     def report(self, state: State, number: Any) -> tuple[dict[str, Any], Any]:
         """The flat results after sweep `number`, and whether one is invalid."""
-        results = self._sampler.report(self._sampler.keep(state), self._data, self._reports.at(number))
+        results = self._sampler.report(state, self._data, self._reports.at(number))
         flat = {
             name: jnp.asarray(results[name], _float()).reshape(math.prod(shape))
             for name, shape in self._sampler.shapes.items()

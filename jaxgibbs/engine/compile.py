@@ -42,7 +42,8 @@ def precision_scope(precision: Precision | None = None) -> Iterator[None]:
     """The JAX settings that our programs assume, on this thread only. It must enclose tracing and calling."""
     with (
         jax.enable_x64((precision or default_precision()) == "float64"),
-        jax.default_matmul_precision("highest"),
+        # A CPU always multiplies in full precision, and asking for it there turns off the vectorised products.
+        jax.default_matmul_precision(None if devices()[0].platform == "cpu" else "highest"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.debug_nans(False),

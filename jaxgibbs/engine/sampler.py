@@ -36,14 +36,11 @@ class Sampler(Protocol):
     def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
         """Pools adaptation over each data set's chains, on the host: `xp` is NumPy and the axes are as in `start`."""
 
-    def keep(self, state: State) -> dict[str, Any]:
-        """Traced. The part of a state that `report` needs; costs nothing."""
-
-    def report(self, kept: dict[str, Any], data: Data, noise: Noise) -> dict[str, Any]:
+    def report(self, state: State, data: Data, noise: Noise) -> dict[str, Any]:
         """Traced. One kept draw, named "group/variable". The result "fault" is nonzero if one of them is invalid."""
 
     def diagnose(self, state: State, dataset: int) -> ModelError:
         """Explains the fault in one chain's NumPy state."""
 
-    def diagnose_report(self, kept: dict[str, Any], data: Data, noise: Noise, dataset: int) -> ModelError:
+    def diagnose_report(self, state: State, data: Data, noise: Noise, dataset: int) -> ModelError:
         """Explains the fault of the call of `report` that had these arguments."""

@@ -146,5 +146,5 @@ def selection(part: Part) -> tuple[Node, np.ndarray]:
     """The node and elements that a part finally reads, below any selections."""
     node, elements = part.node, part.elements
     while isinstance(node, Take):
-        node, elements = node.source, node.index.array[elements]
+        elements, node = node.index.array[elements], node.source
     return node, elements

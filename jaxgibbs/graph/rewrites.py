@@ -164,7 +164,7 @@ def simplify_sum(node: Node, width: int) -> Node | None:
     rows = node.size // width
     source, positions = node, np.arange(node.size)
     while isinstance(source, Take):
-        source, positions = source.source, source.index.array[positions]
+        positions, source = source.index.array[positions], source.source
     table = positions.reshape(width, rows)
     if isinstance(source, Leaf) and source.simplex == width:
         count = source.size // width

@@ -155,7 +155,7 @@ def elementwise(function: Function | str, *arguments: Value | Node | float) -> V
     values, rows, stored = align(given)
     arrays = [v for v in values if v.width > 1]
     if any(v.filled is not None for v in values) and any(
-        v.filled is None or not np.array_equal(v.filled, arrays[0].filled) for v in arrays
+        v.filled is None or not np.array_equal(v.filled, np.asarray(arrays[0].filled)) for v in arrays
     ):
         for value in values:
             value.dense()

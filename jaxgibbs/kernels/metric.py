@@ -59,6 +59,8 @@ def _geometric_mean(xp: Any, draws: Any, slopes: Any, count: Any) -> tuple[Any, 
 
 def _leading(xp: Any, x: Any, rank: int) -> Any:
     """The directions in which the rows of `x` vary most, as columns."""
+    if x.shape[-1] <= x.shape[-2]:
+        return xp.linalg.eigh(_transposed(xp, x) @ x)[1][..., -rank:]
     return _transposed(xp, x) @ xp.linalg.eigh(x @ _transposed(xp, x))[1][..., -rank:]
 
 
@@ -67,6 +69,8 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) 
     datasets, chains, _, size = draws.shape
 
     def centred(x: Any, used: Any) -> Any:
+        if xp is np and used.any():  # on the host the unused slots can be dropped
+            x, used = x[:, :, used], used[used]
         used = used[:, None]
         x = xp.where(used & xp.isfinite(x), x, 0.0)
         x = x - xp.sum(x, axis=2, keepdims=True) / xp.maximum(xp.sum(used), 1).astype(x.dtype)
@@ -80,18 +84,21 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) 
     count, s = chains * (recent - 1.0), scale[:, None]
     if size == 1:
         return Metric(scale, old.basis, old.stretch)
-    if size <= _DENSE:
-        stretch, basis = _geometric_mean(xp, q / s, g * s, xp.maximum(count, 1.0))
-        enough = count >= 2 * size + 10
-    else:
+    stretch, basis = xp.ones_like(old.stretch), old.basis
+    full = (size <= _DENSE) & (count >= 1.5 * size + 10)
+    if size > _RANK and (xp is not np or (not full and count >= 4 * _RANK)):
         # Directions come from one half of the history and their stretch from the other, or noise would pass for both.
         older, newer = (age >= recent // 2) & (age < recent), age < recent // 2
         found = [_leading(xp, centred(x, older) * factor, _RANK // 2) for x, factor in ((draws, 1 / s), (slopes, s))]
         frame = xp.linalg.qr(xp.concatenate(found, axis=-1))[0]
         halves = centred(draws, newer) / s @ frame, centred(slopes, newer) * s @ frame
-        stretch, turn = _geometric_mean(xp, *halves, xp.maximum(count / 2, 1.0))
-        basis, enough = turn @ _transposed(xp, frame), count >= 4 * _RANK
-    return Metric(scale, basis, xp.where(enough & xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
+        few, turn = _geometric_mean(xp, *halves, xp.maximum(count / 2, 1.0))
+        stretch = xp.concatenate([xp.where(count >= 4 * _RANK, few, 1.0), stretch[:, _RANK:]], axis=1)
+        basis = xp.concatenate([turn @ _transposed(xp, frame), basis[:, _RANK:]], axis=1)
+    if size <= _DENSE and (xp is not np or full):
+        every, turn = _geometric_mean(xp, q / s, g * s, xp.maximum(count, 1.0))
+        stretch, basis = xp.where(full, every, stretch), xp.where(full, turn, basis)
+    return Metric(scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
 
 
 def _huge(x: Any) -> float:

@@ -31,7 +31,7 @@ def slice_move(
     def rounded(move: jax.Array) -> jax.Array:
         return jnp.where(whole, jnp.floor(move + offset), move)
 
-    def probe(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def probe(state: Any) -> Any:
         turn, stage, level, left, right, before, after, move = state
         inner = left + (right - left) * stream.at(turn).uniform(count)
         point = jnp.where(

@@ -75,7 +75,7 @@ def _statistic(part: linear.Part, piece: Piece) -> tuple[str, np.ndarray]:
     """Which statistic a part is, and of which cells or rows."""
     node, elements, name = part.node, part.elements, "value"
     if isinstance(node, Apply) and node.name in ("log", "log1m"):
-        node, name = node.children[0], node.name
+        name, node = node.name, node.children[0]
     elif isinstance(node, Rowwise) and node.signature.name == "logdet":
         width = math.prod(piece.shape)
         source, cells = linear.selection(linear.Part.whole(node.children[0]))

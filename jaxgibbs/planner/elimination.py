@@ -85,10 +85,10 @@ def _round(low: np.ndarray, high: np.ndarray, is_pivot: np.ndarray) -> tuple[Rou
     b = np.r_[np.arange(rest.size), place[high[~touched]], np.maximum(other[left], other[right])]
     keys, sums = np.unique(np.where(a == b, a, rest.size * (1 + a) + b), return_inverse=True)
     carried = np.r_[rest, count + np.flatnonzero(~touched)]
-    tables = map(Index.of, (pivots, rest, count + edges, pivot, other, carried, left, right, sums))
-    restore = Index.of(np.where(is_pivot, place, pivots.size + place))
+    restore = np.where(is_pivot, place, pivots.size + place)
+    tables = map(Index.of, (pivots, rest, count + edges, pivot, other, carried, left, right, sums, restore))
     low, high = np.divmod(keys[rest.size :] - rest.size, max(rest.size, 1))
-    return Round(keys.size, *tables, restore), low, high
+    return Round(keys.size, *tables), low, high
 
 
 class Elimination:
@@ -132,7 +132,7 @@ class Elimination:
         return self.sparse.size + self._keys.size, self.dense.size * self.sparse.size, self.dense.size**2
 
     def locate(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The part and position of some entries. Of two that mirror each other, only one has a part; the other has -1."""
+        """The part and position of some entries. Of two that mirror each other, one has the part -1."""
         count, wide = self.sparse.size, self.dense.size
         a, b = self.order.array[first].astype(np.int64), self.order.array[second].astype(np.int64)
         part = np.where(a < b, -1, (a >= count).astype(int) + (b >= count))
@@ -156,7 +156,8 @@ class Factors:
     def __init__(self, plan: Elimination, ev: Tables, parts: list[Any], shift: jax.Array) -> None:
         self._plan, self._ev, self._wide = plan, ev, plan.dense.size
         (entries, border, corner), count, wide = parts, plan.sparse.size, plan.dense.size
-        self.log_determinant, self._rounds, diagonal = jnp.zeros((), shift.dtype), [], entries
+        self.log_determinant, diagonal = jnp.zeros((), shift.dtype), entries
+        self._rounds: list[tuple[Round, Any, Any, Any]] = []
         if count:
             side = ev.take(shift, plan.cells[0])[None]
             border = jnp.concatenate([border.reshape(wide, count), side]) if wide else side

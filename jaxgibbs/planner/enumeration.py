@@ -116,7 +116,8 @@ class LooselyCoupled(Enumerate):
 
         turns = jnp.clip(count * tuning["rejections"] ** 2, 1, count).astype(jnp.int32)
         rejections = tuning["rejections"] + jnp.where(clock.adapting, 0.02, 0.0) * (rejected - tuning["rejections"])
-        return *lax.fori_loop(0, turns, single, (x, valid)), {"rejections": rejections}
+        x, valid = lax.fori_loop(0, turns, single, (x, valid))
+        return x, valid, {"rejections": rejections}
 
 
 def _update(board: Board, pieces: Sequence[Piece]) -> Enumerate:

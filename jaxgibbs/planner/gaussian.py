@@ -24,7 +24,7 @@ NAME = "Gaussian block"
 
 
 class Gaussian(Update):
-    failure = "has a precision matrix that is singular to working precision, as when covariates are collinear under very vague priors"
+    failure = "has a precision matrix that is singular to working precision, as with collinear covariates"
 
     def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:
         self.pieces, self.factors = pieces, normal_factors(board, pieces)

@@ -16,6 +16,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.fusion import fuse_predictors
+from jaxgibbs.graph.nodes import Node
 from jaxgibbs.kernels import hmc
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
@@ -50,7 +51,8 @@ class Gradient(Update):
         )
         priors = {term for piece in pieces if piece not in ordinary for term in piece.prior.terms}
         every = board.terms([*pieces, *hidden])
-        terms, nodes = [term for term in every if term not in priors], []
+        terms = [term for term in every if term not in priors]
+        nodes: list[Node] = []
         for collapse in collapses:
             tables = collapse.tables(terms, leaves_of(pieces))
             terms, nodes = tables.rest, nodes + tables.nodes
@@ -90,7 +92,7 @@ class Gradient(Update):
 
     def _log_density(self, ev: Evaluator, position: Any, offset: Any) -> tuple[Any, Any]:
         """Also gives the effects, which their children see moved by the offset."""
-        count, effects, value = self._parts[0].leaf.size, self._effects, 0.0
+        count, effects, value = self._parts[0].leaf.size, self._effects, jnp.zeros((), position.dtype)
         ev, drawn = ev.given({self._parts[0].leaf: position[:count]}), position[count:]
         if effects:
             factors = effects.factors(ev, self._system)
@@ -150,7 +152,8 @@ class Gradient(Update):
         )
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
-        rescaled, magnified = {}, xp.ones_like(tuning["position"][:, 0])
+        rescaled: Tuning = {}
+        magnified = xp.ones_like(tuning["position"][:, 0])
         if self._effects:
             rescaled, factors = self._effects.retune(xp, tuning, clock)
             magnified = xp.concatenate([magnified[:, : self._parts[0].leaf.size], factors], axis=1)

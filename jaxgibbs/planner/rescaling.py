@@ -120,8 +120,8 @@ class Effects:
 
     def factors(self, ev: Evaluator, roots: Sequence[Node | None]) -> Factors:
         """`roots` are the system's, in whichever coordinates `ev` knows."""
-        *parts, shift = (root and ev(root) for root in roots)
-        return Factors(self.system.elimination, ev, parts, shift)
+        values: list[Any] = [root and ev(root) for root in roots]
+        return Factors(self.system.elimination, ev, values[:-1], values[-1])
 
     def probe(self, noise: Noise, tuning: Tuning, clock: Clock) -> tuple[Any, Any]:
         """Whether to measure the likelihood's curvature in this sweep, and a small step with random signs to do it."""
@@ -134,7 +134,7 @@ class Effects:
         self, ev: Evaluator, effect: Any, slopes: tuple[Any, Any], probe: tuple[Any, Any], tuning: Tuning
     ) -> Tuning:
         """The signs cancel the other effects' part in the change of each slope (Hutchinson 1989)."""
-        seen = effect, slopes[0], (slopes[0] - slopes[1]) / probe[1], jnp.log(ev(self._precisions))
+        seen: tuple[Any, ...] = effect, slopes[0], (slopes[0] - slopes[1]) / probe[1], jnp.log(ev(self._precisions))
         usable = probe[0] & jnp.all(jnp.isfinite(seen[2]))
         return {
             name: tuning[name] + jnp.where(usable, x, 0.0)

@@ -124,23 +124,20 @@ class Sweep:
                 state = state | {"values": values, "tuning": tuning}
         return state
 
-    def keep(self, state: State) -> dict[str, Any]:
-        statistics = {name: state["tuning"][key][entry] for name, (key, entry) in self._statistics.items()}
-        return {"values": state["values"], "statistics": statistics}
-
-    def _reporter(self, kept: dict[str, Any], data: Data, noise: Noise) -> tuple[Evaluator, dict[str, Any]]:
-        ev = Evaluator.traced(self.values(kept), self._arguments, data)
+    def _reporter(self, state: State, data: Data, noise: Noise) -> tuple[Evaluator, dict[str, Any]]:
+        ev = Evaluator.traced(self.values(state), self._arguments, data)
         ev.stream = noise
         return ev, {name: ev(output.node) for name, output in self.outputs.items()}
 
-    def report(self, kept: dict[str, Any], data: Data, noise: Noise) -> dict[str, Any]:
-        ev, flat = self._reporter(kept, data, noise)
+    def report(self, state: State, data: Data, noise: Noise) -> dict[str, Any]:
+        ev, flat = self._reporter(state, data, noise)
         fault = jnp.zeros((), bool)
         for name, output in self.outputs.items():
             if not output.node.finite:
                 fault |= jnp.any(jnp.isnan(flat[name]) & (ev(output.defined) != 0))
         shaped = {name: x.reshape(self.shapes[name]) for name, x in flat.items()}
-        return shaped | kept["statistics"] | {"fault": fault.astype(jnp.int32)}
+        statistics = {name: state["tuning"][key][entry] for name, (key, entry) in self._statistics.items()}
+        return shaped | statistics | {"fault": fault.astype(jnp.int32)}
 
     def diagnose(self, state: State, dataset: int) -> ModelError:
         ev = Evaluator.on_host({leaf: np.asarray(x, float) for leaf, x in self.values(state).items()}, dataset)
@@ -154,5 +151,5 @@ class Sweep:
             f"the update of {labels} {update.failure}", update.pieces[0].statement.relation.span, remedy
         )
 
-    def diagnose_report(self, kept: dict[str, Any], data: Data, noise: Noise, dataset: int) -> ModelError:
-        return explain_invalid(self.plan.joint, self._reporter(kept, data, noise)[0])
+    def diagnose_report(self, state: State, data: Data, noise: Noise, dataset: int) -> ModelError:
+        return explain_invalid(self.plan.joint, self._reporter(state, data, noise)[0])
