@@ -180,7 +180,7 @@ FAULTS = {
     "enumeration on a wrong sum": ("nested", "3 values", wrap(collapse, "_log_sum", lambda f, *a: 0.5 * f(*a))),
     "coupling ignored": ("coupled", "couple", wrap(enumeration.LooselyCoupled, "__init__", _no_coupling)),
     "neighbours of one colour": ("coloured", "colours", wrap(depends, "colour", lambda f, matrix: f(matrix) // 2)),
-    "slice of a flattened density": ("sliced", "slice sampling in 2", wrap(slicing, "slice_move", _flattened)),
+    "slice of a flattened density": ("shared", "slice", wrap(slicing, "slice_move", _flattened)),
     "discrete slice of a flattened density": ("counts", "discrete slice", wrap(slicing, "slice_move", _flattened)),
     "exchange on a flattened density": ("sums", "colours", wrap(exchange, "slice_move", _flattened)),
     "censored and truncated mass": ("censored", "Hamiltonian", wrap(factors, "_log_mass", lambda f, *a: 0.7 * f(*a))),
