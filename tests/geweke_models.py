@@ -234,6 +234,22 @@ def counts(rng, n):
 
 
 @model(
+    """s ~ dbeta(6, 4); first ~ dunif(1, 12); N[1] <- round(first)
+    for (t in 2:4) { S[t] ~ dbin(s, N[t - 1]); R[t] ~ dpois(2 * s); N[t] <- S[t] + R[t] }
+    for (t in 1:4) { y[t] ~ dnorm(30 + N[t], 2) }""",
+    ["counts as real numbers"],
+)
+def population(rng, n):
+    s, first = rng.beta(6, 4, n), rng.uniform(1, 12, n)
+    survivors, recruits, total = np.zeros((3, n, 4), int)
+    total[:, 0] = np.floor(first + 0.5)
+    for t in range(1, 4):
+        survivors[:, t], recruits[:, t] = rng.binomial(total[:, t - 1], s), rng.poisson(2 * s)
+        total[:, t] = survivors[:, t] + recruits[:, t]
+    return {}, {"s": s, "first": first, "S": survivors, "R": recruits}, {"y": rng.normal(30 + total, 0.5**0.5)}
+
+
+@model(
     """p ~ dbeta(2, 2)
     for (i in 1:3) {
       z[i] ~ dbern(p); for (j in 1:2) { w[i, j] ~ dbin(0.3 + 0.4 * z[i], size[i]) }

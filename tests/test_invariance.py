@@ -10,11 +10,11 @@ from geweke import Experiment
 from geweke_models import MODELS
 
 from jaxgibbs.compiler import factors
+from jaxgibbs.graph import algebra, depends
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import depends
 from jaxgibbs.kernels import forward, variates
 from jaxgibbs.kernels.metric import Metric
-from jaxgibbs.planner import collapse, elimination, enumeration, exchange, gradient, slicing
+from jaxgibbs.planner import collapse, elimination, enumeration, exchange, gradient, relaxation, slicing
 from jaxgibbs.program import coordinates
 
 
@@ -57,6 +57,12 @@ def test_a_sweep_keeps_the_joint_distribution(name):
     assert outcome.faults == 0
     assert len(outcome.moved) == len(own.plan.joint.pieces)
     assert min(outcome.moved.values()) > 0.2, outcome.moved
+    assert outcome.z < outcome.limit, outcome.worst
+
+
+def test_the_relaxed_move_alone_keeps_the_joint_distribution():
+    outcome = experiment("population").run(only="real numbers", tune=awkward)
+    assert min(outcome.moved.values()) > 0.1, outcome.moved
     assert outcome.z < outcome.limit, outcome.worst
 
 
@@ -130,6 +136,12 @@ def _shifted(by):
     return lambda draw, noise, a, *rest, **options: draw(noise, a + by, *rest, **options)
 
 
+def _flattened_exact(init, self, *arguments):
+    init(self, *arguments)
+    self._exact = algebra.apply("*", 0.5, self._exact)
+    self.needs = [*self.needs, self._exact]
+
+
 FAULTS = {
     "dense normal draw too wide": ("conjugate", "normal", wrap(elimination.Elimination, "draw", _noise_too_large)),
     "multivariate draw too wide": ("multivariate", "normal", wrap(elimination.Elimination, "draw", _noise_too_large)),
@@ -175,6 +187,11 @@ FAULTS = {
         "counts",
         "Hamiltonian",
         wrap(collapse.CollapseCounts, "_decoded", _centred_block),
+    ),
+    "rounded proposal judged by a flattened density": (
+        "population",
+        "real numbers",
+        wrap(relaxation.Relaxed, "__init__", _flattened_exact),
     ),
     "sum over joint values": ("groups", "Hamiltonian", wrap(forward, "sum_out", lambda f, table: f(0.6 * table))),
     "enumeration on a wrong sum": ("nested", "3 values", wrap(collapse, "_log_sum", lambda f, *a: 0.5 * f(*a))),

@@ -1,7 +1,9 @@
 """The first sweeps of warm-up: an ascent that needs no scale, after Rprop (Riedmiller and Braun 1993).
 
 Far from equilibrium a trajectory gathers speed that throws it just as far beyond. Here each coordinate follows the
-sign of its slope, with a stride that grows until that sign turns.
+sign of its slope, with a stride that grows until that sign turns. A stride stops shrinking at about two standard
+deviations, so the ascent ends among typical values. The mode itself may be a spike, where latent values fit the data
+exactly and a variance is 0.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 
 STEPS, SWEEPS = 30, 8
 _GROWTH, _SHRINKAGE = 1.5, 0.5
+_WIDEST = 2.5  # standard deviations
 
 
 class Strides(NamedTuple):
@@ -19,10 +22,14 @@ class Strides(NamedTuple):
     width: Any  # the standard deviation that the last turn of the slope suggests; 0 before the first
 
 
-def adjusted(strides: Strides, before: Any, after: Any, rise: Any) -> Strides:
-    """After a step from a point with gradient `before`. A step that did not rise is taken back by the caller."""
-    turned, sound = before * after < 0, jnp.isfinite(rise)
-    blameless = jnp.where(rise >= 0, _GROWTH, jnp.where(jnp.any(turned), 1.0, _SHRINKAGE))
-    factor = jnp.where(sound, jnp.where(turned, _SHRINKAGE, jnp.where(before == 0, 1.0, blameless)), _SHRINKAGE**2)
-    width = jnp.where(turned & (rise > -10), jnp.sqrt(strides.size / jnp.abs(before - after)), strides.width)
-    return Strides(strides.size * factor.astype(width.dtype), width)
+def adjusted(strides: Strides, before: Any, after: Any, rise: Any) -> tuple[Strides, Any]:
+    """The strides after a step from a point with gradient `before`, and whether to keep that step."""
+    sound, turned = jnp.isfinite(rise), before * after < 0
+    kept = sound & (rise > -10 - 2 * before.size)
+    width = jnp.sqrt(strides.size / jnp.abs(before - after))
+    overshot = turned & (strides.size > _WIDEST * width)
+    others = jnp.where(
+        kept, jnp.where(turned | (before == 0), 1.0, _GROWTH), jnp.where(jnp.any(overshot), 1.0, _SHRINKAGE)
+    )
+    factor = jnp.where(sound, jnp.where(overshot, _SHRINKAGE, others), _SHRINKAGE**2).astype(width.dtype)
+    return Strides(strides.size * factor, jnp.where(turned & kept, width, strides.width)), kept

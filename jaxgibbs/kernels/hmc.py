@@ -106,9 +106,9 @@ def transition(
         point = evaluate(last.position + jnp.where(turn > 0, drift, 0.0), turn < 0)
         # Any force that depends on the position alone keeps the move exact.
         point = point._replace(gradient=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0.0))
-        rise, stepped = point.log_density - last.log_density, climbing & (turn > 0)
-        strides = _either(stepped, climb.adjusted(strides, last.gradient, point.gradient, rise), strides)
-        last = _either(stepped & ~((rise >= 0) & (rise < jnp.inf)), last, point)
+        adjusted, kept = climb.adjusted(strides, last.gradient, point.gradient, point.log_density - last.log_density)
+        stepped = climbing & (turn > 0)
+        strides, last = _either(stepped, adjusted, strides), _either(stepped & ~kept, last, point)
         return (
             turn + 1,
             _either(turn < 0, point.notes, probed),

@@ -41,11 +41,8 @@ class Update:
     needs: Sequence[Node | Index]  # every node and table that `step` evaluates
     partners: Sequence[Update] = ()  # redraw what this one integrates out; `step` sees their tuning under this name
     statistics: Sequence[str] = ()  # the entries of its tuning that a fit records
+    pools: Sequence[int] = ()  # the ends of the windows at which `retune` is needed, from `schedule.ENDS`
     failure = "met a state that has no density"
-
-    @property
-    def pools(self) -> bool:
-        return type(self).retune is not Update.retune
 
     def marginal_terms(self, terms: Sequence[Node]) -> list[Node] | None:
         """The terms with this update's pieces integrated out, if it can write that and redraws them exactly."""
@@ -76,6 +73,7 @@ class Board:
     def __init__(self, joint: Joint) -> None:
         self.joint, self.open = joint, list(joint.pieces)
         self.updates: list[Update] = []
+        self.held: list[Piece] = []  # kept back from the fast rules
         self.tails: list[tuple[Piece, Node]] = []  # terms that count only while their piece stands still
         self.reasons: dict[Piece, dict[str, str]] = {piece: {} for piece in joint.pieces}
         self._factors: dict[Leaf, list[int]] = {piece.leaf: [] for piece in joint.pieces}

@@ -23,7 +23,7 @@ from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import Value, opaque
-from jaxgibbs.kernels import forward
+from jaxgibbs.kernels import forward, schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.records import Array
@@ -192,7 +192,7 @@ class CollapseGroups(_Coded):
 class CollapseCounts(_Coded):
     """Independent counts. The blocks are laid from an anchor, which warm-up puts so that one block holds most mass."""
 
-    is_complete = False
+    is_complete, pools = False, schedule.ENDS
 
     def __init__(self, board: Board, pieces: Sequence[Piece], lanes: np.ndarray) -> None:
         super().__init__(board, pieces, lanes)

@@ -101,5 +101,6 @@ def rule(board: Board) -> None:
             block.append(piece)
         else:
             blocks.append([piece])
-    for block in blocks:
+    # Latent scores are drawn before the few coefficients that multiply them, which would otherwise fit their noise.
+    for block in sorted(blocks, key=lambda block: -sum(piece.leaf.size for piece in block)):
         _add(board, block)

@@ -17,7 +17,7 @@ from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.fusion import fuse_predictors
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.kernels import hmc
+from jaxgibbs.kernels import hmc, schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.planner import conjugate, gaussian
@@ -35,7 +35,7 @@ _SMALL_MATRIX = 5
 class Gradient(Update):
     """A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects."""
 
-    statistics = ("diverging", "n_steps")
+    statistics, pools = ("diverging", "n_steps"), schedule.ENDS
 
     def __init__(self, board: Board, pieces: Sequence[Piece], collapses: Sequence[Collapse]) -> None:
         self.pieces, hidden = pieces, [piece for collapse in collapses for piece in collapse.pieces]

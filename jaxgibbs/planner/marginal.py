@@ -32,6 +32,8 @@ _SLOW = 0.6  # lag-1 autocorrelation
 
 
 class Marginal(Update):
+    pools = (schedule.FIRST, schedule.SHAPE, schedule.METRIC)
+
     def __init__(self, board: Board, block: Gaussian, scales: Sequence[Piece]) -> None:
         self._block, self._coordinates = block, Coordinates(scales)
         self.pieces, self.failure, self.scales = [*block.pieces, *scales], block.failure, scales
@@ -105,9 +107,9 @@ class Marginal(Update):
         correlation = xp.max(1 - xp.sum(tuning["jump"], axis=1) / (2 * count * variances), axis=1, keepdims=True)
         fitted = xp.all(xp.isfinite(root), axis=(1, 2))[:, None] & (count >= 10 * size + 20)
         wanted = xp.where(fitted & (correlation > _SLOW), 1.0 + (correlation > 0.85), 0.0)
-        tries = xp.maximum(tuning["tries"], xp.where(clock.within(schedule.EARLY - 1), 0.0, wanted))
+        tries = xp.maximum(tuning["tries"], xp.where(clock.within(schedule.FIRST), 0.0, wanted))
         # After the early windows the sums run on, so that the fit rests on all later draws.
-        restart = clock.within(schedule.SHAPE)
+        restart = clock.within(schedule.FIRST)
         new = {name: xp.where(restart, 0.0, tuning[name]) for name in ("count", "sum", "squares", "jump")}
         shift = xp.where(fitted | restart, mean, 0.0)[:, None]
         outer = new["sum"][..., :, None] * shift[..., None, :]

@@ -7,12 +7,29 @@ from dataclasses import dataclass
 
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.roles import Role
-from jaxgibbs.planner import collapse, conjugate, enumeration, exchange, gaussian, gradient, marginal, slicing
+from jaxgibbs.planner import (
+    collapse,
+    conjugate,
+    enumeration,
+    exchange,
+    gaussian,
+    gradient,
+    marginal,
+    relaxation,
+    slicing,
+)
 from jaxgibbs.planner.board import Board, Update
 
 Rule = Callable[[Board], None]
 
-FAST_RULES: tuple[Rule, ...] = (collapse.rule, gradient.rule, gaussian.rule, marginal.rule, conjugate.rule)
+FAST_RULES: tuple[Rule, ...] = (
+    collapse.rule,
+    gradient.rule,
+    gaussian.rule,
+    marginal.rule,
+    conjugate.rule,
+    relaxation.rule,
+)
 PLAIN_RULES: tuple[Rule, ...] = (enumeration.rule, slicing.rule)
 
 
@@ -54,7 +71,7 @@ def make_plan(joint: Joint, plain: Collection[str] = ()) -> Plan:
     board = Board(joint)
     conjugate.note_tails(board)
     exchange.rule(board)
-    held = [piece for piece in board.open if piece.name in plain]
+    board.held = held = [piece for piece in board.open if piece.name in plain]
     board.open = [piece for piece in board.open if piece not in held]
     board.decline("faster update", held, "the plain one was asked for")
     for rule in FAST_RULES:

@@ -93,7 +93,7 @@ class Sweep:
         return {"values": self.keyed(values), "tuning": tuning, "fault": fault}
 
     def windows(self, warmup: int) -> tuple[int, ...]:
-        return schedule.window_ends(warmup) if any(update.pools for update in self._updates) else ()
+        return schedule.window_ends(warmup, sorted({end for update in self._updates for end in update.pools}))
 
     def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
         tuning = {}

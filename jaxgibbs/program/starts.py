@@ -149,7 +149,8 @@ class Starter:
         Gives the lanes in which no move is possible.
         """
         coordinates, terms, ev = self._coordinates[piece], self._touching(piece), lanes.ev
-        reach = np.fmin(ev(self._centres.spread(piece)), 1.0) if coordinates.inverse is piece.leaf else 1.0
+        # A coefficient starts near 0, as a large one of the wrong sign can lead to a mirror-image mode.
+        reach = np.fmin(ev(self._centres.spread(piece)), 0.3) if coordinates.inverse is piece.leaf else 1.0
         jitter = (2 * lanes.uniform(coordinates.leaf.size) - 1) * reach
         here, best = ev(coordinates.inverse), lanes.values[piece.leaf]
         before = sum((ev(term).sum(axis=-1) for term in terms), np.zeros(len(best)))

@@ -1,0 +1,133 @@
+"""The rule for chains of large counts, as in population models: one more move, by which they all travel together.
+
+A count plus uniform noise is a real number, and its density extends smoothly between the whole numbers. A Hamiltonian
+trajectory on that extension proposes, and the exact density of the rounded proposal has the last word (delayed
+acceptance, Christen and Fox 2005). That seldom succeeds for small counts, so warm-up may switch the move off, and
+every piece keeps its own update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends, linear
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.graph.rewrites import parts_of
+from jaxgibbs.kernels import climb, hmc, schedule
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.planner import enumeration
+from jaxgibbs.planner.board import Board, Move, Tuning, Update, leaves_of
+from jaxgibbs.planner.slicing import bounds_of
+from jaxgibbs.program.coordinates import Coordinates, dimension
+
+_LARGE = 30  # an observation of this size below the counts suggests that they are large
+_LEAST_SUCCESS = 0.03
+
+
+def _unrounded(roots: Sequence[Node]) -> list[Node]:
+    done: dict[Node, Node] = {}
+    for node in ordered(roots, lambda node: node.children):
+        children = [done[child] for child in node.children]
+        if parts_of(node, "round", "trunc", "floor", "ceiling"):
+            done[node] = children[0]
+        else:
+            done[node] = node if children == list(node.children) else g.rebuild(node, children)
+    return [done[root] for root in roots]
+
+
+class Relaxed(Update):
+    pools = schedule.ENDS
+
+    def __init__(self, board: Board, counts: Sequence[Piece], reals: Sequence[Piece]) -> None:
+        self.pieces, self._reals, self._counts = [*counts, *reals], Coordinates(reals), Coordinates(counts)
+        self._real_counts = Leaf("counts", self._counts.leaf.size)
+        loose = {piece.leaf: g.take(self._real_counts, at) for piece, at in self._counts.places.items()}
+        smooth = map(g.Substitution(loose), _unrounded([factor.density for factor in board.factors(self.pieces)]))
+        exact = [*map(g.Substitution(self._counts.values), board.terms(self.pieces))]
+        self._moving = frozenset([self._reals.leaf, self._counts.leaf, self._real_counts])
+        self._smooth, self._exact = (linear.varying_sum(self._reals.terms([*x]), self._moving) for x in (smooth, exact))
+        self._values, self._inside = self._reals.values | self._counts.values, self._reals.inside
+        self._starts, self._bounds = [self._reals.inverse, self._counts.inverse], bounds_of(counts)
+        self.needs = [self._smooth, self._exact, self._inside, *self._starts, *self._bounds, *self._values.values()]
+        self.title = "Hamiltonian proposal with the counts as real numbers, if warm-up shows that it pays"
+
+    def initial_tuning(self) -> Tuning:
+        size = self._reals.leaf.size + self._counts.leaf.size
+        return hmc.initial_tuning(size) | {"on": np.ones(()), "successes": np.zeros(())}
+
+    def _move(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[dict[Leaf, Any], Tuning]:
+        ev.hoist([self._smooth, self._exact], self._moving)
+        (reals, counts), split = map(ev, self._starts), self._reals.leaf.size
+
+        def smooth(position: Any) -> Any:
+            return ev.given({self._reals.leaf: position[:split], self._real_counts: position[split:]})(self._smooth)[0]
+
+        def evaluate(position: Any, probing: Any) -> hmc.Point:
+            return hmc.Point(position, *jax.value_and_grad(smooth)(position), ())
+
+        def rounded(point: hmc.Point) -> tuple[Evaluator, Any]:
+            whole = jnp.floor(point.position[split:] + 0.5)
+            inside = jnp.clip(whole, *map(ev, self._bounds))
+            there = ev.given({self._reals.leaf: point.position[:split], self._counts.leaf: inside})
+            possible = jnp.all(inside == whole) & (there(self._inside)[0] != 0)
+            return there, jnp.where(possible, there(self._exact)[0] - point.log_density, -jnp.inf)
+
+        position = jnp.concatenate([reals, counts + noise.uniform(counts.shape) - 0.5])
+        start = hmc.Point(position, jnp.zeros((), position.dtype), position, ())
+        outcome = hmc.transition(noise, evaluate, start, 0, lambda end: jnp.array(True), tuning, clock)
+        there, excess = rounded(outcome.point)
+        ascending = clock.adapting & (clock.number < climb.SWEEPS)
+        agreed = ascending | (jnp.log(noise.uniform()) < excess - rounded(outcome.start)[1])
+        taken = outcome.accepted & agreed & jnp.isfinite(excess) & jnp.isfinite(outcome.start.log_density)
+        values = {leaf: jnp.where(taken, there(node), ev(leaf)) for leaf, node in self._values.items()}
+        return values, outcome.tuning | {"successes": tuning["successes"] + taken}
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+        own = {name: x for name, x in tuning.items() if name != "partners"}
+
+        def move() -> tuple[list[Any], Tuning]:
+            values, learned = self._move(ev.given({}), own, noise, clock)
+            return [*values.values()], {name: learned[name].astype(x.dtype) for name, x in own.items()}
+
+        def rest() -> tuple[list[Any], Tuning]:
+            return [ev(leaf) for leaf in self._values], own | {"count": own["count"] + 1}
+
+        values, learned = lax.cond(own["on"] > 0, move, rest)
+        return Move(dict(zip(self._values, values, strict=True)), True, learned)
+
+    def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
+        rare = xp.mean(tuning["successes"] / tuning["count"], axis=1, keepdims=True) < _LEAST_SUCCESS
+        on = xp.where(rare & ~xp.asarray(clock.within(schedule.SHAPE)), 0.0, tuning["on"])
+        return hmc.retune(xp, tuning, clock) | {"on": on, "successes": xp.zeros_like(tuning["successes"])}
+
+
+def _has_large_data(board: Board, counts: Sequence[Piece]) -> bool:
+    seen = [factor.x.node for factor in board.factors(counts) if factor.observed and factor.x]
+    return any(not node.leaves and node.range.upper >= _LARGE for node in seen)
+
+
+def rule(board: Board) -> None:
+    summed = {piece for update in board.updates for piece in update.pieces}
+    free = [
+        p for p in board.joint.pieces if p.space != "fixed_sum" and not p.tied and dimension(p) and p not in board.held
+    ]
+    wide = [piece for piece in free if piece.discrete and not enumeration.is_enumerable(board, [piece])]
+    if all(piece in summed for piece in wide) or not _has_large_data(board, wide):
+        return
+    near = board.blanket(wide)
+    pieces = wide + [piece for piece in free if not piece.discrete and piece.leaf in near]
+    densities = _unrounded([factor.density for factor in board.factors(pieces)])
+    rough = depends.jumps(densities, leaves_of(pieces))
+    counts, reals = ([p for p in pieces if p.discrete == kind and p.leaf not in rough] for kind in (True, False))
+    if counts and reals:
+        board.add(Relaxed(board, counts, reals), claimed=[])
