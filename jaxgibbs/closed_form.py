@@ -146,7 +146,7 @@ def _solve(design: Floats, response: Floats, penalties: Floats, intercept: bool)
     scale = np.abs(stacked).max(axis=0)
     scale[scale == 0] = 1
     # The factor of [A y] is [R Q'y], so Q is never needed.
-    factor = np.linalg.qr(stacked / scale, mode="r")
+    factor = np.asarray(np.linalg.qr(stacked / scale, mode="r"))
     triangle, projected = factor[:width, :width], factor[:width, width]
     _require_full_rank(triangle, rows, intercept)
     coefficients = linalg.solve_triangular(triangle, projected) * scale[width] / scale[:width]
@@ -192,10 +192,10 @@ def _design(x: ArrayLike, intercept: bool) -> Floats:
 
 def _finite(values: ArrayLike, name: str) -> Floats:
     try:
-        array = np.ma.asarray(values)
+        array: np.ma.MaskedArray = np.ma.asarray(values)
         if array.dtype.kind not in "biufO":
             raise TypeError(f"it holds {array.dtype.name} values")
-        numbers = np.asarray(array.astype(float).filled(np.nan))
+        numbers = np.asarray(np.ma.filled(array.astype(float), np.nan))
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{name} must be a rectangular array of real numbers, none missing: {error}") from None
     bad = np.argwhere(~np.isfinite(numbers))

@@ -122,7 +122,7 @@ class Compiled:
         for name in sorted(self.given.values.keys() & walk.names(self.program)):
             value = self.given.values[name]
             digest.update(f"{name}{value.shape}".encode(errors="replace"))
-            digest.update(np.where(np.isnan(value), np.nan, value).ravel())  # NaN has many bit patterns
+            digest.update(np.where(np.isnan(value), np.nan, value).ravel().data)  # NaN has many bit patterns
         return digest.hexdigest()
 
     def sweep(self, outputs: Mapping[str, Output]) -> SharedSweep:

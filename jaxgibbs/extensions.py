@@ -304,5 +304,5 @@ def traced_digest(nodes: list[Node]) -> str:
     # A function of data alone has already become data. Single precision hides how processors differ in rounding.
     with np.errstate(over="ignore"):
         for array in data.values():
-            digest.update(np.nan_to_num(array.astype(np.float32)).ravel())
+            digest.update(np.nan_to_num(array.astype(np.float32)).ravel().data)
     return digest.hexdigest()

@@ -44,7 +44,9 @@ Sampler = Callable[[int, int], np.ndarray]  # (thinning, seed) -> draws with the
 
 
 def _against_interpreter(code: str, data: Arrays, state: Arrays, joint: Joint, dataset: int) -> Iterator[str]:
-    values = {name: np.where(np.isnan(data.get(name, np.nan)), x, data.get(name, 0)) for name, x in state.items()}
+    values: Arrays = {
+        name: np.where(np.isnan(data.get(name, np.nan)), x, data.get(name, 0)) for name, x in state.items()
+    }
     plain = Interpreter(code, data | values)
     ev = Evaluator.on_host({piece.leaf: values[piece.name].ravel()[piece.cells] for piece in joint.pieces}, dataset)
     ours, expected = float(sum(ev(factor.checked).sum() for factor in joint.factors)), plain.log_density()

@@ -35,7 +35,7 @@ class Array:
         self.size = math.prod(self.shape)
         self.node: Node | None = None if self.data is None else Constant(self.data)
         given = np.zeros((1, self.size), bool) if self.data is None else np.atleast_2d(~np.isnan(self.data))
-        self.always_given, self.ever_given = given.all(axis=0), given.any(axis=0)
+        self.always_given, self.ever_given = np.asarray(given.all(axis=0)), np.asarray(given.any(axis=0))
         self.source = np.where(self.ever_given, DATA, HOLE).astype(np.int32)
         self.element = np.arange(self.size, dtype=np.int32)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import weakref
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +19,7 @@ _known: weakref.WeakValueDictionary[bytes, Index] = weakref.WeakValueDictionary(
 
 
 def digest(array: np.ndarray) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array)).digest()
+    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 
 class Index:
@@ -80,7 +80,7 @@ def gather(xp: Backend, x: Array, positions: Array) -> Array:
 def scatter_add(xp: Backend, into: Array, positions: Array, x: Array) -> Array:
     if not xp.is_jax:
         into = np.array(into)
-        np.add.at(into, (..., positions), x)
+        np.add.at(into, cast("Any", (..., positions)), x)
         return into
     last = x.ndim - 1
     numbers = lax.ScatterDimensionNumbers(tuple(range(last)), (last,), (last,))

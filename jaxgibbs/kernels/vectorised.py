@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def _log_gamma_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> t
 def _tail_series() -> list[float]:
     """log(erfcx(z) / t) is smooth in t = 2 / (2 + z) on [0, 1]. These are its coefficients in 2 t - 1."""
 
-    def smooth(s: np.ndarray) -> np.ndarray:
+    def smooth(s: np.ndarray) -> Any:
         return np.log(scipy.special.erfcx(4 / (s + 1) - 2) * 2 / (s + 1))
 
     return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(smooth, 25)).tolist()

@@ -24,7 +24,7 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A function, or an operator by its symbol: `neg`, `!`, `^` (also for `**`), `:`, `==` and the other comparisons."""
+    """A function, or an operator by its symbol: `neg`, `!`, `^` (also for `**`), `:`, `==` and the like."""
 
     name: str
     arguments: tuple[Expression, ...]

@@ -79,8 +79,9 @@ def _round(low: np.ndarray, high: np.ndarray, is_pivot: np.ndarray) -> tuple[Rou
     ends = np.where(is_pivot[low], [low, high], [high, low])
     edges = np.flatnonzero(touched)[np.argsort(ends[0, touched], kind="stable")]
     pivot, other = place[ends[:, edges]]
-    earlier = np.arange(edges.size) - np.searchsorted(pivot, pivot) + 1
-    left, right = np.repeat(np.arange(edges.size), earlier), ranges(np.searchsorted(pivot, pivot), earlier)
+    firsts = np.searchsorted(pivot, np.asarray(pivot))
+    earlier = np.arange(edges.size) - firsts + 1
+    left, right = np.repeat(np.arange(edges.size), earlier), ranges(firsts, earlier)
     a = np.r_[np.arange(rest.size), place[low[~touched]], np.minimum(other[left], other[right])]
     b = np.r_[np.arange(rest.size), place[high[~touched]], np.maximum(other[left], other[right])]
     keys, sums = np.unique(np.where(a == b, a, rest.size * (1 + a) + b), return_inverse=True)

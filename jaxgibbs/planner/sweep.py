@@ -59,7 +59,7 @@ class Sweep:
         digest = hashlib.sha256("\n".join([self._identity, str(self.plan), *self.shapes]).encode())
         for chain in self.inits:
             for x in chain.values():
-                digest.update(np.ascontiguousarray(x))
+                digest.update(np.ascontiguousarray(x).data)
         return digest.hexdigest()
 
     @functools.cached_property

@@ -103,7 +103,7 @@ class Centres:
         x = np.where(np.isfinite(x), x, old)
         if piece.space == "interval":
             for cells, least in self._floors.get(piece.leaf, ()):
-                np.maximum.at(x, (slice(None), cells), ev(least))
+                np.maximum.at(x.T, cells, np.broadcast_to(ev(least), (len(x), cells.size)).T)
         lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
         x = np.where(free, np.where(lower <= upper, _inside(x, width, lower, upper, piece), x), lanes.inits[piece])
         # An initial value on an edge of its support moves just inside.

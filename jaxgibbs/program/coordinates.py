@@ -37,7 +37,7 @@ def structural_zeros(piece: Piece) -> np.ndarray:
     """The elements of a simplex whose weight is 0 whatever the unknowns are."""
     weights = piece.prior.law.parameters[0].flat(piece.rows)
     unknown = {leaf: np.full(leaf.size, np.nan) for leaf in weights.leaves}
-    return np.atleast_2d(Evaluator.on_host(unknown)(weights) == 0).all(axis=0)
+    return np.asarray(np.atleast_2d(Evaluator.on_host(unknown)(weights) == 0).all(axis=0))
 
 
 def dimension(piece: Piece) -> int:

@@ -51,7 +51,7 @@ class Terms:
     def largest(self, x: np.ndarray) -> np.ndarray:
         """Marks each group's largest positive value."""
         top = np.zeros((len(x), self.count))
-        np.maximum.at(top, (slice(None), self.owner), x)
+        np.maximum.at(top.T, self.owner, x.T)
         return (x > 0) & (x == top[:, self.owner])
 
     def transfer(self, lanes: Lanes, densities: Sequence[Node], weight: np.ndarray, turn: int) -> None:
