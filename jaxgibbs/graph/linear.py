@@ -54,6 +54,14 @@ class Part:
         terms = g.apply("*", self.weight, g.take(self.node, self.elements), size=self.elements.size)
         return g.segment(terms, self.target, size)
 
+    def as_product(self, size: int) -> Node | None:
+        """The total as a stored matrix times the node, if that matrix is mostly full."""
+        width, count = self.node.size, self.elements.size
+        if self.weight.leaves or not self.weight.finite or min(width, size) < 2 or not 32 < width * size <= 4 * count:
+            return None
+        matrix = g.segment(g.spread(self.weight, count), self.elements * size + self.target, width * size)
+        return g.reduce("sum", g.apply("product", matrix, g.take(self.node, np.arange(width * size) // size)), width)
+
 
 def _step(part: Part, moving: frozenset[Leaf], picks: bool) -> list[Part] | None:
     """The parts that one linear operation lower stand for this one."""

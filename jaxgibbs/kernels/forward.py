@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.kernels.elementary import exp, log
 from jaxgibbs.kernels.noise import Noise
 
 _NARROW = 16  # states times lanes
@@ -24,9 +25,9 @@ def _normalised(table: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The log of the sum over the first axis, and each term's share of it."""
     table = jnp.where(table < jnp.inf, table, -jnp.inf)
     top = jnp.max(table, axis=0)
-    terms = jnp.exp(table - jnp.where(top > -jnp.inf, top, 0.0))
+    terms = exp(table - jnp.where(top > -jnp.inf, top, 0.0))
     total = jnp.sum(terms, axis=0)
-    return top + jnp.log(total), terms * (1 / jnp.maximum(total, 1.0))
+    return top + log(total), terms * (1 / jnp.maximum(total, 1.0))
 
 
 def _choose(shares: jax.Array, u: jax.Array) -> jax.Array:
@@ -93,7 +94,7 @@ def _filter(table: jax.Array) -> _Filtered:
     wide = jnp.moveaxis(jnp.where(table < jnp.inf, table, -jnp.inf), 0, -1)
     top = jnp.max(wide, axis=(0, 1))
     gaps, floor = wide - jnp.where(top > -jnp.inf, top, 0.0), 0.45 * math.log(np.finfo(table.dtype).tiny)
-    weights = jnp.exp(gaps)
+    weights = exp(gaps)
 
     def step(alpha: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         unscaled = jnp.sum(alpha[:, None] * weight, axis=0)
@@ -102,7 +103,7 @@ def _filter(table: jax.Array) -> _Filtered:
     last, alphas = _scan_last(step, jnp.ones_like(table[0, 0]), weights)
     joint = alphas[:, None] * weights
     sums = jnp.sum(joint, axis=0)
-    totals = jnp.sum(top + jnp.log(jnp.sum(sums, axis=0)), axis=-1)
+    totals = jnp.sum(top + log(jnp.sum(sums, axis=0)), axis=-1)
     least = (
         jnp.min(jnp.where(gaps > -jnp.inf, gaps, 0.0), axis=(0, 1)),
         jnp.min(jnp.where(alphas > 0, alphas, 1.0), axis=0),

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.kernels.elementary import log, polynomial
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BRANCH = np.uint64(0xD1B54A32D192ED03)
 _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
@@ -88,13 +90,9 @@ class Noise:
 
     def normal(self, shape: tuple[int, ...] = ()) -> jax.Array:
         """Box-Muller, with the sine as a polynomial so that it vectorises."""
-        radius = lax.sqrt(lax.mul(lax.log(self.uniform(shape)), -2.0))
+        radius = lax.sqrt(lax.mul(log(self.uniform(shape)), -2.0))
         angle = lax.sub(self.uniform(shape), 0.5)
-        square = lax.mul(angle, angle)
-        series = lax.full_like(square, _SINE[-1])
-        for coefficient in _SINE[-2::-1]:
-            series = lax.add(lax.mul(series, square), coefficient)
-        return lax.mul(radius, lax.mul(series, angle))
+        return lax.mul(radius, lax.mul(polynomial(_SINE, lax.mul(angle, angle)), angle))
 
     def exponential(self, shape: tuple[int, ...] = ()) -> jax.Array:
-        return lax.neg(lax.log(self.uniform(shape)))
+        return lax.neg(log(self.uniform(shape)))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgibbs.kernels.elementary import log
 from jaxgibbs.kernels.noise import Noise
 
 _STEPS_OUT = 16
@@ -38,7 +39,7 @@ def slice_move(
             stage == _LEFT, left, jnp.where(stage == _RIGHT, right, jnp.where(stage == _SHRINK, inner, 0))
         )
         height = log_density(rounded(point))
-        level = jnp.where(stage == _START, height + jnp.log(u[2]), level)
+        level = jnp.where(stage == _START, height + log(u[2]), level)
         inside = (height >= level) & (height < jnp.inf)
         widens_left, widens_right = (stage == _LEFT) & inside, (stage == _RIGHT) & inside
         misses = (stage == _SHRINK) & ~inside

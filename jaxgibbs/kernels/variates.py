@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxgibbs.kernels import dense
+from jaxgibbs.kernels.elementary import exp, log, log1p, logistic
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.special import clamp
 
@@ -56,9 +57,9 @@ def _large_gamma(noise: Noise, shape: jax.Array, valid: jax.Array) -> jax.Array:
         # The log acceptance is 3 d (log(1 + t) - t + t^2/2 - t^3/3), whose terms cancel when t is small.
         square = t * t
         series = square * square * (-1 / 4 + t * (1 / 5 + t * (-1 / 6 + t * (1 / 7 - t / 8))))
-        direct = lax.log(1 + t) - t + square * (0.5 - t / 3)
+        direct = log(1 + t) - t + square * (0.5 - t / 3)
         near = lax.abs(t) < (0.01 if t.dtype == np.float64 else 0.1)
-        accepted = noise.uniform(shape.shape) < lax.exp(3 * d * lax.select(near, series, direct))
+        accepted = noise.uniform(shape.shape) < exp(3 * d * lax.select(near, series, direct))
         return d * (1 + t) ** 3, accepted
 
     return _reject(noise, valid & (shape < np.inf), propose)
@@ -77,19 +78,19 @@ def gamma(noise: Noise, shape: Any, *, at_least_one: bool = False) -> jax.Array:
     if at_least_one:
         return clamp(jnp, _large_gamma(noise, shape, shape >= 1), _tiny(shape))
     draw, log_factor = _boosted_gamma(noise, shape)
-    return clamp(jnp, draw * lax.exp(log_factor), _tiny(shape))
+    return clamp(jnp, draw * exp(log_factor), _tiny(shape))
 
 
 def log_gamma(noise: Noise, shape: Any) -> jax.Array:
     """Logarithms of unit-rate gamma draws, which do not underflow at small shapes."""
     draw, log_factor = _boosted_gamma(noise, *_floats(shape))
-    return lax.log(draw) + log_factor
+    return log(draw) + log_factor
 
 
 def beta(noise: Noise, a: Any, b: Any) -> jax.Array:
     """Beta draws strictly between 0 and 1."""
     logs = log_gamma(noise, jnp.stack(_floats(a, b)))
-    return clamp(jnp, lax.logistic(logs[0] - logs[1]), _tiny(logs), 1 - float(np.finfo(logs.dtype).epsneg))
+    return clamp(jnp, logistic(logs[0] - logs[1]), _tiny(logs), 1 - float(np.finfo(logs.dtype).epsneg))
 
 
 def dirichlet(noise: Noise, weights: Any) -> jax.Array:
@@ -97,7 +98,7 @@ def dirichlet(noise: Noise, weights: Any) -> jax.Array:
     (weights,) = _floats(weights)
     absent = weights == 0
     logs = jnp.where(absent, -np.inf, log_gamma(noise, jnp.where(absent, 1.0, weights)))
-    parts = lax.exp(logs - jnp.max(logs, axis=-1, keepdims=True))
+    parts = exp(logs - jnp.max(logs, axis=-1, keepdims=True))
     return clamp(jnp, parts / jnp.sum(parts, axis=-1, keepdims=True), jnp.where(absent, 0.0, _tiny(logs)))
 
 
@@ -131,12 +132,12 @@ def categorical(noise: Noise, log_weights: Any) -> jax.Array:
     top = jnp.max(log_weights, axis=-1)
     if size > _SHORT:
         # The first of independent exponential clocks to ring.
-        scores = log_weights - top[..., None] - lax.log(noise.exponential(log_weights.shape))
+        scores = log_weights - top[..., None] - log(noise.exponential(log_weights.shape))
         valid = jnp.isfinite(top) & ~jnp.any(jnp.isnan(log_weights), axis=-1)
         return jnp.where(valid, jnp.argmax(scores, axis=-1).astype(top.dtype), np.nan)
-    sums = [lax.exp(log_weights[..., 0] - top)]
+    sums = [exp(log_weights[..., 0] - top)]
     for j in range(1, size):
-        sums.append(sums[-1] + lax.exp(log_weights[..., j] - top))
+        sums.append(sums[-1] + exp(log_weights[..., j] - top))
     target = noise.uniform(top.shape) * sums[-1]
     return sum(((partial < target).astype(top.dtype) for partial in sums[:-1]), 0 * sums[-1])
 
@@ -162,7 +163,7 @@ def _log_poisson(k: jax.Array, mean: jax.Array) -> jax.Array:
     r = 1 / z
     series = r * (1 / 12 - r * r * (1 / 360 - r * r * (1 / 1260 - r * r / 1680)))
     steps = math.prod((1 - j * r for j in range(1, 9)), start=lax.rsqrt(2 * math.pi * z))
-    return gap - k * lax.log1p(gap / mean) - series + lax.log(steps)
+    return gap - k * log1p(gap / mean) - series + log(steps)
 
 
 def _transformed_rejection(
@@ -175,7 +176,7 @@ def _transformed_rejection(
         u = noise.uniform(a.shape) - 0.5
         margin = 0.5 - lax.abs(u)
         k = base + lax.floor((2 * a / margin + b) * u + (centre - base))
-        return k, (k >= 0) & (noise.uniform(a.shape) < lax.exp(log_height(k)) * (a / (margin * margin) + b))
+        return k, (k >= 0) & (noise.uniform(a.shape) < exp(log_height(k)) * (a / (margin * margin) + b))
 
     return _reject(noise, wanted, propose)
 
@@ -184,9 +185,9 @@ def poisson(noise: Noise, mean: Any) -> jax.Array:
     """Poisson counts. The loop for large means does not run if all are small."""
     (mean,) = _floats(mean)
     small = (mean >= 0) & (mean < _SMALL_MEAN)
-    few = _search(noise, small, lax.exp(-mean), lambda k: mean * (1 / k))
+    few = _search(noise, small, exp(-mean), lambda k: mean * (1 / k))
     b = 0.931 + 2.53 * lax.sqrt(mean)
-    log_hat = lax.log(1.1239 + 1.1328 / (b - 3.4))
+    log_hat = log(1.1239 + 1.1328 / (b - 3.4))
     large = (mean >= _SMALL_MEAN) & (mean < np.inf)
     many = _transformed_rejection(
         noise, large, 0.02483 * b - 0.059, b, mean + 0.43, lambda k: _log_poisson(k, mean) - log_hat
@@ -201,12 +202,12 @@ def binomial(noise: Noise, size: Any, probability: Any) -> jax.Array:
     mean, odds = n * p, p / (1 - p)
     valid = (p >= 0) & (n >= 0) & (n < np.inf) & (n == lax.floor(n))
     small = valid & (mean < _SMALL_MEAN)
-    few = _search(noise, small, lax.exp(n * lax.log1p(-p)), lambda k: (n - k + 1) * odds * (1 / k))
+    few = _search(noise, small, exp(n * log1p(-p)), lambda k: (n - k + 1) * odds * (1 / k))
 
     def log_height(k: jax.Array) -> jax.Array:
         # A binomial is two Poisson counts, given their sum.
         here, top = (_log_poisson(j, mean) + _log_poisson(n - j, n - mean) for j in (k, lax.floor(mean + p)))
-        return jnp.where(k <= n, here - top - lax.log((2.83 + 5.1 / b) * sd), -np.inf)
+        return jnp.where(k <= n, here - top - log((2.83 + 5.1 / b) * sd), -np.inf)
 
     sd = lax.sqrt(mean * (1 - p))
     b = 1.15 + 2.53 * sd

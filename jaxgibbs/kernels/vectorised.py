@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,17 +15,12 @@ import numpy as np
 import scipy.special
 from jax import lax
 
+from jaxgibbs.kernels.elementary import exp, log, log1p, polynomial
+
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 _SHIFT = 8
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _STIRLING = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-
-
-def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    value = lax.full_like(x, coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        value = lax.add(lax.mul(value, x), float(coefficient))
-    return value
 
 
 def _shifted(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -44,7 +38,7 @@ def _shifted(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 def log_gamma(x: jax.Array) -> jax.Array:
     """Infinite from 0 down, which is right for whole numbers; no density needs the others."""
     z, product, _ = _shifted(x)
-    value = (z - 0.5) * lax.log(z) - z + _LOG_ROOT_2PI + _polynomial(_STIRLING, 1 / (z * z)) / z - lax.log(product)
+    value = (z - 0.5) * log(z) - z + _LOG_ROOT_2PI + polynomial(_STIRLING, 1 / (z * z)) / z - log(product)
     return jnp.where((x <= 0) | (x == np.inf), np.inf, jnp.where((x == 1) | (x == 2), 0.0, value))
 
 
@@ -52,8 +46,8 @@ def log_gamma(x: jax.Array) -> jax.Array:
 def _log_gamma_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (x,), (z, product, slope) = primals, _shifted(primals[0])
     square = 1 / (z * z)
-    series = square * _polynomial([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], square)
-    return log_gamma(x), tangents[0] * jnp.where(x > 0, lax.log(z) - 0.5 / z - series - slope / product, 0.0)
+    series = square * polynomial([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], square)
+    return log_gamma(x), tangents[0] * jnp.where(x > 0, log(z) - 0.5 / z - series - slope / product, 0.0)
 
 
 @functools.cache
@@ -69,8 +63,8 @@ def _tail_series() -> list[float]:
 def _normal_tail(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """log P(Z < x), and x^2 / 2 more than that."""
     t = 2 / (2 + lax.abs(x) * math.sqrt(0.5))
-    scaled, half = lax.log(0.5 * t) + _polynomial(_tail_series(), 2 * t - 1), 0.5 * x * x
-    upper = lax.log1p(-lax.exp(scaled - half))
+    scaled, half = log(0.5 * t) + polynomial(_tail_series(), 2 * t - 1), 0.5 * x * x
+    upper = log1p(-exp(scaled - half))
     return jnp.where(x < 0, scaled - half, upper), jnp.where(x < 0, scaled, upper + half)
 
 
@@ -87,7 +81,7 @@ def _log_normal_cdf_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array])
 
 @jax.custom_jvp
 def _normal_hazard(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(x), lax.exp(-_LOG_ROOT_2PI - _normal_tail(x)[1]), 0.0)
+    return jnp.where(jnp.isfinite(x), exp(-_LOG_ROOT_2PI - _normal_tail(x)[1]), 0.0)
 
 
 _normal_hazard.defjvps(lambda dx, hazard, x: -dx * hazard * jnp.where(jnp.isfinite(x), x + hazard, 0.0))

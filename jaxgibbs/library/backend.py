@@ -18,7 +18,7 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from jaxgibbs.kernels import dense, vectorised
+from jaxgibbs.kernels import dense, elementary, vectorised
 from jaxgibbs.library.records import Array
 
 
@@ -37,6 +37,15 @@ class Backend:
         for i in range(count):
             value = body(i, value)
         return value
+
+    def exp(self, x: Array) -> Array:
+        return elementary.exp(x) if self.is_jax else np.exp(x)
+
+    def log1p(self, x: Array) -> Array:
+        return elementary.log1p(x) if self.is_jax else np.log1p(x)
+
+    def logistic(self, x: Array) -> Array:
+        return elementary.logistic(x) if self.is_jax else self.special.expit(x)
 
     def log(self, x: Array) -> Array:
         return _log(x) if self.is_jax else np.log(x)
@@ -109,7 +118,7 @@ def _finite_or_zero(x: Array) -> Array:
 # An impossible state has weight 0 in a sum over states, and must then add 0 to the gradient, not 0 * inf.
 @jax.custom_jvp
 def _log(x: Array) -> Array:
-    return jnp.log(x)
+    return elementary.log(x)
 
 
 @_log.defjvp
@@ -128,15 +137,15 @@ _times.defjvps(lambda da, _, a, b: da * _finite_or_zero(b), lambda db, _, a, b: 
 
 @jax.custom_jvp
 def _softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0.0) + elementary.log1p(elementary.exp(-jnp.abs(x)))
 
 
 @_softplus.defjvp
 def _softplus_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     # One exp serves both. `where` has the one-sided slope at 0 that `abs` and `maximum` lack.
-    small = jnp.exp(jnp.where(x < 0, x, -x))
-    return jnp.where(x < 0, 0.0, x) + jnp.log1p(small), dx * (jnp.where(x < 0, small, 1.0) / (1 + small))
+    small = elementary.exp(jnp.where(x < 0, x, -x))
+    return jnp.where(x < 0, 0.0, x) + elementary.log1p(small), dx * (jnp.where(x < 0, small, 1.0) / (1 + small))
 
 
 NUMPY = Backend(np, scipy.special)

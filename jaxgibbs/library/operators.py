@@ -34,7 +34,7 @@ def _power(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _ilogit(xp: Any, x: Array) -> Array:
-    return xp.special.expit(x)
+    return xp.logistic(x)
 
 
 def _loggam(xp: Any, x: Array) -> Array:

@@ -16,6 +16,7 @@ import scipy.sparse as sparse
 
 from jaxgibbs.graph.index import Index, ranges
 from jaxgibbs.kernels import dense
+from jaxgibbs.kernels.elementary import log
 
 _MOST_DENSE = 1000
 _MOST_ROUNDS = 30
@@ -167,7 +168,7 @@ class Factors:
             pivots = _sound(pivots, ev.take(diagonal, step.pivots)) if self._rounds else pivots
             root, edges = jax.lax.rsqrt(pivots), None
             solved = ev.take(border, step.pivots) * root
-            self.log_determinant += jnp.sum(jnp.log(pivots))
+            self.log_determinant += jnp.sum(log(pivots))
             if step.rest.size:
                 diagonal, entries, border, before = (
                     ev.take(diagonal, step.rest),
@@ -190,7 +191,7 @@ class Factors:
                 corner, side = corner - schur[:, :wide], side - schur[:, wide:]
             self._lower = dense.cholesky(jnp, corner)
             pivots = _sound(jnp.diagonal(self._lower) ** 2, diagonal)
-            self.log_determinant += jnp.sum(jnp.log(pivots))
+            self.log_determinant += jnp.sum(log(pivots))
             self._side = dense.solve_lower(jnp, self._lower, side)[:, 0] + 0 * pivots
 
     def _expected(self, own: tuple[Round, Any, Any, Any], wide: jax.Array, later: jax.Array) -> jax.Array:

@@ -144,7 +144,9 @@ def _summed(parts: list[Part], size: int) -> Node:
     """Adds up the constant weights on each precision ahead of time: these are the stored cross-products."""
     leaves = frozenset().union(*(part.node.leaves for part in parts))
     moving, fixed = linear.split(parts, leaves)
-    return linear.add_up([*moving, *fixed], size, leaves)
+    products = [part.as_product(size) for part in moving]
+    others = [part for part, product in zip(moving, products, strict=True) if product is None]
+    return g.add_all([linear.add_up([*others, *fixed], size, leaves), *filter(None, products)])
 
 
 class NormalSystem:
