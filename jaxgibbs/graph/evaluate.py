@@ -122,6 +122,10 @@ class Evaluator:
         return self.xp.asarray(index.array)
 
     def take(self, x: Array, index: Index) -> Array:
+        if self.xp.is_jax and index.grid:
+            # The gradient of a broadcast is a sum, which vectorises where a scatter does not.
+            part, lead = lax.slice_in_dim(x, int(index.array[0]), int(index.array[-1]) + 1, axis=-1), x.shape[:-1]
+            return lax.broadcast_in_dim(part, lead + index.grid, (*range(len(lead)), x.ndim)).reshape(*lead, -1)
         if index.stride is None:
             return gather(self.xp, x, self.table(index))
         first, stop, step = int(index.array[0]), int(index.array[-1]) + 1, max(index.stride, 1)

@@ -42,6 +42,18 @@ class Index:
         step = int(self.array[1] - self.array[0]) if self.size > 1 else 1
         return step if self.size and step >= 0 and (np.diff(self.array) == step).all() else None
 
+    @cached_property
+    def grid(self) -> tuple[int, int, int] | None:
+        """For a table that is `tile(repeat(first + arange(count), inner), outer)`: outer, count and inner."""
+        if self.stride is not None or not self.size:
+            return None
+        first, count = self.array[0], int(self.array[-1] - self.array[0]) + 1
+        inner = int(np.argmax(self.array != first))
+        if count < 2 or self.size % (count * inner):
+            return None
+        table = self.array.reshape(-1, count, inner)
+        return (len(table), count, inner) if (table == first + np.arange(count)[:, None]).all() else None
+
     @property
     def is_stored(self) -> bool:
         return self.stride is None

@@ -12,10 +12,11 @@ import jax.scipy.linalg
 import numpy as np
 
 SMALL = 6
+_SMALL_PRODUCT = 4096  # multiplications
 
 
 def product(xp: Any, a: Any, b: Any) -> Any:
-    if xp is np or a.shape[-2] * a.shape[-1] * b.shape[-1] > SMALL**3:
+    if xp is np or a.shape[-2] * a.shape[-1] * b.shape[-1] > _SMALL_PRODUCT:
         return a @ b
     return xp.sum(a[..., :, :, None] * b[..., None, :, :], axis=-2)
 

@@ -29,6 +29,7 @@ from jaxgibbs.library.records import BINARY, Array
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, where
 
 NAME = "conjugate draw"
+_FEW_COUNTS = 10
 _STATISTICS = {
     "gamma": ("log", "value"),
     "beta": ("log", "log1m"),
@@ -44,6 +45,11 @@ class Conditional:
     piece: Piece
     family: str
     parameters: tuple[Node, ...]
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether proportions rest on so few counts that no state of the other unknowns can pin them down."""
+        return self.family in ("beta", "Dirichlet") and all(node.range.upper <= _FEW_COUNTS for node in self.parameters)
 
     @property
     def may_underflow(self) -> bool:

@@ -199,11 +199,8 @@ def _exact(board: Board, pieces: Sequence[Piece]) -> tuple[set[Piece], set[Piece
         with contextlib.suppress(Declined):
             own = conjugate.conditional(board, piece)
             exact.add(piece)
-            better |= (
-                {piece}
-                if own.may_underflow or (own.family == "Wishart" and not _is_scale_of_effects(board, piece))
-                else set()
-            )
+            if own.may_underflow or own.is_wide or (own.family == "Wishart" and not _is_scale_of_effects(board, piece)):
+                better.add(piece)
     return exact, better
 
 
