@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 import pytest
 import scipy.sparse as sparse
@@ -11,6 +12,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear, recursion
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.fusion import fuse_predictors
+from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node, Recurrence, ordered
 from jaxgibbs.library.records import BINARY, COUNT, POSITIVE, REAL, Domain
 
@@ -271,3 +273,20 @@ def test_a_recursion_equals_its_loop(length, looped):
         expected[t] += special.expit(expected[t - 1])
     assert any(isinstance(own, Recurrence) for own in ordered([node], lambda own: own.children)) == looped
     np.testing.assert_allclose(Evaluator.on_host({x: values})(node), expected)
+
+
+@pytest.mark.parametrize(
+    ("positions", "grid"),
+    [
+        ([1, 1, 2, 2, 3, 3], (1, 3, 2)),
+        ([2, 3, 2, 3], (2, 2, 1)),
+        ([0, 0, 1, 1, 0, 0, 1, 1], (2, 2, 2)),
+        ([0, 0, 1, 2, 2, 2], None),
+        ([0, 1, 1, 0], None),
+        ([0, 0, 2, 2], None),
+    ],
+)
+def test_regular_subscripts_are_broadcast_to_the_same_values(positions, grid):
+    index, x = Index.of(positions), np.arange(10.0).reshape(2, 5)
+    assert index.grid == grid
+    np.testing.assert_array_equal(Evaluator.traced({}).take(jax.numpy.asarray(x), index), x[:, positions])

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import openpyxl
 import pytest
 
 import jaxgibbs as jg
@@ -76,3 +77,17 @@ def test_a_long_cycle_is_found():
     links = [f"a[{k}] <- a[{k % 200 + 1}] + 1" for k in range(1, 201)]
     with pytest.raises(jg.ModelError, match="directed cycle"):
         jg.Model(f"model {{ {'  '.join(links)} }}")
+
+
+def test_a_stray_cell_far_out_in_a_workbook_is_refused_and_a_formatted_one_is_not(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["y"], [1.5], [2.5]):
+        book.active.append(row)
+    book.active["XFD100000"].number_format = "0.00"
+    book.save(tmp_path / "data.xlsx")
+    code = "model { for (i in 1:length(y)) { y[i] ~ dnorm(m, 1) }  m ~ dnorm(0, 1) }"
+    assert "m: one normal draw" in str(jg.Model(code, tmp_path / "data.xlsx").plan())
+    book.active["XFD100000"] = "x"
+    book.save(tmp_path / "data.xlsx")
+    with pytest.raises(jg.DataError, match="XFD100000"):
+        jg.Model(code, tmp_path / "data.xlsx")

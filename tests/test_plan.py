@@ -199,7 +199,7 @@ def test_summed_out_states_are_redrawn_before_anything_reads_them():
 
 
 def test_states_that_two_updates_sum_out_are_redrawn_after_both():
-    updates = plan_of("p ~ dbeta(1, 1); n ~ dbin(0.5, 9)", "z[i] ~ dbern(n / 10); k[i] ~ dbern(z[i] * p)").updates
+    updates = plan_of("p ~ dbeta(20, 20); n ~ dbin(0.5, 9)", "z[i] ~ dbern(n / 10); k[i] ~ dbern(z[i] * p)").updates
     assert [type(update) for update in updates] == [Gradient, Enumerate, Collapse]
     assert list(updates[0].partners) == list(updates[1].partners) == [updates[2]]
 
@@ -216,3 +216,9 @@ def test_the_plan_says_why_a_rule_did_not_apply_and_what_stays_outside_the_sweep
     text = str(plan_of("a ~ dnorm(0, 1); new ~ dnorm(a, 1)", "y[i] ~ dnorm(a * a, 1)"))
     assert "the mean of y ~ dnorm (line 2) is not linear in it" in text
     assert "Simulated for kept draws only: new" in text
+
+
+@pytest.mark.parametrize(("shape", "kind"), [(1, Conjugate), (20, Gradient)])
+def test_a_proportion_keeps_its_exact_draw_only_if_it_rests_on_few_counts(shape, kind):
+    updates = plan_of(f"p ~ dbeta({shape}, 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p)").updates
+    assert {type(update) for update in updates} == {Collapse, kind}

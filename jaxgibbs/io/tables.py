@@ -17,6 +17,7 @@ import pandas as pd
 from jaxgibbs.errors import DataError, ModelWarning
 from jaxgibbs.io.arrays import check_size, convert
 from jaxgibbs.io.cells import DateError, Value, interpret, is_number, tidy
+from jaxgibbs.limits import CELLS
 
 _SAMPLE = 50  # rows in which the separator and the header are looked for
 _COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?")
@@ -59,13 +60,30 @@ def read_delimited(text: str, name: str, needed: Needed) -> dict[str, Value]:
     return _read_grid(grid.to_numpy(), name, needed, separator)
 
 
+def _check_extent(sheet: Any, name: str) -> None:
+    """One stray cell far away makes a small file a huge grid. Formatting alone can inflate the size that it states."""
+    if sheet.max_row and sheet.max_row * sheet.max_column <= CELLS:
+        return
+    sheet.reset_dimensions()
+    width = 0
+    for row, cells in enumerate(sheet.iter_rows(values_only=True)):
+        if filled := [column for column, value in enumerate(cells) if value is not None]:
+            width = max(width, filled[-1] + 1)
+            if (row + 1) * width > CELLS:
+                problem = f"{name}, sheet '{sheet.title}' reaches cell {_cell(row, width - 1)}"
+                raise DataError(f"{problem}, past the limit of {CELLS:,} cells", remedy="Clear any stray cells.")
+
+
 def read_workbook(content: bytes, name: str, needed: Needed) -> dict[str, Value]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # openpyxl reports the styles that it drops
-            sheets = pd.read_excel(
-                io.BytesIO(content), sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-            )
+            book = pd.ExcelFile(io.BytesIO(content), engine="openpyxl")
+            for sheet in book.book.worksheets:
+                _check_extent(sheet, name)
+            sheets = book.parse(sheet_name=None, header=None, dtype=object, na_filter=False)
+    except DataError:
+        raise
     except Exception as fault:  # a damaged workbook raises whatever its zip and XML readers do
         raise DataError(f"{name} cannot be read as a workbook: {fault}", remedy="Save it as .xlsx or CSV.") from None
     filled = [title for title, sheet in sheets.items() if sheet.size]

@@ -1,16 +1,12 @@
-"""Diagnostics over many cells at once, for the check that follows every run.
-
-ArviZ loops over cells in Python and takes longer to import than a small model takes to sample. The tests hold
-`rank_diagnostics` to its values. Arrays have the axes (chain, draw, cell).
-"""
+"""Diagnostics over many cells at once, for the check that follows every run. Axes are (chain, draw, cell)."""
 
 from __future__ import annotations
 
-import functools
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxgibbs.results import ranks
 
 _PROBES = 63  # draws from which a cell's quantiles are guessed
 _BATCHES = 32  # over all chains, for the batch-means ESS
@@ -77,63 +73,10 @@ def _indicator(flags: np.ndarray, superchains: int) -> tuple[np.ndarray, np.ndar
 
 
 def rank_diagnostics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rank-normalised split R-hat, and the lesser of the bulk and tail ESS (Vehtari et al. 2021)."""
-    half = values.shape[1] // 2
+    """Rank-normalised split R-hat, and the lesser of the bulk and tail ESS."""
     cells = np.moveaxis(values, 2, 0)
-    split = np.concatenate([cells[:, :, :half], cells[:, :, -half:]], axis=1)
+    split = ranks.halves(cells)
     with np.errstate(all="ignore"):
-        scores = _normal_scores(split)
-        folded = _normal_scores(np.abs(split - np.median(split, axis=(1, 2), keepdims=True)))
-        low, high = np.quantile(cells, [0.05, 0.95], axis=(1, 2), keepdims=True)
-        ess = np.fmin(_ess(scores), np.fmin(_ess(1.0 * (split <= low)), _ess(1.0 * (split <= high))))
-        return np.fmax(_rhat(scores), _rhat(folded)), ess
-
-
-def _normal_scores(split: np.ndarray) -> np.ndarray:
-    flat = split.reshape(len(split), -1)
-    count = flat.shape[1]
-    order = np.argsort(flat, axis=1)
-    ordered = np.take_along_axis(flat, order, axis=1)
-    # Ties share the mean of their first and last places, so twice a rank is a whole number.
-    edges = np.ones((len(flat), count + 1), bool)
-    edges[:, 1:-1] = ordered[:, 1:] != ordered[:, :-1]
-    places = np.arange(count)
-    first = np.maximum.accumulate(np.where(edges[:, :-1], places, 0), axis=1)
-    last = np.minimum.accumulate(np.where(edges[:, 1:], places, count)[:, ::-1], axis=1)[:, ::-1]
-    scores = np.empty(flat.shape)
-    np.put_along_axis(scores, order, _score_table(count)[first + last], axis=1)
-    return scores.reshape(split.shape)
-
-
-@functools.lru_cache(maxsize=1)
-def _score_table(count: int) -> np.ndarray:
-    """Blom's normal score of each whole and half rank."""
-    shares = (np.arange(count) / 2 + 5 / 8) / (count + 1 / 4)
-    lower = np.fromiter(map(NormalDist().inv_cdf, shares.tolist()), np.float64, count)
-    return np.concatenate([lower, -lower[-2::-1]])
-
-
-def _rhat(split: np.ndarray) -> np.ndarray:
-    within = (split - split[:, :, :1]).var(axis=2, ddof=1).mean(axis=1)  # exactly 0 for chains that never move
-    between = (split - split[:, :1, :1]).mean(axis=2).var(axis=1, ddof=1)
-    return np.sqrt(1 - 1 / split.shape[2] + between / within)
-
-
-def _ess(split: np.ndarray) -> np.ndarray:
-    """Geyer's initial monotone sequence, on autocorrelations pooled over chains. NaN for a constant."""
-    _, chains, length = split.shape
-    means = split.mean(axis=2)
-    size = 1 << (2 * length - 1).bit_length()
-    spectrum = np.fft.rfft(split - means[:, :, None], size)
-    covariance = np.fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), size)[:, :length] / length
-    total = covariance[:, :1] + means.var(axis=1, ddof=1)[:, None]
-    rho = 1 - (covariance[:, :1] * length / (length - 1) - covariance) / total
-    rho[:, 0] = 1
-    count = max(1, (length - 1) // 2)
-    even = rho[:, : 2 * count : 2]
-    pairs = even + rho[:, 1 : 2 * count : 2]
-    kept = np.logical_and.accumulate(pairs > 0, axis=1)
-    kept[:, -1] = False
-    following = np.take_along_axis(even, kept.sum(axis=1, keepdims=True), axis=1)[:, 0]
-    time = 2 * np.where(kept, np.minimum.accumulate(pairs, axis=1), 0).sum(axis=1) - 1 + np.maximum(following, 0)
-    return np.where(total[:, 0] > 0, chains * length / np.maximum(time, 1 / np.log10(chains * length)), np.nan)
+        scores = ranks.normal_scores(split)
+        tails = [ranks.ess(1.0 * (split <= cut)) for cut in np.quantile(cells, [0.05, 0.95], (1, 2), keepdims=True)]
+        return ranks.r_hat(split, scores, np.median(split, axis=(1, 2))), np.fmin(ranks.ess(scores), np.fmin(*tails))
