@@ -1,4 +1,10 @@
 import pytest
+from hypothesis import HealthCheck, settings
+
+SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
+settings.register_profile("quick", SEEDED, max_examples=200)
+settings.register_profile("long", SEEDED, max_examples=30_000)
+settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)

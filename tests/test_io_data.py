@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -14,7 +14,6 @@ from jaxgibbs.io.data import read_data, read_inits
 
 NA = np.nan
 MATRIX = [[1, 2, 3], [4, 5, 6]]
-quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +159,6 @@ def test_what_current_r_writes(write):
     assert data.levels == {"f": ("lo", "hi"), "g": ("y\u00e9", "z")}
 
 
-@quick
 @given(st.lists(st.floats(allow_infinity=False, allow_nan=False) | st.none(), min_size=1))
 def test_numbers_come_back_exactly(write, numbers):
     words = ["NA" if x is None else repr(x) for x in numbers]
@@ -312,7 +310,6 @@ SAMPLES = {
 PIECES = [*"()[]{},;:=-#\"'`\\\n\t .0L", "<-", "NA", "NULL", "Inf", "c(", "list(", "c()", "END", "1e999", '"a"']
 
 
-@settings(quick, max_examples=200)
 @pytest.mark.filterwarnings("ignore::jaxgibbs.errors.ModelWarning")
 @given(
     st.sampled_from(sorted(SAMPLES)),

@@ -3,7 +3,7 @@ import sys
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxgibbs import limits
@@ -197,7 +197,6 @@ def test_the_parser_loads_no_array_library():
 PIECES = [*"()[]{},;~+-*/^:<>=!#%.\n 1x", "<-", "for", " in ", "model", "data", "var", "T(", "%_%", "/*", "&&"]
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.tuples(st.integers(0, len(MODEL)), st.integers(0, 9), st.sampled_from(PIECES) | st.text()), max_size=4)
 )
