@@ -14,6 +14,7 @@ from jaxgibbs.errors import ModelError
 
 # On a CPU, a call's states and draws stay in cache, yet the 0.1 ms that a call costs is small beside its sweeps.
 _CALL_STATE_BYTES = 2**16
+_BATCH_STATE_BYTES = 2**19  # a batch has lanes to fill a wider call, and short windows of warm-up
 _CALL_DRAW_BYTES = 2**21
 _MOST_LANES = 64
 _MOST_SLOTS = 256
@@ -60,7 +61,9 @@ def choose(sampler: Sampler, layout: Layout, settings: Settings, devices: list[A
 
 def _for_threads(sampler: Sampler, layout: Layout, settings: Settings, device: Any) -> tuple[Geometry, int]:
     rows = _fitting(_CALL_DRAW_BYTES, draw_bytes(sampler, settings), 2**14)
-    width = _fitting(_CALL_STATE_BYTES, layout.bytes, min(rows, _MOST_LANES))
+    width = _fitting(
+        _CALL_STATE_BYTES if sampler.datasets == 1 else _BATCH_STATE_BYTES, layout.bytes, min(rows, _MOST_LANES)
+    )
     slots = 1 if sampler.datasets == 1 else _fitting(_BLOCK_BYTES, _data_bytes(sampler), _MOST_SLOTS)
     lanes = max(_MOST_LANES, _BLOCK_WORK // max(sampler.work, 1))
     block = min(

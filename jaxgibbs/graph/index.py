@@ -65,7 +65,11 @@ class Index:
 def distinct(positions: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct positions, all below `size`, and where each given one is among them."""
     if size > 8 * positions.size:
-        return np.unique(positions, return_inverse=True)
+        order = np.argsort(positions, kind="stable")  # linear in the sorted runs that tables mostly are
+        ranked, places = positions[order], np.empty_like(order)
+        begins = np.r_[True, ranked[1:] != ranked[:-1]][: ranked.size]
+        places[order] = np.cumsum(begins) - 1
+        return ranked[begins], places
     seen = np.zeros(size, bool)
     seen[positions] = True
     return np.flatnonzero(seen), (np.cumsum(seen) - 1)[positions]

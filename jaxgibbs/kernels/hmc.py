@@ -193,8 +193,9 @@ def retune(xp: Any, tuning: Tuning, clock: Clock, magnified: Any = 1.0) -> Tunin
         factor = xp.broadcast_to(magnified, old.scale.shape)[:, None, None]
         learned = metric.learn(xp, old, tuning["draws"] * factor, tuning["slopes"] / factor, age, recent)
         new |= {name: xp.where(reshaping, x[:, None], tuning[name]) for name, x in learned._asdict().items()}
-    factor = xp.where(reshaping | last, 1.0, _length_factor(xp, tuning, age < recent))
-    new["length"] = xp.clip(tuning["length"] * factor, 0.5, 20.0)
+    if xp is not np or not (reshaping or last):
+        factor = xp.where(reshaping | last, 1.0, _length_factor(xp, tuning, age < recent))
+        new["length"] = xp.clip(tuning["length"] * factor, 0.5, 20.0)
     troubled = ~xp.asarray(clock.within(schedule.SHAPE)) & (
         xp.mean(tuning["divergences"], axis=1, keepdims=True) > 0.0015 * count
     )

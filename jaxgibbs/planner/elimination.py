@@ -20,6 +20,7 @@ from jaxgibbs.kernels.elementary import log
 
 _MOST_DENSE = 1000
 _MOST_ROUNDS = 30
+_PIECE = 2**15  # entries at a time, so that the temporaries stay in cache
 
 
 class TooDense(Exception):
@@ -135,6 +136,13 @@ class Elimination:
 
     def locate(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The part and position of some entries. Of two that mirror each other, one has the part -1."""
+        part, position = np.empty(first.size, np.int8), np.empty(first.size, np.int64)
+        for start in range(0, first.size, _PIECE):
+            at = slice(start, start + _PIECE)
+            part[at], position[at] = self._locate(first[at], second[at])
+        return part, position
+
+    def _locate(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         count, wide = self.sparse.size, self.dense.size
         a, b = self.order.array[first].astype(np.int64), self.order.array[second].astype(np.int64)
         part = np.where(a < b, -1, (a >= count).astype(int) + (b >= count))

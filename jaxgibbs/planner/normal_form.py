@@ -92,7 +92,7 @@ class _Design:
         values = g.concat([g.spread(part.weight, part.elements.size) for part in form.slopes])
         one_each = keys.size == places.size
         self.values = g.take(values, np.argsort(places)) if one_each else g.segment(values, places, keys.size)
-        self.rows, self.columns = np.divmod(keys, count)
+        self.rows, self.columns = keys // count, (keys % count).astype(np.int32)
         self.lengths = np.bincount(self.rows, minlength=size)
         self.firsts = np.cumsum(self.lengths) - self.lengths
         entry, width = np.arange(form.precision.size), size // rows
@@ -108,7 +108,8 @@ class _Design:
     def _along(self, entries: np.ndarray, side: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each of some entries of W once for every slope in its row on one side: the position, and the slope."""
         lengths = self.lengths[side[entries]]
-        return np.repeat(np.arange(entries.size), lengths), ranges(self.firsts[side[entries]], lengths)
+        slopes = ranges(self.firsts[side[entries]], lengths).astype(np.int32)
+        return np.repeat(np.arange(entries.size, dtype=np.int32), lengths), slopes
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each term of A' W A: the entry of W and the two slopes."""
@@ -166,10 +167,9 @@ class NormalSystem:
             else (np.repeat(d.used, d.used.size), np.tile(d.used, d.used.size))
             for d, own in zip(designs, pairs, strict=True)
         ]
-        keys = distinct(np.concatenate([np.zeros(1, int), *(a * count + b for a, b in cells)]), count * count)[0]
-        first, second = np.divmod(keys, count)
+        keys = np.unique(np.concatenate([np.zeros(0, int), *(a[a < b] * np.int64(count) + b[a < b] for a, b in cells)]))
         try:
-            self.elimination = Elimination(first[first < second], second[first < second], count)
+            self.elimination = Elimination(keys // count, keys % count, count)
         except TooDense:
             raise Declined("its precision matrix is large and fills in") from None
         parts: list[list[Part]] = [[], [], []]
