@@ -17,6 +17,7 @@ CASES = {
     "log": (np.log, POSITIVE, lambda x: 1 / x),
     "log1p": (np.log1p, np.r_[POSITIVE, SMALL / 10, RNG.uniform(-1, 1, 20_000)], lambda x: 1 / (1 + x)),
     "logistic": (scipy.special.expit, WIDE, lambda x: scipy.special.expit(x) * scipy.special.expit(-x)),
+    "softplus": (lambda x: np.logaddexp(x, 0), WIDE[WIDE > -707], scipy.special.expit),
 }
 
 
@@ -46,3 +47,9 @@ def test_slopes(name):
 def test_whole_values_are_exact():
     assert not np.asarray(elementary.log(np.ones(8))).any()
     assert (np.asarray(elementary.exp(np.zeros(8))) == 1).all()
+
+
+@pytest.mark.parametrize("x", [-30.0, -1.0, 0.0, 2.0, 30.0])
+def test_the_curvature_of_softplus_keeps_its_precision(x):
+    curvature = jax.hessian(lambda x: elementary.softplus(x).sum())(np.full(4, x))[0, 0]
+    np.testing.assert_allclose(curvature, scipy.special.expit(x) * scipy.special.expit(-x), rtol=1e-14)

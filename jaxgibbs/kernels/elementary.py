@@ -55,14 +55,20 @@ def _two_to(k: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(lax.bitcast_convert_type(k + _BIAS, np.uint64) << _MANTISSA, np.float64)
 
 
+def _exp_parts(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """k, a and b, where exp(x) = 2^k a / b."""
+    k = lax.floor(x * math.log2(math.e) + 0.5)
+    r = x - k * _LOG_2[0] - k * _LOG_2[1]
+    even, odd = polynomial(_EXP[::2], r * r), r * polynomial(_EXP[1::2], r * r)
+    return k, even + odd, even - odd
+
+
 @_instead_of(jnp.exp, lambda x, value: value)
 def exp(x: Any) -> jax.Array:
-    """2^k exp(r). The power is shared between the two sides of the division, which then overflows by itself."""
-    x = lax.clamp(-750.0, x, 750.0)
-    k = lax.floor(x * math.log2(math.e) + 0.5)
-    r, half = x - k * _LOG_2[0] - k * _LOG_2[1], lax.floor(0.5 * k)
-    even, odd = polynomial(_EXP[::2], r * r), r * polynomial(_EXP[1::2], r * r)
-    return (even + odd) * _two_to(half) / ((even - odd) * _two_to(half - k))
+    """The power of 2 is shared between the two sides of the division, which then overflows by itself."""
+    k, top, bottom = _exp_parts(lax.clamp(-750.0, x, 750.0))
+    half = lax.floor(0.5 * k)
+    return top * _two_to(half) / (bottom * _two_to(half - k))
 
 
 def _log(x: jax.Array, less_one: jax.Array | None = None) -> jax.Array:
@@ -91,3 +97,37 @@ def log1p(x: Any) -> jax.Array:
 @_instead_of(jax.nn.sigmoid, lambda x, value: value * (1 - value))
 def logistic(x: Any) -> jax.Array:
     return 1 / (1 + exp(-x))
+
+
+@_instead_of(lambda x: 1 / (1 + 2 * jnp.exp(-x)), lambda x, value: value * (1 - value))
+def _third_at_most(x: Any) -> jax.Array:
+    """z = exp(x) / (2 + exp(x)), for x up to 0. Then log(1 + exp(x)) = 2 atanh(z)."""
+    k, top, bottom = _exp_parts(lax.max(x, -709.0))  # where the power of 2 has become 0
+    top = top * _two_to(k)
+    return top / (2 * bottom + top)
+
+
+@functools.cache
+def _atanh_series() -> list[float]:
+    """2 atanh(z) / z as a polynomial in z^2 up to 1/9: Taylor's, shortened in Chebyshev's basis."""
+    taylor = np.polynomial.Polynomial(2 / np.arange(1.0, 41.0, 2))
+    shorter = taylor.convert(domain=[0, 1 / 9], kind=np.polynomial.Chebyshev).truncate(10)
+    return shorter.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def _softplus_and_slope(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    z = _third_at_most(jnp.where(x < 0, x, -x))  # `where` has the one-sided slope at 0 that `abs` lacks
+    value = jnp.where(x < 0, 0.0, x) + z * polynomial(_atanh_series(), z * z)
+    return value, jnp.where(x < 0, 2 * z, 1 - z) / (1 + z)
+
+
+@jax.custom_jvp
+def softplus(x: jax.Array) -> jax.Array:
+    """log(1 + exp(x)). With its slope it takes two divisions and no log."""
+    return _softplus_and_slope(x)[0]
+
+
+@softplus.defjvp
+def _softplus_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    value, slope = _softplus_and_slope(*primals)
+    return value, tangents[0] * slope

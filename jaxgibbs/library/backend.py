@@ -59,7 +59,7 @@ class Backend:
 
     def softplus(self, x: Array) -> Array:
         """log(1 + exp(x))."""
-        return _softplus(x) if self.is_jax else np.logaddexp(x, 0.0)
+        return elementary.softplus(jnp.asarray(x, float)) if self.is_jax else np.logaddexp(x, 0.0)
 
     def log_ndtr(self, x: Array) -> Array:
         return vectorised.log_normal_cdf(jnp.asarray(x, float)) if self.is_jax else self.special.log_ndtr(x)
@@ -133,19 +133,6 @@ def _times(a: Array, b: Array) -> Array:
 
 
 _times.defjvps(lambda da, _, a, b: da * _finite_or_zero(b), lambda db, _, a, b: db * _finite_or_zero(a))
-
-
-@jax.custom_jvp
-def _softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0.0) + elementary.log1p(elementary.exp(-jnp.abs(x)))
-
-
-@_softplus.defjvp
-def _softplus_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    # One exp serves both. `where` has the one-sided slope at 0 that `abs` and `maximum` lack.
-    small = elementary.exp(jnp.where(x < 0, x, -x))
-    return jnp.where(x < 0, 0.0, x) + elementary.log1p(small), dx * (jnp.where(x < 0, small, 1.0) / (1 + small))
 
 
 NUMPY = Backend(np, scipy.special)
