@@ -29,7 +29,7 @@ class Arguments:
         self.work = 0
         roots = [need for need in needs if isinstance(need, Node)]
         for node in ordered(roots, lambda node: node.children if isinstance(node, Recurrence) else node.inputs):
-            self.work += node.size
+            self.work += node.work
             if isinstance(node, Constant) and not node.literal:
                 self._add(node, node.value)
             needs += node.tables

@@ -61,6 +61,11 @@ class Node:
         """The nodes whose values `compute` takes."""
         return self.children
 
+    @property
+    def work(self) -> int:
+        """How many elements `compute` makes."""
+        return self.size
+
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
         raise NotImplementedError
 

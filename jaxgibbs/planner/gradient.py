@@ -16,6 +16,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.fusion import fuse_predictors
+from jaxgibbs.graph.grids import total_in_grids
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.kernels import hmc, schedule
 from jaxgibbs.kernels.noise import Noise
@@ -59,6 +60,7 @@ class Gradient(Update):
         terms = [*map(seen, terms), *(own(term) for term in every if term in priors)]
         terms += [chart.log_jacobian for part in parts for chart in part.charts.values()]
         self._roots = fuse_predictors([linear.varying_sum(terms, frozenset(self._moving)), *map(seen, nodes)])
+        self._roots[0] = total_in_grids(self._roots[0], frozenset(self._moving))
         self._tables = [Tables(self._roots[2 * k + 1 : 2 * k + 3], []) for k in range(len(collapses))]
         self._system = (
             [root and own(root) for root in (*effects.system.matrix, effects.system.shift)] if effects else []

@@ -1,0 +1,205 @@
+"""Lays the rows of a long sum out in a grid, so that a subscript is a broadcast and its gradient a matrix product.
+
+Gathers and scatters run one element at a time. In a grid whose lines each belong to one group, such as a person, and
+whose columns may each belong to another, such as an item, both vectorise. Empty cells are masked.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.index import Index, distinct, elements_of
+from jaxgibbs.graph.nodes import Apply, Leaf, Node, Reduce, Take, ordered
+from jaxgibbs.graph.rewrites import PRODUCTS
+from jaxgibbs.library.records import Array
+
+_LEAST_ROWS, _MOST_TABLES = 400, 4
+_WIDTHS = (4, 8, 16, 32)
+# Rough nanoseconds for a row of a value with its gradient, on a CPU.
+_LOOKUP, _BROADCAST, _ARITHMETIC, _FUNCTION = 1.3, 0.2, 0.1, 1.0
+_CHEAP = {"+", "-", "neg", "square", *PRODUCTS}
+_LOOP = 32  # the cost of starting and ending a vectorised loop, in cells
+_WORTHWHILE = 0.85
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """`places` holds each row's position on the two axes."""
+
+    places: tuple[np.ndarray, np.ndarray]
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        return int(self.places[0].max()) + 1, int(self.places[1].max()) + 1
+
+    @property
+    def cells(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def along(self, table: Index, finite: bool) -> tuple[int, np.ndarray] | None:
+        """The axis whose position alone decides a table's entry, and those entries.
+
+        With both axes, an empty cell pairs values that no row does. NaN there would spoil the gradient, so the terms
+        must then be `finite`.
+        """
+        for axis in (1, 0) if finite or self.cells == table.size else (1,):
+            places, entries = self.places[axis], np.zeros(self.shape[axis], table.array.dtype)
+            entries[places] = table.array
+            if np.array_equal(entries[places], table.array):
+                return axis, entries
+        return None
+
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row in each cell, and whether it belongs there. An empty cell repeats a row of its line."""
+        rows, filled = np.empty(self.shape, np.int32), np.zeros(self.shape)
+        line = np.empty(self.shape[1], np.int32)
+        line[self.places[1]] = np.arange(self.places[1].size)
+        rows[:] = line
+        rows[self.places], filled[self.places] = np.arange(self.places[1].size), 1
+        return rows.ravel(), filled.ravel()
+
+
+def _ranks(groups: np.ndarray) -> np.ndarray:
+    """How many earlier rows are in the same group."""
+    order, ranks = np.argsort(groups, kind="stable"), np.empty(groups.size, np.int64)
+    ranks[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
+    return ranks
+
+
+def _nested(groups: np.ndarray) -> Iterator[_Grid]:
+    """Each group fills whole lines of some width."""
+    counts, ranks = np.bincount(groups), _ranks(groups)
+    for width in {min(width, int(counts.max())) for width in _WIDTHS}:
+        lines = -(-counts // width)
+        yield _Grid((ranks % width, (np.cumsum(lines) - lines)[groups] + ranks // width))
+
+
+def _crossed(few: np.ndarray, many: np.ndarray) -> _Grid:
+    """A line for each of the many groups. One of the few has as many columns as it has rows on any line."""
+    ranks, columns = _ranks(few * (many.max() + 1) + many), np.zeros(few.max() + 1, np.int64)
+    np.maximum.at(columns, few, ranks + 1)
+    return _Grid(((np.cumsum(columns) - columns)[few] + ranks, many))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _broadcast(x: jax.Array, shape: tuple[int, int], axis: int) -> jax.Array:
+    return jax.lax.broadcast_in_dim(x, shape, (axis,))
+
+
+def _sum_onto(axis: int, table: Any) -> Any:
+    """XLA vectorises this product better than a sum."""
+    ones = jnp.ones(table.shape[1 - axis], table.dtype)
+    return ones @ table if axis else table @ ones
+
+
+_broadcast.defvjp(lambda *given: (_broadcast(*given), None), lambda _, axis, __, slope: (_sum_onto(axis, slope),))
+
+
+class GridSum(Node):
+    """The sum of an elementwise `body` over the filled cells. It is made last, for JAX's reverse mode alone.
+
+    Each of its `sources` is given by a child: a scalar, a whole grid, or the entries along an axis.
+    """
+
+    def __init__(
+        self, body: Sequence[Node], sources: dict[Node, tuple[Node, int | None]], filled: Node, shape: tuple[int, int]
+    ) -> None:
+        super().__init__(1, filled, *(child for child, _ in sources.values()))
+        self._body, self.shape = body, shape
+        self._axes = {source: axis for source, (_, axis) in sources.items()}
+
+    @property
+    def work(self) -> int:
+        return len(self._body) * self.shape[0] * self.shape[1]
+
+    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        def whole(x: Array) -> Array:
+            return x if x.size == 1 else x.reshape(self.shape)
+
+        known = {
+            source: whole(x) if axis is None else _broadcast(x, self.shape, axis)
+            for (source, axis), x in zip(self._axes.items(), inputs[1:], strict=True)
+        }
+        for node in self._body:
+            known[node] = node.compute(ev, *(known[child] for child in node.children))
+        return jnp.sum(_sum_onto(1, jnp.where(whole(inputs[0]) > 0, known[self._body[-1]], 0.0)), keepdims=True)
+
+
+def _is_product(node: Node) -> bool:
+    return isinstance(node, Reduce) and len(node.inputs) == 2
+
+
+def _rearranged(node: Node, rows: np.ndarray) -> Node:
+    """A matrix product gets a matrix with these rows, so that its result is not looked up."""
+    if not _is_product(node):
+        return g.take(node, rows)
+    matrix, vector = node.inputs
+    entries = g.take(matrix, elements_of(rows, node.size, vector.size))
+    return g.reduce(
+        "sum", g.apply("product", entries, g.take(vector, np.arange(entries.size) // rows.size)), vector.size
+    )
+
+
+def _in_grid(terms: Node, moving: frozenset[Leaf]) -> Node | None:
+    """The sum of the terms in the cheapest grid, if that is cheaper than the rows as they are."""
+    count = terms.size
+
+    def moves(node: Node) -> bool:
+        return node.size == count and not node.leaves.isdisjoint(moving)
+
+    def inside(node: Node) -> bool:
+        return moves(node) and isinstance(node, Apply)
+
+    nodes = ordered([terms], lambda node: node.children if inside(node) else ())
+    body, sources = [x for x in nodes if isinstance(x, Apply) and inside(x)], [x for x in nodes if not inside(x)]
+    lookups = [x for x in sources if moves(x) and isinstance(x, Take) and 2 * x.source.size <= count]
+    lookups = [x for x in lookups if x.index.stride is None]
+    products = [x for x in sources if moves(x) and _is_product(x)]
+    if not body or not lookups:
+        return None
+    arithmetic = sum(_ARITHMETIC if x.name in _CHEAP else _FUNCTION for x in body)
+    arithmetic += sum(2 * _ARITHMETIC * x.inputs[1].size for x in products)
+    others = sum(map(moves, sources)) - len(lookups) - len(products)
+    tables = list(dict.fromkeys(x.index for x in lookups))
+
+    def cost(grid: _Grid) -> float:
+        if grid.cells > 3 * count:
+            return np.inf
+        found = {table: grid.along(table, terms.finite) for table in tables}
+        shares = [grid.shape[on[0]] / grid.cells if (on := found[x.index]) else 1.0 for x in lookups]
+        cells = grid.shape[0] * (grid.shape[1] + _LOOP)
+        return cells * (arithmetic + _BROADCAST * len(lookups) + _LOOKUP * (others + sum(shares)))
+
+    groups = [distinct(table.array, int(table.array.max()) + 1)[1] for table in tables[:_MOST_TABLES]]
+    crossed = itertools.starmap(_crossed, itertools.combinations(sorted(groups, key=np.max), 2))
+    grids = itertools.chain(crossed, *map(_nested, groups))
+    least, grid = min(((cost(grid), grid) for grid in grids), key=lambda pair: pair[0])
+    if least > _WORTHWHILE * count * (arithmetic + _LOOKUP * len(lookups)):
+        return None
+    rows, filled = grid.rows()
+    given: dict[Node, tuple[Node, int | None]] = {}
+    for x in sources:
+        if x in lookups and isinstance(x, Take) and (on := grid.along(x.index, terms.finite)):
+            given[x] = g.take(x.source, on[1]), on[0]
+        else:
+            given[x] = x if x.size == 1 else _rearranged(x, rows), None
+    return GridSum(body, given, g.constant(filled), grid.shape)
+
+
+def total_in_grids(total: Node, moving: frozenset[Leaf]) -> Node:
+    """A sum of scalars, of which each long sum gets a grid if it gains from one."""
+    if isinstance(total, Apply) and total.name == "+":
+        return g.apply("+", *(total_in_grids(child, moving) for child in total.children))
+    if isinstance(total, Reduce) and total.operation == "sum" and total.width >= _LEAST_ROWS:
+        return _in_grid(total.source, moving) or total
+    return total
