@@ -18,7 +18,8 @@ from jaxgibbs.kernels.schedule import Clock
 
 Tuning = dict[str, Any]
 
-_REJECTION, _LEAST_REJECTION = 0.2, 0.04  # aimed at; each window with divergences halves it
+_EARLY_REJECTION = 0.2
+_REJECTION, _LEAST_REJECTION = 0.07, 0.03  # aimed at; each window with divergences halves it
 _LENGTH = 1.5  # about a quarter period, after which a normal target has forgotten its start
 _EARLY_STEPS, _MOST_STEPS = 24, 256
 _DIVERGENCE = 1000.0
@@ -73,6 +74,16 @@ def _either(condition: jax.Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
+def _rotating(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The times of a kick and of a drift, 2 tan(angle / 2) and sin(angle), with which a step is a rotation.
+
+    That holds for a standard normal target, so the energy error is only what the preconditioner leaves. Any two times
+    keep the step reversible and its volume. Equal ones are safer far out in a tail, where the slope hardly changes.
+    """
+    push = 2 * jnp.tan(0.5 * angle)
+    return push, push / (1 + 0.25 * push * push)
+
+
 def transition(
     noise: Noise,
     evaluate: Callable[[jax.Array, jax.Array], Point],
@@ -90,19 +101,22 @@ def transition(
     # A low-discrepancy sequence shared by all chains. Now and then small steps let a chain leave a stiff region.
     phase = ((clock.number.astype(jnp.uint32) * np.uint32(2654435769)) >> 8).astype(dtype) * 2.0**-24
     careful = clock.number % 16 == 15
-    time = tuning["length"] * (0.5 + phase) * jnp.where(careful, 0.5, 1.0).astype(dtype)
+    # Jitter keeps a long trajectory from ending half a period on, at the distance from the mode where it began.
+    jitter = jnp.minimum(0.45 * tuning["length"], 1.0) * (phase - 0.5)
+    time = tuning["length"] * (1 + jitter) * jnp.where(careful, 0.5, 1.0).astype(dtype)
     longest = jnp.exp(tuning["log_step"]) * jnp.where(careful, 0.25, 1.0).astype(dtype)
     early = clock.within(schedule.EARLY) & clock.adapting
     steps = jnp.clip(jnp.ceil(time / longest), 1, jnp.where(early, _EARLY_STEPS, _MOST_STEPS)).astype(jnp.int32)
     climbing = early & (clock.number < climb.SWEEPS) & (tuning["climbing"] > 0)
     size, steps = jnp.minimum(longest, time / steps), jnp.where(climbing, climb.STEPS, steps)
+    push, glide = _either(early | careful, (size, size), _rotating(size))
     normal = noise.normal(start.position.shape)
 
     def leap(state: tuple[Any, ...]) -> tuple[Any, ...]:
         turn, probed, first, last, momentum, strides = state
         kick = jnp.where(turn > 1, 1.0, jnp.where(turn == 1, 0.5, 0.0)).astype(dtype)
-        momentum = momentum + kick * size * last.gradient
-        drift = jnp.where(climbing, jnp.sign(last.gradient) * strides.size, size * shape.velocity(momentum))
+        momentum = momentum + kick * push * last.gradient
+        drift = jnp.where(climbing, jnp.sign(last.gradient) * strides.size, glide * shape.velocity(momentum))
         point = evaluate(last.position + jnp.where(turn > 0, drift, 0.0), turn < 0)
         # Any force that depends on the position alone keeps the move exact.
         point = point._replace(gradient=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0.0))
@@ -121,7 +135,7 @@ def transition(
     strides = climb.Strides(jnp.where(clock.number == 0, 0.1 * shape.scale, tuning["stride"]), tuning["width"])
     state = jnp.asarray(first_turn, jnp.int32), start.notes, start, start, shape.momentum(normal), strides
     _, probed, start, end, momentum, strides = lax.while_loop(lambda state: state[0] <= steps, leap, state)
-    momentum = momentum + 0.5 * size * end.gradient
+    momentum = momentum + 0.5 * push * end.gradient
     velocity, rise = shape.velocity(momentum), end.log_density - start.log_density
     gain = rise - 0.5 * (jnp.sum(momentum * velocity) - jnp.sum(normal * normal))
     # No trajectory at equilibrium rises this far, as its kinetic energy changes by about the root of the dimension.
@@ -132,11 +146,10 @@ def transition(
     point = _either(accepted, end, start)
 
     chance = jnp.exp(jnp.minimum(gain, 0.0))
-    rate = jnp.where(careful & ~diverged, 0.0, 0.7 * tuning["rejection"] ** -0.5 * (tuning["count"] + 3) ** -0.6)
+    aim = jnp.where(early, _EARLY_REJECTION, tuning["rejection"])
+    rate = jnp.where(careful & ~diverged, 0.0, 0.7 * aim**-0.5 * (tuning["count"] + 3) ** -0.6)
     lost = diverged & (tuning["count"] < 25) & early
-    change = jnp.where(
-        clock.adapting & ~climbing, jnp.where(lost, -1.4, rate * (chance - 1 + tuning["rejection"])), 0.0
-    )
+    change = jnp.where(clock.adapting & ~climbing, jnp.where(lost, -1.4, rate * (chance - 1 + aim)), 0.0)
     goes_on = (
         climbing
         & (far | open_ended)

@@ -1,0 +1,37 @@
+"""The trajectory, on targets for which its behaviour is known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxgibbs.kernels import hmc
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.schedule import Clock
+
+
+def accepted(log_density, position, number):
+    """Of 200 trajectories with long steps, after warm-up."""
+
+    def evaluate(x, _):
+        return hmc.Point(x, *jax.value_and_grad(log_density)(x), ())
+
+    def one(words):
+        tuning = jax.tree.map(jnp.asarray, hmc.initial_tuning(position.size) | {"log_step": np.array(0.5)})
+        start, clock = evaluate(jnp.asarray(position), False), Clock(jnp.int32(number), jnp.int32(0))
+        return hmc.transition(Noise.from_words(words), evaluate, start, 1, lambda _: True, tuning, clock).accepted
+
+    with jax.enable_x64(True):
+        return np.mean(jax.jit(jax.vmap(one))(np.arange(400, dtype=np.uint32).reshape(-1, 2)))
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_standard_normal_is_integrated_exactly_in_any_dimension(exact, monkeypatch):
+    if not exact:
+        monkeypatch.setattr(hmc, "_rotating", lambda size: (size, size))
+    share = accepted(lambda x: -0.5 * x @ x, np.random.default_rng(1).normal(size=1000), 3)
+    assert share == 1 if exact else share < 0.1
+
+
+def test_a_careful_sweep_descends_a_steep_straight_slope():
+    assert accepted(lambda x: -200 * jnp.abs(x).sum(), np.full(2, 1000.0), 15) == 1
