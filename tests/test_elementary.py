@@ -49,7 +49,8 @@ def test_whole_values_are_exact():
     assert (np.asarray(elementary.exp(np.zeros(8))) == 1).all()
 
 
-@pytest.mark.parametrize("x", [-30.0, -1.0, 0.0, 2.0, 30.0])
-def test_the_curvature_of_softplus_keeps_its_precision(x):
-    curvature = jax.hessian(lambda x: elementary.softplus(x).sum())(np.full(4, x))[0, 0]
+@pytest.mark.parametrize("x", [-1000.0, -30.0, -1.0, 0.0, 2.0, 30.0, 1000.0])
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_curvature_of_softplus_keeps_its_precision(x, size):
+    curvature = jax.hessian(lambda x: elementary.softplus(x).sum())(np.full(size, x))[0, 0]
     np.testing.assert_allclose(curvature, scipy.special.expit(x) * scipy.special.expit(-x), rtol=1e-14)

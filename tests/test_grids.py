@@ -66,6 +66,13 @@ def grids_in(root):
     return [node for node in ordered([root], lambda node: node.children) if isinstance(node, GridSum)]
 
 
+def slope_at(value, laid_out):
+    _, root, (leaf,) = laid_out
+    assert [grid.shape for grid in grids_in(root)] == [(FEW, MANY)]
+    with jax.enable_x64(True):
+        return jax.grad(lambda x: Evaluator.traced({leaf: x})(root)[0])(np.full(leaf.size, value))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_value_and_gradient_are_unchanged(name, sums):
     kind, row, shape = CASES[name]
@@ -93,9 +100,16 @@ def test_a_pair_that_no_row_makes_may_have_no_density(sums):
     rates = f"for (k in 1:{MANY}) {{ a[k] <- u[k] + low[k] }} for (k in 1:{FEW}) {{ c[k] <- r[k] + base[k] }}"
     text = code("y[i] ~ dpois(sqrt(a[p[i]] + c[j[i]]))").replace("model {", f"model {{ {rates}")
     jg.Model(text, data).plan()
-    ((_, root, (leaf, *_)),) = sums
-    with jax.enable_x64(True):
-        assert np.isfinite(jax.grad(lambda x: Evaluator.traced({leaf: x})(root)[0])(np.zeros(leaf.size))).all()
+    assert np.isfinite(slope_at(0.0, *sums)).all()
+
+
+def test_a_slope_never_meets_the_covariate_of_another_item(sums):
+    data = design("holes")
+    data["x"][:, 0] = np.where(data["j"] == FEW, 2000, 1)
+    data["unit"] = np.r_[np.ones(FEW - 1), 2000]
+    slopes = f"for (k in 1:{FEW}) {{ c[k] <- v[k] / unit[k] }}"
+    jg.Model(code("y[i] ~ dpois(exp(u[p[i]] + c[j[i]] * x[i, 1]))").replace("{", f"{{ {slopes}", 1), data).plan()
+    assert np.isfinite(slope_at(1.0, *sums)).all()
 
 
 def test_groups_of_a_row_or_two_stay_as_they_are(sums):

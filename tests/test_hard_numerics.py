@@ -52,6 +52,16 @@ def test_logistic_regression_on_covariates_of_order_1e6_and_1e_minus_6():
     assert_moments(draws(fit, "b") * scale, *logistic_posterior(X, y, 0, *[np.linspace(-6, 6, 121)] * 2))
 
 
+def test_the_rounding_of_a_large_density_in_float32_does_not_freeze_the_chains():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1000)
+    y = rng.poisson(600 * np.exp(0.3 * x))
+    code = "for (i in 1:1000) { y[i] ~ dpois(exp(a + b * x[i])) }  a ~ dnorm(0, 0.01)  b ~ dnorm(0, 0.01)"
+    b = draws(sample(code, {"x": x, "y": y}, draws=1000, precision="float32"), "b")
+    information = np.sum(y * (x - np.average(x, weights=y)) ** 2)
+    assert b.std() * np.sqrt(information) == pytest.approx(1, abs=0.1)  # five standard errors at an ESS of 1,250
+
+
 @pytest.mark.parametrize("prior", ["dnorm(0, 1e-24)", "dunif(0, 1e10)"])
 def test_a_response_near_1e9_with_a_spread_of_1(prior):
     fit = sample(

@@ -46,27 +46,32 @@ class _Grid:
     def cells(self) -> int:
         return self.shape[0] * self.shape[1]
 
-    def along(self, table: Index, finite: bool) -> tuple[int, np.ndarray] | None:
-        """The axis whose position alone decides a table's entry, and those entries.
-
-        With both axes, an empty cell pairs values that no row does. NaN there would spoil the gradient, so the terms
-        must then be `finite`.
-        """
-        for axis in (1, 0) if finite or self.cells == table.size else (1,):
+    def along(self, table: Index) -> tuple[int, np.ndarray] | None:
+        """The axis whose position alone decides a table's entry, and those entries."""
+        for axis in (1, 0):
             places, entries = self.places[axis], np.zeros(self.shape[axis], table.array.dtype)
             entries[places] = table.array
             if np.array_equal(entries[places], table.array):
                 return axis, entries
         return None
 
-    def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """The row in each cell, and whether it belongs there. An empty cell repeats a row of its line."""
-        rows, filled = np.empty(self.shape, np.int32), np.zeros(self.shape)
-        line = np.empty(self.shape[1], np.int32)
-        line[self.places[1]] = np.arange(self.places[1].size)
-        rows[:] = line
-        rows[self.places], filled[self.places] = np.arange(self.places[1].size), 1
-        return rows.ravel(), filled.ravel()
+    @functools.cached_property
+    def spares(self) -> np.ndarray:
+        """One row of each line. Its empty cells repeat that row, as a new pair of values might have no gradient."""
+        rows = np.empty(self.shape[1], np.int32)
+        rows[self.places[1]] = np.arange(self.places[1].size)
+        return rows
+
+    def rows(self) -> np.ndarray:
+        """The row in each cell."""
+        rows = np.tile(self.spares, (self.shape[0], 1))
+        rows[self.places] = np.arange(self.places[1].size)
+        return rows.ravel()
+
+    def filled(self) -> np.ndarray:
+        filled = np.zeros(self.shape)
+        filled[self.places] = 1
+        return filled
 
 
 def _ranks(groups: np.ndarray) -> np.ndarray:
@@ -111,11 +116,11 @@ class GridSum(Node):
     Each of its `sources` is given by a child: a scalar, a whole grid, or the entries along an axis.
     """
 
-    def __init__(
-        self, body: Sequence[Node], sources: dict[Node, tuple[Node, int | None]], filled: Node, shape: tuple[int, int]
-    ) -> None:
+    def __init__(self, body: Sequence[Node], sources: dict[Node, tuple[Node, int | None]], grid: _Grid) -> None:
+        self._is_full = grid.cells == grid.places[0].size
+        filled = g.literal(1) if self._is_full else g.constant(grid.filled())
         super().__init__(1, filled, *(child for child, _ in sources.values()))
-        self._body, self.shape = body, shape
+        self._body, self.shape, self.tables = body, grid.shape, (Index.of(grid.places[0][grid.spares]),)
         self._axes = {source: axis for source, (_, axis) in sources.items()}
 
     @property
@@ -123,16 +128,19 @@ class GridSum(Node):
         return len(self._body) * self.shape[0] * self.shape[1]
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
-        def whole(x: Array) -> Array:
-            return x if x.size == 1 else x.reshape(self.shape)
-
-        known = {
-            source: whole(x) if axis is None else _broadcast(x, self.shape, axis)
-            for (source, axis), x in zip(self._axes.items(), inputs[1:], strict=True)
-        }
+        filled, known = self._in_cells(inputs[0], None) > 0, {}
+        for (source, axis), x in zip(self._axes.items(), inputs[1:], strict=True):
+            known[source] = self._in_cells(x, axis)
+            if axis == 0 and not self._is_full:
+                known[source] = jnp.where(filled, known[source], ev.take(jax.lax.stop_gradient(x), self.tables[0]))
         for node in self._body:
             known[node] = node.compute(ev, *(known[child] for child in node.children))
-        return jnp.sum(_sum_onto(1, jnp.where(whole(inputs[0]) > 0, known[self._body[-1]], 0.0)), keepdims=True)
+        return jnp.sum(_sum_onto(1, jnp.where(filled, known[self._body[-1]], 0.0)), keepdims=True)
+
+    def _in_cells(self, x: Array, axis: int | None) -> Array:
+        if axis is not None:
+            return _broadcast(x, self.shape, axis)
+        return x if x.size == 1 else x.reshape(self.shape)
 
 
 def _is_product(node: Node) -> bool:
@@ -175,7 +183,7 @@ def _in_grid(terms: Node, moving: frozenset[Leaf]) -> Node | None:
     def cost(grid: _Grid) -> float:
         if grid.cells > 3 * count:
             return np.inf
-        found = {table: grid.along(table, terms.finite) for table in tables}
+        found = {table: grid.along(table) for table in tables}
         shares = [grid.shape[on[0]] / grid.cells if (on := found[x.index]) else 1.0 for x in lookups]
         cells = grid.shape[0] * (grid.shape[1] + _LOOP)
         return cells * (arithmetic + _BROADCAST * len(lookups) + _LOOKUP * (others + sum(shares)))
@@ -186,14 +194,14 @@ def _in_grid(terms: Node, moving: frozenset[Leaf]) -> Node | None:
     least, grid = min(((cost(grid), grid) for grid in grids), key=lambda pair: pair[0])
     if least > _WORTHWHILE * count * (arithmetic + _LOOKUP * len(lookups)):
         return None
-    rows, filled = grid.rows()
+    rows = grid.rows()
     given: dict[Node, tuple[Node, int | None]] = {}
     for x in sources:
-        if x in lookups and isinstance(x, Take) and (on := grid.along(x.index, terms.finite)):
+        if x in lookups and isinstance(x, Take) and (on := grid.along(x.index)):
             given[x] = g.take(x.source, on[1]), on[0]
         else:
             given[x] = x if x.size == 1 else _rearranged(x, rows), None
-    return GridSum(body, given, g.constant(filled), grid.shape)
+    return GridSum(body, given, grid)
 
 
 def total_in_grids(total: Node, moving: frozenset[Leaf]) -> Node:

@@ -99,7 +99,7 @@ def logistic(x: Any) -> jax.Array:
     return 1 / (1 + exp(-x))
 
 
-@_instead_of(lambda x: 1 / (1 + 2 * jnp.exp(-x)), lambda x, value: value * (1 - value))
+@_instead_of(lambda x: jnp.exp(x) / (2 + jnp.exp(x)), lambda x, value: value * (1 - value))
 def _third_at_most(x: Any) -> jax.Array:
     """z = exp(x) / (2 + exp(x)), for x up to 0. Then log(1 + exp(x)) = 2 atanh(z)."""
     k, top, bottom = _exp_parts(lax.max(x, -709.0))  # where the power of 2 has become 0

@@ -145,7 +145,8 @@ def transition(
     accepted, diverged = jnp.log(noise.uniform()) < gain, (gain < -_DIVERGENCE) & ~climbing
     point = _either(accepted, end, start)
 
-    chance = jnp.exp(jnp.minimum(gain, 0.0))
+    # The rounding of a large density rejects moves however small the step, which must not shrink for that.
+    chance = jnp.exp(jnp.minimum(gain + 2 * np.finfo(dtype).eps * jnp.abs(start.log_density), 0.0))
     aim = jnp.where(early, _EARLY_REJECTION, tuning["rejection"])
     rate = jnp.where(careful & ~diverged, 0.0, 0.7 * aim**-0.5 * (tuning["count"] + 3) ** -0.6)
     lost = diverged & (tuning["count"] < 25) & early
