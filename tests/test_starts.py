@@ -297,3 +297,45 @@ def test_a_data_set_starts_alike_in_any_batch():
     assert not failures
     for piece, x in together.items():
         np.testing.assert_array_equal(x[2], alone[piece][0])
+
+
+GROWTH = """model {
+  for (i in 1:6) {
+    for (j in 1:8) { y[i, j] ~ dnorm(exp(e[i, 1]) / (1 + exp(e[i, 2] - exp(e[i, 3]) * day[j])), tau) }
+    for (k in 1:3) { e[i, k] ~ dnorm(m[k], t[k]) }
+  }
+  for (k in 1:3) { m[k] ~ dnorm(0, 1e-4)  t[k] ~ dgamma(0.001, 0.001) }
+  tau ~ dgamma(0.001, 0.001)
+}"""
+
+
+def growth(truth):
+    rng, day = np.random.default_rng(4), np.linspace(100, 2000, 8)
+    top, delay, rate = (truth + 0.05 * rng.normal(size=(6, 3))).T[..., None]
+    return {"day": day, "y": np.exp(top) / (1 + np.exp(delay - np.exp(rate) * day)) + rng.normal(size=(6, 8))}
+
+
+def test_a_curve_that_is_flat_at_the_centre_of_its_priors_starts_near_its_data():
+    truth = np.array([6, 3, -5.5])
+    model = jg.Model(GROWTH, growth(truth))
+    arrays, density = starts(model)
+    assert np.isfinite(density).all() and len(np.unique(arrays["m"][:, 0])) == 4
+    np.testing.assert_allclose(np.median(arrays["m"], axis=0), truth, atol=1)
+    table = jg.summary(model.sample(seed=1, monitor=["m"], progress=False, check_convergence=False))
+    assert (table["r_hat"] < 1.05).all() and (np.abs(table["mean"] - truth) < 4 * table["sd"]).all()
+
+
+def test_the_search_for_a_curve_keeps_initial_values():
+    arrays, _ = starts(jg.Model(GROWTH, growth(np.array([6, 3, -5.5]))), {"m": [NA, 2.5, NA]})
+    assert (arrays["m"][:, 1] == 2.5).all() and abs(np.median(arrays["m"][:, 2]) + 5.5) < 1
+
+
+def test_each_data_set_of_a_batch_starts_near_its_own_curve():
+    truths = np.array([[6, 3, -5.5], [3.5, 2, -6]])
+    ys = np.stack([growth(truth)["y"] for truth in truths])
+    ys[1, 0, 0] = NA
+    compiled, _ = compile_batch(jg.Model(GROWTH, growth(truths[0]))._compiled, {"y": ys})
+    together, alone = (compiled.starter([compiled.no_inits] * 4, np.arange(first, 2), 1)[0] for first in (0, 1))
+    (m,) = (piece for piece in together if piece.name == "m")
+    np.testing.assert_allclose(np.median(together[m], axis=1), truths, atol=1)
+    np.testing.assert_array_equal(together[m][1], alone[m][0])

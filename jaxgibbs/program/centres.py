@@ -11,6 +11,7 @@ from jaxgibbs.compiler.factors import support_bounds
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.roles import direct_reads
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.graph.symbolic import opaque
 from jaxgibbs.library.records import Distribution, Formula
@@ -79,6 +80,12 @@ class Centres:
 
     def spread(self, piece: Piece) -> Node:
         return self._guesses[piece][1]
+
+    def centre(self, ev: Evaluator, piece: Piece) -> np.ndarray:
+        """Of a continuous piece, within its bounds."""
+        centre, spread, lowers, uppers = self._guesses[piece]
+        lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
+        return _inside(ev(centre), ev(spread), lower, upper, piece)
 
     def __call__(self, lanes: Lanes, tilt: Tilt = lambda piece: 0.0, thorough: bool = False) -> None:
         """Unless `thorough`, a chain runs only a few steps from its prior, along which it might explode or die out."""

@@ -27,6 +27,12 @@ class Lanes:
         self.values[piece.leaf] = np.array(np.broadcast_to(x, (self.count, piece.leaf.size)))
         self.ev = self.ev.given({piece.leaf: self.values[piece.leaf]})
 
+    def keep(self, chosen: np.ndarray, before: dict[Leaf, np.ndarray]) -> None:
+        """Takes all but the chosen lanes back to earlier values."""
+        for piece in self.inits:
+            if self.values[piece.leaf] is not before[piece.leaf]:
+                self.set(piece, np.where(chosen[:, None], self.values[piece.leaf], before[piece.leaf]))
+
     def moved(self, piece: Piece, coordinates: Coordinates, q: np.ndarray) -> np.ndarray:
         """The piece at some coordinates. Initial values stay, and so does what would round to an edge."""
         x, free = self.ev.given({coordinates.leaf: q})(coordinates.values[piece.leaf]), self.free[piece]

@@ -22,6 +22,7 @@ from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.program.centres import Centres, Tilt
 from jaxgibbs.program.coordinates import Coordinates, dimension
+from jaxgibbs.program.curves import Curves
 from jaxgibbs.program.lanes import Lanes
 from jaxgibbs.program.repair import Repair, ramp
 from jaxgibbs.program.taming import tame
@@ -43,6 +44,7 @@ class Starter:
                 self._readers[leaf].append(factor)
         counts = [piece for piece in joint.pieces if piece.space == "fixed_sum"]
         self._repair = Repair(self._factors, self._coordinates, joint.sums, counts)
+        self._curves = Curves(self._factors, self._centres)
 
     def __call__(
         self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int
@@ -65,6 +67,7 @@ class Starter:
                 if (dataset := int(lanes.datasets[lane])) not in failures:
                     error = _no_start(factor, row, values, lanes, lane)
                     failures[dataset] = self._naming_infinities(error, factor, dataset)
+            self._fit_curves(lanes)
             tame(lanes, self._factors, self._coordinates)
             for piece in (piece for piece in self._centres.order if piece in self._coordinates):
                 if piece.discrete:
@@ -77,9 +80,13 @@ class Starter:
         """Each lane takes other centres if they leave fewer impossible rows than its limit."""
         before = dict(lanes.values)
         self._centres(lanes, tilt, thorough)
-        better = (_faults(lanes, factors) < limit)[:, None]
-        for piece in self.joint.pieces:
-            lanes.set(piece, np.where(better, lanes.values[piece.leaf], before[piece.leaf]))
+        lanes.keep(_faults(lanes, factors) < limit, before)
+
+    def _fit_curves(self, lanes: Lanes) -> None:
+        if any(lanes.free[piece].any() for piece in self._curves.pieces):
+            before = dict(lanes.values)
+            self._curves(lanes)
+            lanes.keep(_faults(lanes, self._factors) == 0, before)
 
     def _break_ties(self, lanes: Lanes) -> None:
         """Thresholds with one prior would all be equal."""
@@ -94,9 +101,7 @@ class Starter:
             before = dict(lanes.values)
             for piece in switches:
                 lanes.set(piece, np.where(lanes.free[piece], lanes.ev(piece.upper), before[piece.leaf]))
-            mended = (invalid & (_faults(lanes, self._factors) == 0))[:, None]
-            for piece in switches:
-                lanes.set(piece, np.where(mended, lanes.values[piece.leaf], before[piece.leaf]))
+            lanes.keep(invalid & (_faults(lanes, self._factors) == 0), before)
 
     def _restart(self, lanes: Lanes) -> list[int]:
         """Runs the chains of the model forwards under other parameters, and gives the lanes that are still invalid."""

@@ -1,0 +1,121 @@
+"""Starts a nonlinear regression near a rough least-squares fit, with its random effects at their means.
+
+Under vague priors a growth or dose-response curve is flat nearly everywhere, so no gradient leads to the data. The
+search is differential evolution (Storn and Price 1997), which each chain makes on its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Apply, Leaf, Node, dependants
+from jaxgibbs.graph.rewrites import PRODUCTS
+from jaxgibbs.graph.symbolic import SYMBOLIC
+from jaxgibbs.program.centres import Centres
+from jaxgibbs.program.coordinates import Coordinates
+from jaxgibbs.program.lanes import Lanes
+
+_MOST_ROWS, _MOST_CELLS = 20_000, 12
+_MEMBERS, _GENERATIONS = 32, 40
+_AT_ONCE = 500_000  # residuals
+_STRAIGHT = {"+", "-", "neg", *PRODUCTS}
+
+
+def _residual(factor: Factor) -> Node | None:
+    form = factor.law.distribution.normal_form
+    if form is None or factor.x is None:
+        return None
+    residual = form(SYMBOLIC, factor.x, *factor.law.parameters)[0].flat(factor.rows.size)
+    return (
+        g.apply("*", g.take(factor.mask, np.arange(residual.size) % factor.rows.size), residual)
+        if factor.mask
+        else residual
+    )
+
+
+def _is_curved(residual: Node) -> bool:
+    nodes = dependants([residual], residual.leaves)
+    bent = any(isinstance(node, Apply) and node.size > 1 and node.name not in _STRAIGHT for node in nodes)
+    return bent and not any(leaf.range.whole for leaf in residual.leaves)
+
+
+def _evolve(score: Callable[[np.ndarray], np.ndarray], lanes: Lanes, size: int) -> np.ndarray:
+    """The best shift of the coordinates in each lane. `score` takes the axes (member, lane, coordinate)."""
+
+    def uniform(count: int, *stream: int) -> np.ndarray:
+        return lanes.uniform(_MEMBERS * count, (5, *stream)).reshape(-1, _MEMBERS, count).swapaxes(0, 1)
+
+    # A coordinate may be a log, or in the data's own units.
+    u = uniform(3 * size, 0).reshape(_MEMBERS, -1, 3, size)
+    members = (2 * u[:, :, 0] - 1) * np.where(u[:, :, 1] < 0.7, 8, 10 ** (6 * u[:, :, 2] - 3))
+    scores = score(members)
+    for generation in range(1, _GENERATIONS + 1):
+        u = uniform(size + 4, generation)
+        places = (_MEMBERS * u[..., :3] * [0.5, 1, 1]).astype(int)
+        ranked = np.take_along_axis(members, np.argsort(-scores, axis=0)[..., None], axis=0)
+        good, a, b = (np.take_along_axis(ranked, places[..., k, None], axis=0) for k in range(3))
+        trials = np.where(u[..., 4:] < 0.8, good + (0.3 + 0.6 * u[..., 3:4]) * (a - b), members)
+        better = (new := score(trials)) > scores
+        members, scores = np.where(better[..., None], trials, members), np.where(better, new, scores)
+    return members[scores.argmax(axis=0), np.arange(lanes.count)]
+
+
+class Curves:
+    """`pieces` are searched. The `effects` between them and the data follow their priors' centres."""
+
+    def __init__(self, factors: Sequence[Factor], centres: Centres) -> None:
+        seen = [factor for factor in factors if factor.observed and factor.rows.size <= _MOST_ROWS]
+        self._residuals = [x for factor in seen if (x := _residual(factor)) and _is_curved(x)]
+        self._centres, self._rows = centres, sum(x.size for x in self._residuals)
+        needed: frozenset[Leaf] = frozenset().union(*(x.leaves for x in self._residuals))
+        self.pieces: list[Piece] = []
+        self._effects: list[Piece] = []
+        for piece in reversed(centres.order):
+            if piece.leaf in needed and piece.space == "interval" and not (piece.discrete or piece.tied):
+                parents = (_residual(piece.prior) or piece.prior.checked).leaves - {piece.leaf}
+                (self._effects if parents else self.pieces).insert(0, piece)
+                needed |= parents
+        cells = sum(piece.leaf.size for piece in self.pieces)
+        if cells > min(_MOST_CELLS, self._rows / 3) or needed & {piece.leaf for piece in centres.recursive}:
+            self.pieces = []
+
+    def __call__(self, lanes: Lanes) -> None:
+        """Moves the lanes in which that fits far better. The caller must check that they are still valid."""
+        coordinates = Coordinates(self.pieces)
+        here = lanes.ev(coordinates.inverse)
+        free = np.concatenate([lanes.free[piece] for piece in self.pieces], axis=-1)
+        slopes = g.concat([g.spread(own.log_jacobian, piece.leaf.size) for piece, own in coordinates.charts.items()])
+
+        def placed(shift: np.ndarray) -> Evaluator:
+            ev = lanes.ev.given({coordinates.leaf: here + shift * free})
+            ev = ev.given({piece.leaf: ev(own.value) for piece, own in coordinates.charts.items()})
+            for piece in self._effects:
+                ev = ev.given(
+                    {piece.leaf: np.where(lanes.free[piece], self._centres.centre(ev, piece), lanes.inits[piece])}
+                )
+            return ev
+
+        def score(shifts: np.ndarray) -> np.ndarray:
+            """The last term keeps a coordinate from drifting where the data say nothing."""
+            found = []
+            for shift in np.array_split(shifts, min(-(-shifts[..., 0].size * self._rows // _AT_ONCE), len(shifts))):
+                ev = placed(shift)
+                found.append(self._fit(ev) + (ev(slopes) - np.log1p(np.abs(shift))).sum(axis=-1))
+            scores = np.concatenate(found)
+            return np.where(np.isfinite(scores), scores, -np.inf)
+
+        best = placed(_evolve(score, lanes, here.shape[-1]))
+        better = (self._fit(best) > self._fit(lanes.ev) + here.shape[-1])[:, None]
+        for piece in (*self.pieces, *self._effects):
+            lanes.set(piece, np.where(better & lanes.free[piece], best(piece.leaf), lanes.values[piece.leaf]))
+
+    def _fit(self, ev: Evaluator) -> np.ndarray:
+        """The log density under the best variance for each response."""
+        priors = sum((ev(piece.prior.checked).sum(axis=-1) for piece in self.pieces), np.zeros(()))
+        return priors - sum(0.5 * x.size * np.log(np.square(ev(x)).sum(axis=-1)) for x in self._residuals)
