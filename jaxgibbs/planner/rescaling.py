@@ -148,7 +148,9 @@ class Effects:
         typical = xp.exp(typical)
         # Far out, curvature and slope would put the centre of the coordinates nowhere near the chains.
         settled = xp.all(tuning["climbs"] < 1, axis=1)[:, None] | ~xp.asarray(clock.within(schedule.EARLY))
-        information = xp.where(settled, xp.clip(curvature, 1e-6 * typical, 1e12 * typical), 1e4 * (typical + 1))
+        # A late rise gets a nearly centred form in the measured units, as the next window has long trajectories.
+        information = xp.clip(curvature, xp.where(settled, 1e-6, 10.0) * typical, 1e12 * typical)
+        information = xp.where(~settled & clock.within(schedule.FIRST), 1e4 * (typical + 1), information)
         reach = xp.where(settled, 5 * xp.sqrt(typical + information), 0.0)
         slope = xp.clip(slope, -reach, reach)
         usable = clock.within(schedule.SHAPE) & xp.isfinite(information + slope) & (information > 0)

@@ -107,11 +107,8 @@ class Sweep:
                 }
         state = state | {"tuning": tuning}
         clock = Clock(number, warmup)
-        return (
-            self._rescued(state)
-            if xp is np and clock.within(schedule.SHAPE) and not clock.within(schedule.FIRST)
-            else state
-        )
+        in_time = xp is np and clock.within(schedule.METRIC) and not clock.within(schedule.FIRST)
+        return self._rescued(state) if in_time else state
 
     def _rescued(self, state: State) -> State:
         for update, key in self._updates.items():
