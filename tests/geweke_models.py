@@ -300,6 +300,23 @@ def coloured(rng, n):
 
 
 @model(
+    """cut[1] ~ dnorm(0, 1); top ~ dgamma(4, 2); low ~ dunif(0, top); mid ~ dunif(low, top)
+    under ~ dnorm(0, 1) T(, mid)
+    for (k in 2:4) { cut[k] ~ dnorm(0, 0.5) T(cut[k - 1],) }
+    for (k in 1:4) { y[k] ~ dnorm(cut[k] + mid - under, 1) }""",
+    ["Hamiltonian Monte Carlo on 8 coordinates"],
+)
+def tethered(rng, n):
+    normal, cut, top = scipy.stats.norm(0, 2**0.5), rng.normal(size=(n, 4)), rng.gamma(4, 1 / 2, (n, 1))
+    for k in (1, 2, 3):
+        cut[:, k] = normal.isf(rng.uniform(size=n) * normal.sf(cut[:, k - 1]))
+    low = rng.uniform(0, top)
+    mid = rng.uniform(low, top)
+    under = scipy.stats.norm.ppf(rng.uniform(size=(n, 1)) * scipy.stats.norm.cdf(mid))
+    return {}, {"cut": cut, "top": top, "low": low, "mid": mid, "under": under}, {"y": rng.normal(cut + mid - under)}
+
+
+@model(
     """top ~ dgamma(4, 2); x[1] ~ dnorm(0, 1); q[1:3] ~ ddirch(c(1, 2, 1.5)); low ~ dnorm(0, 1) T(, top)
     for (i in 2:4) { x[i] ~ dnorm(x[i - 1], 2) }
     for (i in 1:3) { y[i] ~ dnorm(step(x[i + 1]) + q[i] + low, 4); u[i] ~ dunif(0, top) }

@@ -15,7 +15,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.kernels import forward, variates
 from jaxgibbs.kernels.metric import Metric
 from jaxgibbs.planner import collapse, elimination, enumeration, exchange, gradient, relaxation, slicing
-from jaxgibbs.program import coordinates
+from jaxgibbs.program import coordinates, tethers
 
 
 def awkward(tuning):
@@ -102,6 +102,16 @@ def _no_jacobian(name):
     return wrap(coordinates, "chart", wrong)
 
 
+def _fixed_width(between, kind, q, x, lower, upper):
+    value, _, inverse = between(kind, q, x, lower, upper)
+    return value, between(kind, q, x, g.literal(0), g.literal(1))[1], inverse
+
+
+def _flat_chart(chart, piece, free):
+    own = chart(piece, free)
+    return replace(own, log_jacobian=g.literal(0)) if piece.name == "cut" else own
+
+
 def _no_rescaling_jacobian(init, self, *arguments):
     init(self, *arguments)
     self.log_determinant *= 0
@@ -171,6 +181,8 @@ FAULTS = {
         f"Jacobian of {name}": ("transforms", "Hamiltonian", _no_jacobian(name))
         for name in ("above", "below", "between", "wide", "q", "P")
     },
+    "Jacobian without the moving width": ("tethered", "Hamiltonian", wrap(coordinates, "_between", _fixed_width)),
+    "Jacobian of a chain of bounds": ("tethered", "Hamiltonian", wrap(tethers, "chart", _flat_chart)),
     "momentum too small": ("shared", "Hamiltonian", wrap(Metric, "momentum", lambda f, *a: 0.7 * f(*a))),
     "rescaling without its Jacobian": (
         "rescaled",

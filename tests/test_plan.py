@@ -222,3 +222,35 @@ def test_the_plan_says_why_a_rule_did_not_apply_and_what_stays_outside_the_sweep
 def test_a_proportion_keeps_its_exact_draw_only_if_it_rests_on_few_counts(shape, kind):
     updates = plan_of(f"p ~ dbeta({shape}, 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p)").updates
     assert {type(update) for update in updates} == {Collapse, kind}
+
+
+BOUNDED = "y[i] ~ dnorm(a + b, 1)"
+
+
+@pytest.mark.parametrize(
+    "priors",
+    [
+        "a ~ dnorm(0, 1); b ~ dnorm(0, 1) T(a,)",
+        "a ~ dgamma(2, 1); b ~ dunif(-a, min(a, 1))",
+        "a ~ dunif(0, 1); b ~ dpar(3, a)",
+    ],
+)
+def test_an_unknown_moves_with_its_bounds_in_the_gradient_block(priors):
+    (update,) = plan_of(priors, BOUNDED).updates
+    assert isinstance(update, Gradient)
+
+
+@pytest.mark.parametrize(
+    ("priors", "plain"),
+    [
+        ("a ~ dnorm(0, 1); b ~ dnorm(0, 1) T(a,)", ["b"]),
+        ("a ~ dnorm(0, 1); b ~ dnorm(0, 1) T(a,); x[1] ~ dnorm(step(b), 1)", []),
+        ("a ~ dnorm(0, 1); b ~ dnorm(a, 1) I(step(a),)", []),
+        ("a ~ dnorm(0, 1); z ~ dbern(0.5); b ~ dnorm(0, 1) T(a + z,)", []),
+        ("a ~ dnorm(0, 1); b ~ dnorm(0, 1); for (j in 1:50) { u[j] ~ dunif(a, 9); v[j] ~ dnorm(u[j], 1) }", []),
+        ("a ~ dnorm(0, 1); b ~ dnorm(0, 1); k[1] ~ dinterval(a, b); k[3] ~ dinterval(b, a - 1)", []),
+    ],
+)
+def test_a_bound_that_cannot_carry_its_unknown_along_stays_out_of_the_gradient_block(priors, plain):
+    model = jg.Model(f"model {{ {priors}\n for (i in 1:4) {{ {BOUNDED} }} }}", DATA | {"v": np.ones(50)}, plain=plain)
+    assert Gradient not in kinds(model.plan(), "a")

@@ -76,14 +76,18 @@ class Factor:
 
     @functools.cached_property
     def jumps(self) -> frozenset[Leaf]:
-        """The leaves in which the density is not continuous with a gradient."""
+        """The leaves in which the density is not continuous with a gradient, inside its support."""
         record, parameters = self.law.distribution, self.law.parameters
         rigid = set(record.rigid if self.interval is None else ())
         if self.interval is not None or (len(self.law.values) > len(parameters) and not self.law.censored):
             rigid |= set(record.rigid_cdf)
         nodes = [node for k in rigid for node in parameters[k].nodes if self.density.leaves]
-        nodes += [check.holds for check in self.checks if check.kind == "bound"]
         return depends.jumps([self.density], self.leaves).union(*(node.leaves for node in nodes))
+
+    @functools.cached_property
+    def edges(self) -> frozenset[Leaf]:
+        """The leaves that move an edge of the support, or that meet one which moves."""
+        return frozenset().union(*(check.holds.leaves for check in self.checks if check.kind == "bound"))
 
     def _on_edge(self, ev: Evaluator, row: int) -> bool:
         values = self.law.distribution.values

@@ -25,7 +25,8 @@ from jaxgibbs.planner import conjugate, gaussian
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, leaves_of, where
 from jaxgibbs.planner.collapse import Collapse, Tables
 from jaxgibbs.planner.rescaling import FIRST_INFORMATION, choose_effects
-from jaxgibbs.program.coordinates import Coordinates, dimension
+from jaxgibbs.program.coordinates import dimension
+from jaxgibbs.program.tethers import TetheredCoordinates, is_tetherable
 
 NAME = "gradient block"
 _FEW = 4  # parameters of priors and precisions, up to which slices are cheaper
@@ -41,9 +42,10 @@ class Gradient(Update):
     def __init__(self, board: Board, pieces: Sequence[Piece], collapses: Sequence[Collapse]) -> None:
         self.pieces, hidden = pieces, [piece for collapse in collapses for piece in collapse.pieces]
         self.partners = self._collapses = collapses
-        self._effects = effects = choose_effects(pieces, leaves_of(hidden))
+        bounding = frozenset().union(*(piece.prior.edges for piece in pieces))
+        self._effects = effects = choose_effects([p for p in pieces if p.leaf not in bounding], leaves_of(hidden))
         ordinary = [piece for piece in pieces if not effects or piece not in effects.pieces]
-        self._parts = parts = [Coordinates(ordinary), *([effects.own] if effects else [])]
+        self._parts = parts = [TetheredCoordinates(ordinary), *([effects.own] if effects else [])]
         self._values = {leaf: node for part in parts for leaf, node in part.values.items()}
         self._moving = [part.leaf for part in parts] + ([effects.probed] if effects else [])
         own, seen = (
@@ -163,15 +165,18 @@ class Gradient(Update):
 
 
 def _smooth(board: Board) -> list[Piece]:
-    found = []
-    for piece in (piece for piece in board.open if not piece.discrete and dimension(piece)):
-        if rough := next((factor for factor in board.factors([piece]) if piece.leaf in factor.jumps), None):
-            board.decline(NAME, [piece], f"{where(rough)} has a jump or a moving bound in it")
-        elif any(check.kind == "bound" for check in piece.prior.checks):
-            board.decline(NAME, [piece], "its bounds move")
-        else:
-            found.append(piece)
-    return found
+    """A bound that moves is no edge if the piece that it bounds is among these, and so moves with it."""
+    found = [piece for piece in board.open if not piece.discrete and dimension(piece)]
+    while True:
+        tethered, rough = {piece.prior for piece in found if is_tetherable(piece)}, set()
+        for piece in found:
+            for factor in board.factors([piece]):
+                if piece.leaf in factor.jumps or (piece.leaf in factor.edges and factor not in tethered):
+                    board.decline(NAME, [piece], f"{where(factor)} has a jump or a moving bound in it")
+                    rough.add(piece)
+        if not rough:
+            return found
+        found = [piece for piece in found if piece not in rough]
 
 
 def _shapes_data(board: Board, piece: Piece) -> bool:

@@ -74,6 +74,8 @@ def _between(kind: int, q: Node, x: Node, lower: Node, upper: Node) -> tuple[Nod
         share = g.apply("ilogit", q)
         value = g.apply("+", lower, g.apply("*", g.apply("-", upper, lower), share))
         slope = g.apply("+", g.apply("log", share), g.apply("log1m", share))
+        if lower.leaves or upper.leaves:
+            slope = g.apply("+", slope, g.apply("log", g.apply("-", upper, lower)))
         return value, slope, g.apply("-", _log_gap(x, lower), _log_gap(upper, x))
     if kind == 2:
         return g.apply("-", upper, g.apply("exp", q)), q, _log_gap(upper, x)
@@ -91,7 +93,10 @@ def _by_dataset(kinds: np.ndarray, q: Node, x: Node, lower: Node, upper: Node) -
 
 
 def _interval(piece: Piece, free: Node) -> Chart:
-    kinds = np.atleast_2d(np.isfinite(g.value_of(piece.lower)) + 2 * np.isfinite(g.value_of(piece.upper)))
+    ends = [
+        np.full(end.size, True) if end.leaves else np.isfinite(g.value_of(end)) for end in (piece.lower, piece.upper)
+    ]
+    kinds = np.atleast_2d(ends[0] + 2 * ends[1])
     parts = []
     for kind, at in g.groups(np.where((kinds == kinds[0]).all(axis=0), kinds[0], -1)).items():
         own = [g.take(node, at) for node in (free, piece.leaf, piece.lower, piece.upper)]
