@@ -339,3 +339,18 @@ def test_each_data_set_of_a_batch_starts_near_its_own_curve():
     (m,) = (piece for piece in together if piece.name == "m")
     np.testing.assert_allclose(np.median(together[m], axis=1), truths, atol=1)
     np.testing.assert_array_equal(together[m][1], alone[m][0])
+
+
+def test_the_search_for_a_curve_weighs_each_row_by_its_precision():
+    x = np.linspace(-10, 10, 100)
+    data = {"x": x, "weight": np.where(x > 6, 0.01, 100), "y": 2 * np.exp(-(x**2) / 2) + 8 * (x > 6)}
+    for precision in ("weight[i]", "tau * weight[i]"):
+        row = f"y[i] ~ dnorm(a * exp(-(x[i] - m)^2 / 2), {precision})"
+        code = f"model {{ for (i in 1:100) {{ {row} }}  a ~ dnorm(0, 0.01)  m ~ dnorm(0, 0.04)  tau ~ dexp(1) }}"
+        assert np.abs(starts(jg.Model(code, data))[0]["m"]).max() < 1
+
+
+def test_a_users_function_is_not_searched_at_wild_values():
+    code = "model { for (i in 1:40) { y[i] ~ dnorm(solved(exp(k), x[i]), 1) }  k ~ dnorm(0, 1) }"
+    model = jg.Model(code, {"x": X, "y": 500 * X}, functions={"solved": lambda rate, x: rate * x})
+    assert np.abs(starts(model)[0]["k"]).max() < 1

@@ -14,9 +14,11 @@ from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.nodes import Apply, Leaf, Node, dependants
+from jaxgibbs.graph.nodes import Apply, Leaf, Node, Recurrence, Rowwise, dependants
 from jaxgibbs.graph.rewrites import PRODUCTS
 from jaxgibbs.graph.symbolic import SYMBOLIC
+from jaxgibbs.library.operators import BY_NAME
+from jaxgibbs.library.registry import FUNCTIONS
 from jaxgibbs.program.centres import Centres
 from jaxgibbs.program.coordinates import Coordinates
 from jaxgibbs.program.lanes import Lanes
@@ -27,22 +29,32 @@ _AT_ONCE = 500_000  # residuals
 _STRAIGHT = {"+", "-", "neg", *PRODUCTS}
 
 
-def _residual(factor: Factor) -> Node | None:
+def _normal_form(factor: Factor) -> tuple[Node, Node] | None:
+    """The residuals and their precisions."""
     form = factor.law.distribution.normal_form
     if form is None or factor.x is None:
         return None
-    residual = form(SYMBOLIC, factor.x, *factor.law.parameters)[0].flat(factor.rows.size)
-    return (
-        g.apply("*", g.take(factor.mask, np.arange(residual.size) % factor.rows.size), residual)
-        if factor.mask
-        else residual
-    )
+    residual, precision = form(SYMBOLIC, factor.x, *factor.law.parameters)
+    return residual.flat(factor.rows.size), precision.flat(factor.rows.size)
 
 
-def _is_curved(residual: Node) -> bool:
+def _is_curve(residual: Node) -> bool:
+    """Of built-in elementwise functions alone. A long recursion or a user's solver may be slow at wild values."""
     nodes = dependants([residual], residual.leaves)
-    bent = any(isinstance(node, Apply) and node.size > 1 and node.name not in _STRAIGHT for node in nodes)
-    return bent and not any(leaf.range.whole for leaf in residual.leaves)
+    calls = [node for node in nodes if isinstance(node, Apply)]
+    if any(isinstance(node, Rowwise | Recurrence) for node in nodes) or any(x.range.whole for x in residual.leaves):
+        return False
+    built_in = all(call.function in (FUNCTIONS.get(call.name), BY_NAME.get(call.name)) for call in calls)
+    return built_in and any(call.size > 1 and call.name not in _STRAIGHT for call in calls)
+
+
+def _profile(ev: Evaluator, factor: Factor, residual: Node, precision: Node) -> np.ndarray:
+    """The normal log-likelihood. Precisions that are unknown get the best common factor."""
+    counted, weights = ev(g.spread(factor.mask or g.literal(1), residual.size)), ev(precision)
+    squares = np.sum(counted * weights * np.square(ev(residual)), axis=-1)
+    if not precision.leaves:
+        return -0.5 * squares
+    return 0.5 * np.sum(counted * np.log(weights), axis=-1) - 0.5 * counted.sum(axis=-1) * np.log(squares)
 
 
 def _evolve(score: Callable[[np.ndarray], np.ndarray], lanes: Lanes, size: int) -> np.ndarray:
@@ -70,15 +82,15 @@ class Curves:
     """`pieces` are searched. The `effects` between them and the data follow their priors' centres."""
 
     def __init__(self, factors: Sequence[Factor], centres: Centres) -> None:
-        seen = [factor for factor in factors if factor.observed and factor.rows.size <= _MOST_ROWS]
-        self._residuals = [x for factor in seen if (x := _residual(factor)) and _is_curved(x)]
-        self._centres, self._rows = centres, sum(x.size for x in self._residuals)
-        needed: frozenset[Leaf] = frozenset().union(*(x.leaves for x in self._residuals))
+        seen = [f for f in factors if f.observed and not f.law.shape and f.rows.size <= _MOST_ROWS]
+        self._curves = {f: form for f in seen if (form := _normal_form(f)) and _is_curve(form[0])}
+        self._centres, self._rows = centres, sum(factor.rows.size for factor in self._curves)
+        needed: frozenset[Leaf] = frozenset().union(*(residual.leaves for residual, _ in self._curves.values()))
         self.pieces: list[Piece] = []
         self._effects: list[Piece] = []
         for piece in reversed(centres.order):
             if piece.leaf in needed and piece.space == "interval" and not (piece.discrete or piece.tied):
-                parents = (_residual(piece.prior) or piece.prior.checked).leaves - {piece.leaf}
+                parents = (_normal_form(piece.prior) or [piece.prior.checked])[0].leaves - {piece.leaf}
                 (self._effects if parents else self.pieces).insert(0, piece)
                 needed |= parents
         cells = sum(piece.leaf.size for piece in self.pieces)
@@ -116,6 +128,5 @@ class Curves:
             lanes.set(piece, np.where(better & lanes.free[piece], best(piece.leaf), lanes.values[piece.leaf]))
 
     def _fit(self, ev: Evaluator) -> np.ndarray:
-        """The log density under the best variance for each response."""
         priors = sum((ev(piece.prior.checked).sum(axis=-1) for piece in self.pieces), np.zeros(()))
-        return priors - sum(0.5 * x.size * np.log(np.square(ev(x)).sum(axis=-1)) for x in self._residuals)
+        return priors + sum(_profile(ev, factor, *form) for factor, form in self._curves.items())
