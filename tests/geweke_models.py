@@ -303,7 +303,7 @@ def coloured(rng, n):
     """cut[1] ~ dnorm(0, 1); top ~ dgamma(4, 2); low ~ dunif(0, top); mid ~ dunif(low, top)
     under ~ dnorm(0, 1) T(, mid)
     for (k in 2:4) { cut[k] ~ dnorm(0, 0.5) T(cut[k - 1],) }
-    for (k in 1:4) { y[k] ~ dnorm(cut[k] + mid - under, 1) }""",
+    for (k in 1:4) { y[k] ~ dnorm(cut[k] + mid - under, 1) }  w ~ dnorm(top + low, 1)""",
     ["Hamiltonian Monte Carlo on 8 coordinates"],
 )
 def tethered(rng, n):
@@ -313,7 +313,8 @@ def tethered(rng, n):
     low = rng.uniform(0, top)
     mid = rng.uniform(low, top)
     under = scipy.stats.norm.ppf(rng.uniform(size=(n, 1)) * scipy.stats.norm.cdf(mid))
-    return {}, {"cut": cut, "top": top, "low": low, "mid": mid, "under": under}, {"y": rng.normal(cut + mid - under)}
+    observed = {"y": rng.normal(cut + mid - under), "w": rng.normal(top + low)}
+    return {}, {"cut": cut, "top": top, "low": low, "mid": mid, "under": under}, observed
 
 
 @model(

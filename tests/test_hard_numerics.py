@@ -192,3 +192,22 @@ def test_flat_priors_on_terms_that_the_data_cannot_tell_apart_are_named():
     message = complaint("a ~ dflat(); b ~ dflat(); for (i in 1:40) { y[i] ~ dnorm(a + b, 1) }", {"y": NOISE})
     assert "singular" in message
     assert "proper" in message
+
+
+ORDERED = "a ~ dnorm(0, 0.01); b ~ dnorm(0, 0.01) T(a,); u ~ dnorm(a, 0.01); v ~ dnorm(b, {})"
+
+
+def test_a_vague_bound_below_a_sharp_unknown():
+    def log_density(a, b):
+        inside = -0.01 * a**2 - 0.005 * b**2 - 500 * (b - 3) ** 2 - special.log_ndtr(-a / 10)
+        return np.where(b > a, inside, -np.inf)
+
+    exact = by_quadrature(log_density, np.linspace(-45, 3.3, 4001), np.linspace(2.8, 3.2, 101))
+    fit = sample(ORDERED.format(1000), {"u": 0, "v": 3})
+    assert_moments(draws(fit, "a"), *exact[0])
+    assert jg.summary(fit)["ess_bulk"].min() > 1000
+
+
+def test_initial_values_may_tie_with_a_moving_bound():
+    fit = sample(ORDERED.format(0.01), {"u": 0, "v": 3}, inits={"a": 0, "b": 0})
+    assert (draws(fit, "b") > draws(fit, "a")).all() and jg.summary(fit)["r_hat"].max() < 1.02

@@ -66,6 +66,15 @@ def test_the_relaxed_move_alone_keeps_the_joint_distribution():
     assert outcome.z < outcome.limit, outcome.worst
 
 
+def test_the_spare_slices_keep_the_joint_distribution():
+    def frozen(tuning):
+        return {"log_step": np.array(-40.0)} if "log_step" in tuning else {}
+
+    outcome = experiment("tethered").run(tune=frozen)
+    assert min(outcome.moved.values()) > 0.9, outcome.moved
+    assert outcome.z < outcome.limit, outcome.worst
+
+
 def wrap(owner, name, wrong):
     """A fault in which `wrong(original, *arguments)` stands for a function or a method."""
 

@@ -12,6 +12,7 @@ from jaxgibbs.planner.gaussian import Gaussian
 from jaxgibbs.planner.gradient import Gradient
 from jaxgibbs.planner.marginal import Marginal
 from jaxgibbs.planner.slicing import Slice
+from jaxgibbs.planner.spare import Spare
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 
@@ -236,8 +237,13 @@ BOUNDED = "y[i] ~ dnorm(a + b, 1)"
     ],
 )
 def test_an_unknown_moves_with_its_bounds_in_the_gradient_block(priors):
-    (update,) = plan_of(priors, BOUNDED).updates
-    assert isinstance(update, Gradient)
+    block, *others = plan_of(priors, BOUNDED).updates
+    assert isinstance(block, Gradient) and len(block.pieces) == 2
+    assert {type(update) for update in others} == {Spare}
+
+
+def test_a_bound_without_data_of_its_own_stays_out_of_the_gradient_block():
+    assert kinds(plan_of("a ~ dnorm(0, 0.01); b ~ dnorm(0, 0.01) T(a,)", "y[i] ~ dnorm(b, 1)"), "a") == {Slice}
 
 
 @pytest.mark.parametrize(

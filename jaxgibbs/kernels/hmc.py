@@ -66,6 +66,12 @@ def initial_tuning(size: int) -> Tuning:
     return {name: np.array(x) for name, x in scalars.items()} | sums | Metric.identity(size)._asdict()
 
 
+def struggles(tuning: Tuning, clock: Clock) -> jax.Array:
+    """Whether warm-up met divergences, or needed far smaller steps than a normal target would. Constant after it."""
+    small = tuning["log_step"] < _natural_step(tuning["scale"].size) - 1
+    return (small | (tuning["rejection"] < 0.9 * _REJECTION)) & ~(clock.adapting & clock.within(schedule.SHAPE))
+
+
 def _metric(tuning: Tuning) -> Metric:
     return Metric(*(tuning[name] for name in Metric._fields))
 

@@ -40,6 +40,7 @@ class Update:
     pieces: Sequence[Piece]
     needs: Sequence[Node | Index]  # every node and table that `step` evaluates
     partners: Sequence[Update] = ()  # redraw what this one integrates out; `step` sees their tuning under this name
+    watched: Update | None = None  # one whose tuning `step` sees under this name
     statistics: Sequence[str] = ()  # the entries of its tuning that a fit records
     pools: Sequence[int] = ()  # the ends of the windows at which `retune` is needed, from `schedule.ENDS`
     failure = "met a state that has no density"

@@ -24,7 +24,9 @@ from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.planner import conjugate, gaussian
 from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, leaves_of, where
 from jaxgibbs.planner.collapse import Collapse, Tables
+from jaxgibbs.planner.colours import blocks
 from jaxgibbs.planner.rescaling import FIRST_INFORMATION, choose_effects
+from jaxgibbs.planner.spare import Spare
 from jaxgibbs.program.coordinates import dimension
 from jaxgibbs.program.tethers import TetheredCoordinates, is_tetherable
 
@@ -43,6 +45,7 @@ class Gradient(Update):
         self.pieces, hidden = pieces, [piece for collapse in collapses for piece in collapse.pieces]
         self.partners = self._collapses = collapses
         bounding = frozenset().union(*(piece.prior.edges for piece in pieces))
+        self.tied_by_bounds = [piece for piece in pieces if piece.leaf in bounding]
         self._effects = effects = choose_effects([p for p in pieces if p.leaf not in bounding], leaves_of(hidden))
         ordinary = [piece for piece in pieces if not effects or piece not in effects.pieces]
         self._parts = parts = [TetheredCoordinates(ordinary), *([effects.own] if effects else [])]
@@ -167,8 +170,9 @@ class Gradient(Update):
 def _smooth(board: Board) -> list[Piece]:
     """A bound that moves is no edge if the piece that it bounds is among these, and so moves with it."""
     found = [piece for piece in board.open if not piece.discrete and dimension(piece)]
+    informed = frozenset().union(*(factor.leaves for factor in board.joint.sampled if factor.observed))
     while True:
-        tethered, rough = {piece.prior for piece in found if is_tetherable(piece)}, set()
+        tethered, rough = {piece.prior for piece in found if is_tetherable(piece, informed)}, set()
         for piece in found:
             for factor in board.factors([piece]):
                 if piece.leaf in factor.jumps or (piece.leaf in factor.edges and factor not in tethered):
@@ -228,4 +232,6 @@ def rule(board: Board) -> None:
         board.decline(NAME, rest, "a slice is cheaper for so few parameters of priors and precisions")
     if chosen:
         near = [collapse for collapse in collapses if board.blanket(collapse.pieces) & leaves_of(chosen)]
-        board.add(Gradient(board, [piece for piece in smooth if piece in chosen], near))
+        board.add(block := Gradient(board, [piece for piece in smooth if piece in chosen], near))
+        for pieces in blocks(board, block.tied_by_bounds):
+            board.add(Spare(board, pieces, block))

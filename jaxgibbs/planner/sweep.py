@@ -84,7 +84,8 @@ class Sweep:
         ev, clock = Evaluator.traced(values, self._arguments, data), Clock(number, warmup)
         for k, (update, key) in enumerate(self._updates.items(), 1):
             partners = {"partners": [tuning[self._updates[partner]] for partner in update.partners]}
-            move = update.step(ev, tuning[key] | partners, noise.split(), clock)
+            watched = {"watched": tuning[self._updates[update.watched]]} if update.watched else {}
+            move = update.step(ev, tuning[key] | partners | watched, noise.split(), clock)
             tuning[key] = {name: move.tuning[name].astype(x.dtype) for name, x in tuning[key].items()}
             # After a fault the state stays as that update found it, for the diagnosis.
             fault = jnp.where((fault == 0) & jnp.logical_not(move.valid), k, fault)

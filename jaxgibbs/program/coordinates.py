@@ -52,7 +52,10 @@ def dimension(piece: Piece) -> int:
 
 
 def _log_gap(high: Node, low: Node) -> Node:
-    return g.apply("log", g.apply("maximum", g.apply("-", high, low), g.apply("*", 1e-16, g.apply("abs", high))))
+    gap = g.apply("maximum", g.apply("-", high, low), g.apply("*", 1e-16, g.apply("abs", high)))
+    if high.leaves and low.leaves:  # initial values may tie at 0
+        gap = g.apply("ifelse", gap, gap, 1e-30)
+    return g.apply("log", gap)
 
 
 def _wide(q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, Node, Node]:

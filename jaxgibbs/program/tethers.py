@@ -14,7 +14,7 @@ from jaxgibbs.compiler.factors import support_bounds
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, recursion
-from jaxgibbs.graph.nodes import Node
+from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.program.coordinates import Coordinates, chart
 
 _FEW, _PER_BOUND = 20, 4  # cells; a bound that carried more along with it could hardly move
@@ -25,14 +25,17 @@ def _moving_bounds(piece: Piece) -> list[list[Node]]:
     return [[bound.flat(piece.rows) for bound in side if bound.node.leaves] for side in sides]
 
 
-def is_tetherable(piece: Piece) -> bool:
-    """Of a continuous piece. Bounds that censoring sets do not qualify, as two cells might then bound each other."""
+def is_tetherable(piece: Piece, informed: frozenset[Leaf]) -> bool:
+    """Of a continuous piece. A bound that is not `informed` by data would drag what the data pin down along a curve.
+
+    Bounds that censoring sets do not qualify, as two cells might then bound each other.
+    """
     if piece.tied or piece.prior.law.shape or not piece.prior.edges:
         return False
     bounds = [bound for side in _moving_bounds(piece) for bound in side]
     censored = sum(bool(bound.node.leaves) for side in piece.bounds for bound in side) > len(bounds)
     leaves = frozenset().union(*(bound.leaves for bound in bounds))
-    if censored or any(leaf.range.whole for leaf in leaves) or depends.jumps(bounds, leaves):
+    if censored or not leaves <= informed or any(leaf.range.whole for leaf in leaves) or depends.jumps(bounds, leaves):
         return False
     few = piece.leaf.size <= max(_FEW, _PER_BOUND * sum(leaf.size for leaf in leaves))
     return few and all(bound.finite for bound in bounds)
