@@ -112,7 +112,7 @@ def _atanh_series() -> list[float]:
     """2 atanh(z) / z as a polynomial in z^2 up to 1/9: Taylor's, shortened in Chebyshev's basis."""
     taylor = np.polynomial.Polynomial(2 / np.arange(1.0, 41.0, 2))
     shorter = taylor.convert(domain=[0, 1 / 9], kind=np.polynomial.Chebyshev).truncate(10)
-    return shorter.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return [float(c) for c in shorter.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def _softplus_and_slope(x: jax.Array) -> tuple[jax.Array, jax.Array]:
