@@ -171,8 +171,9 @@ def _smooth(board: Board) -> list[Piece]:
     """A bound that moves is no edge if the piece that it bounds is among these, and so moves with it."""
     found = [piece for piece in board.open if not piece.discrete and dimension(piece)]
     informed = frozenset().union(*(factor.leaves for factor in board.joint.sampled if factor.observed))
+    tetherable = {piece for piece in found if is_tetherable(piece, informed)}
     while True:
-        tethered, rough = {piece.prior for piece in found if is_tetherable(piece, informed)}, set()
+        tethered, rough = {piece.prior for piece in found if piece in tetherable}, set()
         for piece in found:
             for factor in board.factors([piece]):
                 if piece.leaf in factor.jumps or (piece.leaf in factor.edges and factor not in tethered):

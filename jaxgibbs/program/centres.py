@@ -83,9 +83,13 @@ class Centres:
 
     def centre(self, ev: Evaluator, piece: Piece) -> np.ndarray:
         """Of a continuous piece, within its bounds."""
+        return _inside(*self._guess(ev, piece), piece)
+
+    def _guess(self, ev: Evaluator, piece: Piece) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The prior's centre and spread, and the tightest bounds."""
         centre, spread, lowers, uppers = self._guesses[piece]
         lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
-        return _inside(ev(centre), ev(spread), lower, upper, piece)
+        return ev(centre), ev(spread), lower, upper
 
     def __call__(self, lanes: Lanes, tilt: Tilt = lambda piece: 0.0, thorough: bool = False) -> None:
         """Unless `thorough`, a chain runs only a few steps from its prior, along which it might explode or die out."""
@@ -102,16 +106,14 @@ class Centres:
 
     def _place(self, lanes: Lanes, piece: Piece, tilt: Tilt) -> bool:
         """Given the rest as it stands. Says whether that moved it."""
-        centre, spread, lowers, uppers = self._guesses[piece]
         ev, old, free = lanes.ev, lanes.values[piece.leaf], lanes.free[piece]
-        x, width = ev(centre), ev(spread)
+        x, width, lower, upper = self._guess(ev, piece)
         if piece.space == "interval" and not piece.discrete:
             x = x + tilt(piece) * np.fmin(width, 1.0)
         x = np.where(np.isfinite(x), x, old)
         if piece.space == "interval":
             for cells, least in self._floors.get(piece.leaf, ()):
                 np.maximum.at(x.T, cells, np.broadcast_to(ev(least), (len(x), cells.size)).T)
-        lower, upper = functools.reduce(np.fmax, map(ev, lowers)), functools.reduce(np.fmin, map(ev, uppers))
         x = np.where(free, np.where(lower <= upper, _inside(x, width, lower, upper, piece), x), lanes.inits[piece])
         # An initial value on an edge of its support moves just inside.
         lanes.set(piece, _inside(x, np.where(free, width, 1e-8), ev(piece.lower), ev(piece.upper), piece))
