@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,31 @@ from jaxgibbs.io.data import Data, read_data
 from jaxgibbs.language import walk
 
 _AXIS = "Stack the data sets along a new first axis, as np.stack does, and give shared data to Model."
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Data sets in groups that each share one graph. Each is in one group, by its `numbers`, or else is rejected."""
+
+    given: Data  # the model's data, with the batch's arrays as they came
+    batched: tuple[str, ...]  # the names of those arrays
+    groups: Sequence[Compiled]
+    rejected: Mapping[int, ModelError]  # by position from 0
+
+    @property
+    def size(self) -> int:
+        return len(self.given.values[self.batched[0]])
+
+
+def split_batch(compiled: Compiled, data: Any) -> Batch:
+    """The model over the data sets."""
+    whole, rejected = compile_batch(compiled, data)
+    given, names = whole.given, tuple(whole.batched)
+    if rejected:
+        numbers = np.setdiff1d(whole.numbers, list(rejected))
+        valid = Data(given.values | {name: given.values[name][numbers] for name in names}, given.levels)
+        whole = Compiled(compiled.program, valid, compiled.library, compiled.plain, names, numbers, compiled.seed)
+    return Batch(given, names, [whole], rejected)
 
 
 def compile_batch(compiled: Compiled, data: Any) -> tuple[Compiled, dict[int, ModelError]]:

@@ -42,13 +42,25 @@ def building() -> Iterator[None]:
 
 
 class Compiled:
-    """The `batched` data have a leading data-set axis. The variables in `plain` get only the scalar updates."""
+    """A program with one data set, or with several that share one graph.
+
+    The `batched` data have a leading data-set axis, and `numbers` are those data sets' positions in their batch, from
+    0. The variables in `plain` get only the scalar updates. `seed` is for `~` in the data block.
+    """
 
     def __init__(
-        self, program: Program, data: Data, library: Library, plain: Collection[str] = (), batched: Collection[str] = ()
+        self,
+        program: Program,
+        data: Data,
+        library: Library,
+        plain: Collection[str] = (),
+        batched: Collection[str] = (),
+        numbers: np.ndarray | None = None,
+        seed: int | None = None,
     ) -> None:
         self.program, self.data, self.library, self.plain, self.batched = program, data, library, plain, batched
         self.datasets = max((len(data.values[name]) for name in batched), default=1)
+        self.numbers, self.seed = np.arange(self.datasets) if numbers is None else numbers, seed
         # In `data`, a copy of a valid data set stands in for each rejected one. `given` has them as they came.
         self.rejected: Mapping[int, ModelError] = {}
         self.given = data

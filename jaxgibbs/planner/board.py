@@ -36,6 +36,8 @@ class Move:
 class Update:
     """A Markov kernel that leaves the posterior invariant. It writes `pieces` and may integrate others out."""
 
+    name: str  # keys its stored parameters, so it never changes
+    version = 1  # rises whenever those parameters change their meaning
     title: str
     pieces: Sequence[Piece]
     needs: Sequence[Node | Index]  # every node and table that `step` evaluates

@@ -54,6 +54,7 @@ def _log_sum(xp: Any, *weights: Array) -> Array:
 class Collapse(Update):
     """The candidate states are leading axes on leaves, so what does not depend on them is computed once."""
 
+    name = "collapse"
     is_complete = True  # sums over all states, so that the sum does not depend on the current ones
 
     def __init__(self, board: Board, pieces: Sequence[Piece], paths: Paths) -> None:

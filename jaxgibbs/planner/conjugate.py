@@ -146,6 +146,7 @@ def note_tails(board: Board) -> None:
 class Conjugate(Update):
     """Independent pieces of one family. Those of scalars share one draw."""
 
+    name = "conjugate"
     failure = "has a conditional distribution that is improper, or whose parameters overflow"
 
     def __init__(self, conditionals: Sequence[Conditional]) -> None:

@@ -49,6 +49,8 @@ def _summed(board: Board, pieces: Sequence[Piece]) -> tuple[list[Node], list[Upd
 
 
 class Enumerate(Update):
+    name = "enumeration"
+
     def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:
         self.pieces, self._states = pieces, int(max(map(states, pieces)))
         self._coordinates = coordinates = Coordinates(pieces)

@@ -28,6 +28,8 @@ _MOST_PAIRS = 30  # of each sum, in one sweep
 class Exchange(Update):
     """Slice sampling along the line on which two cells, picked at random from each sum, keep their total."""
 
+    name = "exchange"
+
     def __init__(self, board: Board, pieces: Sequence[Piece], sums: np.ndarray) -> None:
         self.pieces, self._whole, self._sums = pieces, pieces[0].discrete, Index.of(sums)
         self._leaf = Leaf("terms", sums.size, ranges.union(piece.leaf.range for piece in pieces))

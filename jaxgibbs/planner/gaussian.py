@@ -24,6 +24,7 @@ NAME = "Gaussian block"
 
 
 class Gaussian(Update):
+    name = "gaussian"
     failure = "has a precision matrix that is singular to working precision, as with collinear covariates"
 
     def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:

@@ -39,6 +39,7 @@ _SMALL_MATRIX = 5
 class Gradient(Update):
     """A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects."""
 
+    name = "hmc"
     statistics, pools = ("diverging", "n_steps"), schedule.ENDS
 
     def __init__(self, board: Board, pieces: Sequence[Piece], collapses: Sequence[Collapse]) -> None:

@@ -32,6 +32,7 @@ _SLOW = 0.6  # lag-1 autocorrelation
 
 
 class Marginal(Update):
+    name = "marginal_metropolis"
     pools = (schedule.FIRST, schedule.SHAPE, schedule.METRIC)
 
     def __init__(self, board: Board, block: Gaussian, scales: Sequence[Piece]) -> None:

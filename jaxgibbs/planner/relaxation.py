@@ -46,6 +46,7 @@ def _unrounded(roots: Sequence[Node]) -> list[Node]:
 
 
 class Relaxed(Update):
+    name = "relaxation"
     pools = schedule.ENDS
 
     def __init__(self, board: Board, counts: Sequence[Piece], reals: Sequence[Piece]) -> None:

@@ -25,6 +25,8 @@ def bounds_of(pieces: Sequence[Piece]) -> tuple[Node, Node]:
 
 
 class Slice(Update):
+    name = "slice"
+
     def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:
         self.pieces, self._whole = pieces, pieces[0].discrete
         self._coordinates = coordinates = Coordinates(pieces)

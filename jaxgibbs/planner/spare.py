@@ -23,6 +23,8 @@ class Spare(Slice):
     It does where a bound is known far less well than what it bounds, as below an empty category.
     """
 
+    name = "standby_slice"
+
     def __init__(self, board: Board, pieces: Sequence[Piece], block: Update) -> None:
         super().__init__(board, pieces)
         self.watched, self.title = block, f"{self.title}, if the gradient block struggles"
