@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxgibbs.batch import split_batch
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.scope import BadDatasets
 from jaxgibbs.engine.compile import precision_scope
 from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.draws import checked_seed
 from jaxgibbs.estimate.fixing import holding, read_fixed
 from jaxgibbs.estimate.problem import Problem
 from jaxgibbs.estimate.report import Report
-from jaxgibbs.estimate.result import Estimate, describe
+from jaxgibbs.estimate.result import Estimate, describe, merged, only
 from jaxgibbs.estimate.search import minimise
 from jaxgibbs.estimate.smoothing import EXACT
 from jaxgibbs.estimate.surface import DENSE, NUMBERS, Surface
 from jaxgibbs.estimate.verdict import Verdicts, judge
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.io.data import read_inits
+from jaxgibbs.io.data import Data, read_inits
 from jaxgibbs.program.inits import given_values
+from jaxgibbs.program.starts import Starter
 
 Monitor = str | Iterable[str] | None
 
@@ -35,32 +37,54 @@ def optimize(
     compiled: Compiled, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Monitor = None, seed: int = 0
 ) -> Estimate:
     """The mode of the posterior in the model's own parameters ("map"), or the maximum of the likelihood ("mle")."""
-    failures: dict[int, ModelError] = {}
-    many = _estimate(compiled, failures, kind, fixed, inits, monitor, seed)
+    many, failures = _estimate(compiled, _checked_kind(kind), fixed, inits, monitor, checked_seed(seed))
     if failures:
         raise failures[0]
-    return dataclasses.replace(
-        many,
-        values={name: x[0, ...] for name, x in many.values.items()},
-        standard_errors={name: x[0, ...] for name, x in many.standard_errors.items()},
-        log_density=float(many.log_density[0]),
-        converged=bool(many.converged[0]),
-        status=many.status[0],
-        message=many.message[0],
-    )
+    return only(many)
 
 
 def optimize_batch(
     compiled: Compiled,
-    failures: Mapping[int, ModelError],
+    data: Any,
     kind: str = "map",
     fixed: Any = None,
     inits: Any = None,
     monitor: Monitor = None,
     seed: int = 0,
 ) -> Estimate:
-    """As `optimize` for each data set. Those in `failures`, counted from 0, are reported as invalid."""
-    return _estimate(compiled, dict(failures), kind, fixed, inits, monitor, seed)
+    """As `optimize` for each data set. One whose own call would raise an error is reported as invalid."""
+    kind, seed, batch = _checked_kind(kind), checked_seed(seed), split_batch(compiled, data)
+    parts, failures, groups = [], dict(batch.rejected), list(batch.groups)
+    refusals: list[ModelError] = []
+    while groups:
+        group = groups.pop(0)
+        try:
+            found, failed = _estimate(group, kind, fixed, inits, monitor, seed)
+            parts.append((group.numbers, found))
+        except BadDatasets as bad:  # the fixed values do not suit these
+            failed = bad.errors
+            if len(failed) < group.datasets:
+                groups.append(_without(group, failed))
+        except ModelError as error:
+            failed = dict.fromkeys(range(group.datasets), error)
+            refusals.append(error)
+        failures |= {int(group.numbers[k]): error for k, error in failed.items()}
+    if not parts:  # the fault is in the call
+        raise refusals[0] if refusals else BadDatasets(failures)
+    return merged(parts, failures, batch.size)
+
+
+def _checked_kind(kind: str) -> str:
+    if not isinstance(kind, str) or kind.lower() not in ("map", "mle"):
+        remedy = 'Use "map" for the posterior mode, or "mle" for the maximum of the likelihood.'
+        raise ModelError(f"unknown kind of estimate {kind!r}", None, remedy)
+    return kind.lower()
+
+
+def _without(group: Compiled, rows: Iterable[int]) -> Compiled:
+    kept, values = np.setdiff1d(np.arange(group.datasets), list(rows)), group.data.values
+    data = Data(values | {name: values[name][kept] for name in group.batched}, group.data.levels)
+    return Compiled(group.program, data, group.library, group.plain, group.batched, group.numbers[kept], group.seed)
 
 
 def _starts(problem: Problem, inits: Any, fixed: Mapping[str, np.ndarray]) -> list[dict[Piece, np.ndarray]]:
@@ -107,41 +131,57 @@ def _best(density: np.ndarray, causes: np.ndarray, starts: int) -> np.ndarray:
 
 
 def _estimate(
-    compiled: Compiled, failures: dict[int, ModelError], kind: str, fixed: Any, inits: Any, monitor: Monitor, seed: int
-) -> Estimate:
-    """Adds to `failures` the data sets that have no valid start."""
-    if not isinstance(kind, str) or kind.lower() not in ("map", "mle"):
-        remedy = 'Use "map" for the posterior mode, or "mle" for the maximum of the likelihood.'
-        raise ModelError(f"unknown kind of estimate {kind!r}", None, remedy)
-    kind, seed, count, held = kind.lower(), checked_seed(seed), compiled.datasets, read_fixed(compiled, fixed)
+    compiled: Compiled, kind: str, fixed: Any, inits: Any, monitor: Monitor, seed: int
+) -> tuple[Estimate, dict[int, ModelError]]:
+    """The optima of data sets that share a graph, and the errors of those that have none."""
+    count, held = compiled.datasets, read_fixed(compiled, fixed)
     model = holding(compiled, held)
     with building():
         problem = Problem(model.joint, compiled.joint.arrays, kind)
         report = Report(problem, compiled.joint, monitor, held)
-    starts = _starts(problem, inits, held)
+        starter = Starter(model.joint, np.zeros(count, int))  # each data set gets the starts of its own call
+    starts, failures = _starts(problem, inits, held), dict[int, ModelError]()
     values, errors = ({name: np.full((count, *shape), np.nan) for name, shape in report.shapes.items()} for _ in "ve")
     log_density, words = np.full(count, np.nan), np.empty((2, count), object)
     size = _group_size(problem, report, len(starts), count)
+
+    def solve(group: np.ndarray) -> None:
+        initial, unstarted = starter(starts, group, seed)
+        failures.update(unstarted)
+        q, density, verdicts = _search(surface, initial, np.repeat(group, len(starts)))
+        best = _best(density, verdicts.cause, len(starts))
+        axes = None if verdicts.axes is None else verdicts.axes[best]
+        for store, found in zip((values, errors), report(q[best], axes, group), strict=True):
+            for name, x in found.items():
+                store[name][group] = x.reshape(size, *report.shapes[name])
+        log_density[group] = density[best]
+        for k, lane in zip(group.tolist(), best, strict=True):
+            words[:, k] = describe(problem, verdicts.cause[lane], verdicts.heading[lane], axes is not None)
+
     with precision_scope("float64"), np.errstate(all="ignore"):
         surface = Surface(problem, size * len(starts))
-        for first in range(0, count, size):
-            group = np.minimum(np.arange(first, first + size), count - 1)  # the last is padded, to keep one shape
-            initial, unstarted = model.starter(starts, group, seed)
-            failures |= {k: error for k, error in unstarted.items() if k not in failures}
-            q, density, verdicts = _search(surface, initial, np.repeat(group, len(starts)))
-            best = _best(density, verdicts.cause, len(starts))
-            axes = None if verdicts.axes is None else verdicts.axes[best]
-            for store, found in zip((values, errors), report(q[best], axes, group), strict=True):
-                for name, x in found.items():
-                    store[name][group] = x.reshape(size, *report.shapes[name])
-            log_density[group] = density[best]
-            for k, lane in zip(group.tolist(), best, strict=True):
-                words[:, k] = describe(problem, verdicts.cause[lane], verdicts.heading[lane], axes is not None)
-    for k, error in failures.items():
-        words[:, k] = "invalid", str(error)
-    for x in (log_density, *values.values(), *errors.values()):
-        x[words[0] == "invalid"] = np.nan
+        pending = np.array_split(np.arange(count), -(-count // size))
+        while pending:
+            group = pending.pop()
+            try:
+                solve(np.resize(group, size))  # repeats keep one shape
+            except Exception as error:  # halving finds the data sets that are to blame
+                if len(group) > 1:
+                    pending += np.array_split(group, 2)
+                else:
+                    failures[int(group[0])] = _explained(error)
     status, message = words
+    converged = status == "converged"
     return Estimate(
-        kind, values, errors, log_density, status == "converged", status, message, problem.dropped, compiled.labels
-    )
+        kind, values, errors, log_density, converged, status, message, problem.dropped, compiled.labels
+    ), failures
+
+
+def _explained(error: Exception) -> ModelError:
+    if isinstance(error, ModelError):
+        return error
+    reason = str(error).strip().partition("\n")[0]
+    remedy = "Check that any function of your own has two derivatives in JAX, or use sample()."
+    explained = ModelError(f"the search for the optimum failed ({type(error).__name__}: {reason})", None, remedy)
+    explained.__cause__ = error
+    return explained

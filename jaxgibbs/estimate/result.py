@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.problem import Problem
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Estimate:
 
     `status` is "converged", "boundary", "unbounded", "unidentified", "stalled" or "invalid", and `message` explains
     it. `standard_errors` are NaN where the Hessian gives none. `dropped` names the variables whose priors a maximum
-    of the likelihood leaves out, and is the same for all data sets.
+    of the likelihood leaves out, in any data set.
     """
 
     kind: str
@@ -70,6 +71,43 @@ class Estimate:
         if self.dropped:
             lines.append(f"Left out: the priors of {', '.join(self.dropped)}.")
         return "\n".join([*lines, self.table().to_string(max_rows=_SHOWN, float_format="{:.6g}".format, na_rep="")])
+
+
+def only(many: Estimate) -> Estimate:
+    """The estimate for a single data set, without the data-set axis."""
+    values, errors = ({name: x[0, ...] for name, x in own.items()} for own in (many.values, many.standard_errors))
+    ending = {"converged": bool(many.converged[0]), "status": many.status[0], "message": many.message[0]}
+    return replace(many, values=values, standard_errors=errors, log_density=float(many.log_density[0]), **ending)
+
+
+def merged(parts: Sequence[tuple[np.ndarray, Estimate]], failures: Mapping[int, ModelError], size: int) -> Estimate:
+    """One estimate for a batch, from those of its groups, each of which comes with its data sets' positions."""
+    log_density, status, message = np.full(size, np.nan), np.empty(size, object), np.empty(size, object)
+    for at, part in parts:
+        log_density[at], status[at], message[at] = part.log_density, part.status, part.message
+    for k, error in failures.items():
+        status[k], message[k] = "invalid", str(error)
+    values = _padded([(at, part.values) for at, part in parts], size)
+    errors = _padded([(at, part.standard_errors) for at, part in parts], size)
+    for x in (log_density, *values.values(), *errors.values()):
+        x[status == "invalid"] = np.nan
+    dropped = tuple(dict.fromkeys(name for _, part in parts for name in part.dropped))
+    labels = dict(sorted((item for _, part in parts for item in part._labels.items()), key=lambda item: len(item[1])))
+    converged = status == "converged"
+    return Estimate(parts[0][1].kind, values, errors, log_density, converged, status, message, dropped, labels)
+
+
+def _padded(parts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], size: int) -> dict[str, np.ndarray]:
+    """Each variable at the largest extent that any group has, with NaN in the cells that a data set lacks."""
+    found = {}
+    for name in dict.fromkeys(name for _, arrays in parts for name in arrays):
+        own = [(at, arrays[name]) for at, arrays in parts if name in arrays]
+        shape = [max(extents) for extents in itertools.zip_longest(*(x.shape[1:] for _, x in own), fillvalue=1)]
+        found[name] = np.full((size, *shape), np.nan)
+        for at, x in own:
+            whole = x.reshape(x.shape + (1,) * (len(shape) + 1 - x.ndim))
+            found[name][(at, *map(slice, whole.shape[1:]))] = whole
+    return found
 
 
 def _listed(labels: list[str]) -> str:

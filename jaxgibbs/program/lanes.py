@@ -12,16 +12,24 @@ from jaxgibbs.program.coordinates import Coordinates
 
 
 class Lanes:
-    """One lane for each chain of each data set. `inits` are NaN in the cells that are `free` to move."""
+    """One lane for each chain of each data set. `inits` are NaN in the cells that are `free` to move.
+
+    `datasets` pick each lane's data from the graph. Its random numbers follow `numbers`, `chains` and `seed` alone.
+    """
 
     def __init__(
-        self, datasets: np.ndarray, chains: np.ndarray, seed: np.uint64, inits: dict[Piece, np.ndarray]
+        self,
+        datasets: np.ndarray,
+        numbers: np.ndarray,
+        chains: np.ndarray,
+        seed: np.uint64,
+        inits: dict[Piece, np.ndarray],
     ) -> None:
         self.datasets, self.count, self.inits = datasets, datasets.size, inits
         self.free = {piece: np.isnan(x) for piece, x in inits.items()}
         self.values: dict[Leaf, np.ndarray] = {}
         self.ev = Evaluator.on_host({}, datasets)
-        self._keys, self._calls = [np.full((self.count, 1), seed), datasets[:, None], chains[:, None]], 0
+        self._keys, self._calls = [np.full((self.count, 1), seed), numbers[:, None], chains[:, None]], 0
 
     def set(self, piece: Piece, x: np.ndarray) -> None:
         self.values[piece.leaf] = np.array(np.broadcast_to(x, (self.count, piece.leaf.size)))

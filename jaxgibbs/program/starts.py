@@ -33,8 +33,10 @@ _RESTARTS = 8
 
 
 class Starter:
-    def __init__(self, joint: Joint) -> None:
-        self.joint, self._centres = joint, Centres(joint)
+    """Finds the chains' starts. `numbers` are the data sets' positions in their batch, which seed their starts."""
+
+    def __init__(self, joint: Joint, numbers: np.ndarray | None = None) -> None:
+        self.joint, self._numbers, self._centres = joint, numbers, Centres(joint)
         movable = [piece for piece in joint.pieces if not piece.tied and piece.space != "fixed_sum"]
         self._coordinates = {piece: Coordinates([piece]) for piece in movable if dimension(piece)}
         self._factors = [factor for factor in joint.factors if factor.checked.leaves]
@@ -53,7 +55,9 @@ class Starter:
         chains = len(given)
         word = np.frombuffer(hashlib.sha256(str(seed).encode()).digest()[:8], np.uint64)[0]
         inits = {piece: np.tile([own[piece] for own in given], (len(datasets), 1)) for piece in self.joint.pieces}
-        lanes = Lanes(np.repeat(datasets, chains), np.tile(np.arange(chains), len(datasets)), word, inits)
+        rows = np.repeat(datasets, chains)
+        numbers = rows if self._numbers is None else self._numbers[rows]
+        lanes = Lanes(rows, numbers, np.tile(np.arange(chains), len(datasets)), word, inits)
         with np.errstate(all="ignore"):
             self._centres(lanes)
             self._break_ties(lanes)
