@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from jaxgibbs.graph import ranges
+from jaxgibbs.graph import ranges, slopes
 from jaxgibbs.graph.index import Index, gather_each
 from jaxgibbs.library.records import REAL, Array, Domain, Formula, Function, Shape
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _serial = itertools.count()
+_FINITE_SLOPES = {"+", "-", "neg", "*", "ifelse", "log", "log1m"}  # whatever their arguments
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,17 @@ class Node:
     range: Domain = REAL  # contains every valid value
     finite = False  # proved never to be infinite or NaN
     is_source = False  # a leaf or a random draw, which its inputs do not determine
+    regular = True  # proved to have finite values and slopes, even allowing for overflow, as has all below it
+    reads_infinity = False  # some data below it is infinite, such as the log of a dose of 0
+    guarded = False  # a reader may discard elements that are not finite, so its slopes must be: see `slopes.py`
+    guarded_below = False  # and so must those of all below it
 
     def __init__(self, size: int, *children: Node) -> None:
         self.size, self.children, self.id = size, children, next(_serial)
         self.leaves: frozenset[Leaf] = frozenset().union(*(child.leaves for child in children))
+        if children:
+            self.regular = all(child.regular for child in children)
+            self.reads_infinity = self.guarded = any(child.reads_infinity for child in children)
 
     def __hash__(self) -> int:
         return self.id
@@ -68,6 +76,9 @@ class Node:
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
         raise NotImplementedError
+
+    def needs_guard(self, ev: Evaluator) -> bool:
+        return self.guarded and not self.regular and ev.xp.is_jax
 
     def links(self) -> list[Link]:
         return []
@@ -91,6 +102,18 @@ class Constant(Node):
     def finite(self) -> bool:  # type: ignore[override]
         return bool(np.isfinite(self.value).all())
 
+    @property
+    def regular(self) -> bool:  # type: ignore[override]
+        return self.finite
+
+    @cached_property
+    def reads_infinity(self) -> bool:  # type: ignore[override]
+        return not self.finite and bool(np.isinf(self.value).any())
+
+    @cached_property
+    def has_zero(self) -> bool:
+        return bool((self.value == 0).any())
+
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
         return ev.constant(self)
 
@@ -102,6 +125,7 @@ class Leaf(Node):
         super().__init__(size)
         self.name, self.range, self.simplex, self.finite = name, values, simplex, finite
         self.leaves, self.is_source = frozenset([self]), True
+        self.regular = finite
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
         raise KeyError(f"no value for {self.name}")
@@ -147,8 +171,27 @@ class Apply(Node):
         if function.link and not arguments[0].finite:  # an inverse link reaches its ends, as in a power of 0
             self.range = replace(self.range, open_lower=False, open_upper=False)
         self.finite = all(argument.finite for argument in arguments) and ranges.keeps_finite(function, domains)
+        self.regular = self.regular and self.finite and ranges.keeps_slopes(function, domains)
+        if self.leaves:
+            self._guard_arguments()
+
+    def _guard_arguments(self) -> None:
+        first, last = self.children[0], self.children[-1]
+        if self.name == "ifelse":
+            guard(self.children[1:])
+        elif self.name in ("*", "product"):
+            guard(x for factor, x in ((first, last), (last, first)) if _masks(factor, x))
+        elif self.name in ("/", "log") and _has_zero_data(last):
+            self.reads_infinity = self.guarded = True
+        elif self.name in ("sqrt", "^") and (_has_zero_data(first) or _has_switch(first)):  # as in sqrt(b * dose)
+            self.guarded = True
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+        if self.needs_guard(ev) and self.function.continuous and self.name not in _FINITE_SLOPES:
+            return slopes.elementwise(partial(self._value, ev), *map(ev.as_float, inputs))
+        return self._value(ev, *inputs)
+
+    def _value(self, ev: Evaluator, *inputs: Array) -> Array:
         value = self.function.compute(ev.xp, *inputs)
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
         return ev.as_float(value if np.shape(value) == shape else ev.xp.broadcast_to(value, shape))
@@ -177,10 +220,18 @@ class Reduce(Node):
         return (terms,)
 
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
-        table = inputs[0].reshape(*inputs[0].shape[:-1], self.width, self.size)
-        if len(inputs) == 2:
-            return ev.xp.einsum("...k,...kn->...n", inputs[1], table)
-        return getattr(ev.xp, self.operation)(table, axis=-2)
+        return self.call(ev, inputs, self.size)
+
+    def call(self, ev: Evaluator, inputs: Sequence[Array], rows: int) -> Array:
+        def value(terms: Array, *vector: Array) -> Array:
+            table = terms.reshape(*terms.shape[:-1], self.width, rows)
+            if vector:
+                return ev.xp.einsum("...k,...kn->...n", *vector, table)
+            return getattr(ev.xp, self.operation)(table, axis=-2)
+
+        if self.needs_guard(ev) and (self.operation != "sum" or len(inputs) == 2):
+            return slopes.rowwise(value, rows, inputs, (rows, 1))
+        return value(*inputs)
 
     def links(self) -> list[Link]:
         return [Link(self.source, self.size, child_group=np.arange(self.source.size) % self.size)]
@@ -210,6 +261,8 @@ class Pick(Node):
         self.options, self.width, self.start, self.choice, self.tables = options, width, start, choice, (start,)
         self.sure = ranges.within(choice.range, Domain(0, width - 1, whole=True))
         self.range, self.finite = options.range, options.finite and self.sure
+        self.regular = options.regular and self.sure
+        guard([] if options.finite else [options])
 
     def choose(self, ev: Evaluator, choice: Array, read: Callable[[Array], Array]) -> Array:
         xp = ev.xp
@@ -248,12 +301,19 @@ class Rowwise(Node):
         self.width = math.prod(signature.shape)
         super().__init__(self.width * rows, *arguments)
         self.signature, self.rows, self.range = signature, rows, signature.values
+        self.regular = False
         if signature.random:
             self.leaves, self.is_source = self.leaves | {CHANCE}, True
 
-    def call(self, ev: Evaluator, inputs: Iterable[Array], rows: int) -> Array:
+    def call(self, ev: Evaluator, inputs: Sequence[Array], rows: int) -> Array:
+        signature = self.signature
+        if self.needs_guard(ev) and signature.continuous and not signature.random:
+            counts = [x.shape[-1] // math.prod(shape) for x, shape in zip(inputs, signature.shapes, strict=True)]
+            return slopes.rowwise(partial(self._value, ev, rows), rows, inputs, counts)
+        return self._value(ev, rows, *inputs)
+
+    def _value(self, ev: Evaluator, rows: int, *flat: Array) -> Array:
         xp, signature = ev.xp, self.signature
-        flat = list(inputs)
         lead = np.broadcast_shapes(*(x.shape[:-1] for x in flat))
         arguments: list[Any] = []
         for x, shape in zip(flat, signature.shapes, strict=True):
@@ -286,6 +346,8 @@ class Recurrence(Node):
         self.leaves -= set(heads)
         self.tables, self.is_source = schedules, any(body.is_source for body in bodies)
         self.range = ranges.union(body.range for body in bodies)
+        if self.reads_infinity or any(head.guarded for head in heads):
+            guard(bodies)
 
     @cached_property
     def inputs(self) -> tuple[Node, ...]:  # type: ignore[override]
@@ -316,6 +378,49 @@ def ordered(roots: Iterable[_T], below: Callable[[_T], Iterable[_T]]) -> list[_T
             stack.append((node, True))
             stack.extend((child, False) for child in reversed(list(below(node))))
     return done
+
+
+def guard(roots: Iterable[Node]) -> None:
+    """Marks nodes, and all below them, as having elements that a reader may discard."""
+
+    def fresh(nodes: Iterable[Node]) -> list[Node]:
+        return [node for node in nodes if node.leaves and not node.regular and not node.guarded_below]
+
+    for node in ordered(fresh(roots), lambda node: fresh(node.children)):
+        node.guarded = node.guarded_below = True
+
+
+def _factors(node: Node) -> list[Node]:
+    """The nodes of which an exact 0 makes an element of this one 0."""
+
+    def below(node: Node) -> Sequence[Node]:
+        if isinstance(node, Apply) and node.name in ("*", "product", "neg", "/"):
+            return node.children[:1] if node.name == "/" else node.children
+        return node.children if isinstance(node, Take) else ()
+
+    return ordered([node], below)
+
+
+def _has_zero_data(node: Node) -> bool:
+    return any(isinstance(x, Constant) and x.has_zero for x in _factors(node))
+
+
+def _has_switch(node: Node) -> bool:
+    """Whether a factor is a whole number that varies and may be 0, such as an indicator."""
+    return any(x.leaves and x.range.whole and not ranges.nonzero(x.range) for x in _factors(node))
+
+
+def is_mask(node: Node) -> bool:
+    """Whether a node is data of a batch with some zeros, which is how a data set leaves out a row."""
+    data = node.source if isinstance(node, Take) else node
+    return isinstance(data, Constant) and data.value.ndim > 1 and data.has_zero
+
+
+def _masks(factor: Node, other: Node) -> bool:
+    """Whether an exact 0 in one factor of a product may hide an element of the other that is not finite."""
+    if other.regular or other.guarded_below:
+        return False
+    return is_mask(factor) or (not other.finite and (_has_zero_data(factor) or _has_switch(factor)))
 
 
 def dependants(roots: Iterable[Node], leaves: frozenset[Leaf]) -> list[Node]:

@@ -11,6 +11,8 @@ from jaxgibbs.library.records import BINARY, REAL, Domain, Function
 
 _End = tuple[float, bool]  # a value, and whether it is excluded
 _ALWAYS_FINITE = {"+", "-", "*", "product", "neg", "square", "abs", "softplus", "minimum", "maximum", "ifelse"}
+_SMOOTH_WHERE_FINITE = {"/", "log", "log1m", "log1p", "lgamma", "loggam", "ilogit", "phi", "log_phi", "log_icloglog"}
+_LARGEST_EXPONENT = 88  # whose exp is finite in float32
 
 
 def of_values(values: np.ndarray) -> Domain:
@@ -144,6 +146,17 @@ def keeps_finite(function: Function, domains: list[Domain]) -> bool:
         case "log_phi" | "log_icloglog" | "exp":
             return True
     return function.name in _ALWAYS_FINITE or math.isfinite(function.values.upper - function.values.lower)
+
+
+def keeps_slopes(function: Function, domains: list[Domain]) -> bool:
+    """Whether a function that keeps finite also has finite slopes in these domains, and cannot overflow."""
+    a = domains[0]
+    match function.name:
+        case "exp" | "icloglog":
+            return a.upper < _LARGEST_EXPONENT
+        case "sqrt":
+            return positive(a)
+    return function.name in _ALWAYS_FINITE | _SMOOTH_WHERE_FINITE or not function.continuous
 
 
 def decide(comparison: str, a: Domain, b: Domain) -> bool | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxgibbs.graph.algebra as g
 from jaxgibbs.graph import ranges
-from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Take
+from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Take, is_mask
 from jaxgibbs.library.records import Function
 
 PRODUCTS = ("*", "product")
@@ -85,6 +85,8 @@ def _product(function: Function, a: Node, b: Node) -> Node | None:
         inner = x.source if isinstance(x, Take) else x
         if not x.leaves and not x.finite:  # it would put NaN in the other's gradient
             return False
+        if is_mask(other) and not x.regular:  # the covariates of a row that is left out may make it overflow
+            return False
         return ranges.nonzero(other.range) or (x.finite and not parts_of(inner, "log", "log1m", "exp"))
 
     return g.apply("product", a, b) if function.name == "*" and tame(a, b) and tame(b, a) else None
@@ -125,7 +127,7 @@ def _log(x: Node) -> Node | None:
         case "exp":
             return a
         case "ilogit":
-            return g.apply("-", a, g.apply("softplus", a))
+            return g.apply("-" if a.finite else "log_ilogit", a, g.apply("softplus", a))
         case "phi" | "icloglog":
             return g.apply(f"log_{x.name}", a)
         case "-" if g.literal_value(a) == 1:

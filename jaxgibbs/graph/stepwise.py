@@ -67,7 +67,7 @@ class _Level:
                 return value
             case Reduce():
                 terms = self.across(node.source, positions, live, node.size, node.width)
-                return getattr(xp, node.operation)(terms.reshape(*terms.shape[:-1], node.width, count), axis=-2)
+                return node.call(ev, [terms], count)
             case Pick():
                 start = gather(xp, ev.table(node.start), positions)
                 options = self.across(node.options, start, live, 1, node.width)

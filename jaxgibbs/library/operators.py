@@ -90,6 +90,8 @@ INTERNAL = (
     _elementwise("log1p", 1, lambda xp, a: xp.log1p(a)),
     _elementwise("lgamma", 1, lambda xp, a: xp.lgamma(a)),
     _elementwise("softplus", 1, lambda xp, a: xp.softplus(a), NONNEGATIVE),
+    # Of x and softplus(x), which a likelihood needs anyway.
+    _elementwise("log_ilogit", 2, lambda xp, a, soft: xp.where(a == math.inf, 0.0, a - soft), Domain(upper=0)),
     _elementwise("log_phi", 1, lambda xp, a: xp.log_ndtr(a), Domain(upper=0)),
     _elementwise("log_icloglog", 1, _log_icloglog, Domain(upper=0)),
     _elementwise("minimum", 2, lambda xp, a, b: xp.minimum(a, b)),
