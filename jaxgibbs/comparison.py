@@ -16,11 +16,12 @@ from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.draws import extent, map_draws, read_draws, with_groups
 from jaxgibbs.estimate.problem import work_of
 from jaxgibbs.estimate.summing import Summed, interacting
-from jaxgibbs.estimate.terms import Term, terms_of
+from jaxgibbs.estimate.terms import Term, evidence_cells, terms_of
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.planner.board import Declined, by_variable, leaves_of
 from jaxgibbs.results.fit import Fit, make_fit
+from jaxgibbs.results.observed import aligned
 
 SEVERAL = "observed"  # the variable's name when the points are of several responses
 
@@ -128,6 +129,13 @@ def add_log_likelihood(compiled: Compiled, fit: Fit) -> Fit:
     values = points(points.read(fit), lead[0] * lead[1]).reshape(*lead, *points.shape)
     labels = {(points.name, 0): points.labels} if points.labels else compiled.labels
     return with_groups(fit, make_fit({f"log_likelihood/{points.name}": values}, {}, labels=labels))
+
+
+def align_predictive(compiled: Compiled, fit: Fit) -> Fit:
+    """The fit with `posterior_predictive` and `observed_data` cut down to the cells that the likelihood scores."""
+    with building():
+        evidence = evidence_cells(compiled.joint)
+    return aligned(fit, compiled.relations, evidence)
 
 
 @dataclass(frozen=True)

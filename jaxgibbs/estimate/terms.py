@@ -51,6 +51,17 @@ def terms_of(joint: Joint, given: Mapping[str, Array] | None = None) -> list[Ter
     return list(_terms(joint, joint.arrays if given is None else given))
 
 
+def evidence_cells(joint: Joint) -> dict[str, np.ndarray]:
+    """For each variable with a distribution, a flat mask of the cells that are observed or censored."""
+    masks = {s.array.name: np.zeros(s.array.size, bool) for s in joint.relations.leaves}
+    for statement in joint.relations.leaves:
+        masks[statement.array.name][statement.cells] = statement.array.ever_given[statement.cells]
+    for factor in joint.factors:
+        if factor.x is None:
+            masks[factor.statement.array.name][factor.statement.cells[factor.rows]] = True
+    return masks
+
+
 def _terms(joint: Joint, given: Mapping[str, Array]) -> Iterator[Term]:
     owners = {piece.prior: piece for piece in joint.pieces}
     for factor in joint.factors:

@@ -129,6 +129,19 @@ def statistics_of(fit: Fit, variables: str | Sequence[str] | None = None, group:
     return _variables(fit[group], variables, ("statistic",))
 
 
+def data_of(fit: Fit, group: str, name: str) -> Draws | None:
+    """A variable of a group of data, with the axes (1, 1, dataset, cell), if the group has it."""
+    held = fit[group].variables
+    if any(held[key].attrs.get(_MODEL_NAME, key) == name for key in fit[group].data_vars):
+        return next(_variables(fit[group], name, ()))
+    return None
+
+
+def model_name(variable: xr.DataArray) -> str:
+    """What the model calls a variable of a fit."""
+    return str(variable.attrs.get(_MODEL_NAME, variable.name))
+
+
 def _variables(dataset: Any, variables: str | Sequence[str] | None, first: tuple[str, ...]) -> Iterator[Draws]:
     stored = dataset.variables
     known = {str(stored[key].attrs.get(_MODEL_NAME, key)): stored[key] for key in dataset.data_vars}
@@ -148,7 +161,7 @@ def _variables(dataset: Any, variables: str | Sequence[str] | None, first: tuple
         sizes = list(variable.sizes.items())[len(first) :]
         axes = [stored[dim].values if dim in stored else np.arange(1, n + 1) for dim, n in sizes]
         shape, datasets = variable.shape[len(leading) :], axes.pop(0) if batch else None
-        flat = (*(1, *variable.shape[: len(first)])[-2:], 1 if datasets is None else len(datasets), math.prod(shape))
+        flat = (*(1, 1, *variable.shape[: len(first)])[-2:], 1 if datasets is None else len(datasets), math.prod(shape))
         yield Draws(name, variable.values.reshape(flat), shape, tuple(axes), datasets)
 
 
