@@ -9,14 +9,14 @@ import scipy.stats
 from scipy.special import logsumexp
 
 import jaxgibbs as jg
+from jaxgibbs.analysis import conjugacy
+from jaxgibbs.analysis.gaussian import NormalSystem, normal_factors
+from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.engine.compile import precision_scope
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.kernels import forward
 from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.planner import conjugate
-from jaxgibbs.planner.board import Board
-from jaxgibbs.planner.elimination import Elimination, Factors
-from jaxgibbs.planner.normal_form import NormalSystem, normal_factors
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 
@@ -60,7 +60,7 @@ class Setting:
 
     def __init__(self, priors, row):
         self.joint = jg.Model(f"model {{ {priors}\n for (i in 1:6) {{ {row} }} }}", DATA).plan().joint
-        self.rng, self.board = np.random.default_rng(1), Board(self.joint)
+        self.rng, self.view = np.random.default_rng(1), ModelView(self.joint)
         self.ev = Evaluator.on_host({piece.leaf: random_value(piece, self.rng) for piece in self.joint.pieces})
         self.pieces = [piece for piece in self.joint.pieces if piece.name in ("a", "b")]
 
@@ -96,7 +96,7 @@ LABELS = "s[i] ~ dcat(c(1, 1)); "
 def test_a_conjugate_conditional_is_proportional_to_the_joint_density(priors, row):
     setting = Setting(priors, row)
     (piece,) = setting.pieces
-    found = conjugate.conditional(setting.board, piece)
+    found = conjugacy.conditional(setting.view.factors([piece]), piece)
     first, *rest = map(setting.ev, found.parameters)
 
     def log_density(x):
@@ -150,10 +150,10 @@ def moments(elimination, ev, parts, shift):
 )
 def test_a_normal_conditional_is_proportional_to_the_joint_density(priors, row):
     setting = Setting(priors, row)
-    forms = [own.form for own in normal_factors(setting.board, setting.pieces)]
+    forms = [own.form for own in normal_factors(setting.view.factors(setting.pieces), setting.pieces)]
     system, ev = NormalSystem(forms, [piece.leaf for piece in setting.pieces]), setting.ev
     parts = [part and jax.numpy.asarray(ev(part)) for part in system.matrix]
-    mean, covariance, _ = moments(system.elimination, Evaluator.traced({}), parts, jax.numpy.asarray(ev(system.shift)))
+    mean, covariance, _ = moments(system.cholesky, Evaluator.traced({}), parts, jax.numpy.asarray(ev(system.shift)))
     setting.assert_proportional(scipy.stats.multivariate_normal(mean, covariance).logpdf)
 
 
@@ -182,7 +182,7 @@ def sparse_system(pattern):
     count, order = len(linked), rng.permutation(len(linked))
     upper = np.triu((linked + linked.T)[order][:, order] != 0, 1) * rng.normal(size=(count, count))
     matrix = upper + upper.T + np.diag(np.abs(upper + upper.T).sum(axis=0) + rng.uniform(0.1, 1, count))
-    elimination, shift = Elimination(*np.nonzero(upper), count), rng.normal(size=count)
+    elimination, shift = SparseCholesky(*np.nonzero(upper), count), rng.normal(size=count)
     kind, position = elimination.locate(*np.nonzero(matrix))
     entries = matrix[matrix != 0]
     parts = [np.bincount(position[kind == k], entries[kind == k], n) for k, n in enumerate(elimination.sizes)]
@@ -195,8 +195,8 @@ def test_whitening_undoes_colouring(pattern):
     _, shift, elimination, parts = sparse_system(pattern)
 
     def there_and_back(normal):
-        factors = Factors(elimination, Evaluator.traced({}), parts, jax.numpy.asarray(shift))
-        return factors.whiten(factors.colour(normal))
+        factors = CholeskyFactor(elimination, Evaluator.traced({}), parts, jax.numpy.asarray(shift))
+        return factors.whiten(factors.unwhiten(normal))
 
     normal = np.random.default_rng(1).normal(size=shift.size)
     np.testing.assert_allclose(jax.jit(there_and_back)(normal), normal, atol=1e-10)
@@ -212,7 +212,7 @@ def test_elimination_agrees_with_dense_linear_algebra(pattern):
 
 
 def test_a_chain_takes_about_log2_rounds():
-    elimination = Elimination(np.arange(4095), np.arange(1, 4096), 4096)
+    elimination = SparseCholesky(np.arange(4095), np.arange(1, 4096), 4096)
     assert len(elimination.rounds) <= 13
     assert elimination.dense.size <= 6
 

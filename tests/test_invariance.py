@@ -9,12 +9,15 @@ import pytest
 from geweke import Experiment
 from geweke_models import MODELS
 
+from jaxgibbs.analysis import discrete
+from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
 from jaxgibbs.compiler import factors
 from jaxgibbs.graph import algebra, depends
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.kernels import forward, variates
 from jaxgibbs.kernels.metric import Metric
-from jaxgibbs.planner import collapse, elimination, enumeration, exchange, gradient, relaxation, slicing
+from jaxgibbs.planner.rules import enumeration, exchange, gradient, relaxation, slicing, summing
+from jaxgibbs.planner.update import Move
 from jaxgibbs.program import coordinates, tethers
 
 
@@ -126,10 +129,8 @@ def _no_rescaling_jacobian(init, self, *arguments):
     self.log_determinant *= 0
 
 
-def _stale_states(init, self, *arguments):
-    init(self, *arguments)
-    for partner in self.partners:
-        partner.step = lambda ev, tuning, *_: collapse.Move({}, True, tuning)
+def _stale_states(step, self, ev, tuning, *_):
+    return Move({}, True, tuning)
 
 
 def _always_alone(init, self, *arguments):
@@ -137,9 +138,9 @@ def _always_alone(init, self, *arguments):
     self._alone = True
 
 
-def _centred_block(decoded, self, ev, tuning, state):
+def _centred_block(decoded, self, ev, anchor, state):
     """A block that follows the count is the tempting mistake: the move back has another block."""
-    return state + ev(self._counts) - 3
+    return state + ev(self.counts) - 3
 
 
 def _no_coupling(init, self, *arguments):
@@ -162,10 +163,10 @@ def _flattened_exact(init, self, *arguments):
 
 
 FAULTS = {
-    "dense normal draw too wide": ("conjugate", "normal", wrap(elimination.Elimination, "draw", _noise_too_large)),
-    "multivariate draw too wide": ("multivariate", "normal", wrap(elimination.Elimination, "draw", _noise_too_large)),
-    "eliminated draw too wide": ("effects", "normal", wrap(elimination.Elimination, "draw", _noise_too_large)),
-    "wrong fill in a chain": ("banded", "normal", wrap(elimination.Elimination, "draw", _wrong_fill)),
+    "dense normal draw too wide": ("conjugate", "normal", wrap(SparseCholesky, "draw", _noise_too_large)),
+    "multivariate draw too wide": ("multivariate", "normal", wrap(SparseCholesky, "draw", _noise_too_large)),
+    "eliminated draw too wide": ("effects", "normal", wrap(SparseCholesky, "draw", _noise_too_large)),
+    "wrong fill in a chain": ("banded", "normal", wrap(SparseCholesky, "draw", _wrong_fill)),
     "t weights of the wrong shape": ("mixtures", "normal", wrap(variates, "gamma", _shifted(-0.5))),
     "Laplace weights too large": (
         "mixtures",
@@ -175,7 +176,7 @@ FAULTS = {
     "marginal density with a wrong determinant": (
         "effects",
         "marginal",
-        wrap(elimination.Elimination, "draw", _wrong_determinant),
+        wrap(SparseCholesky, "draw", _wrong_determinant),
     ),
     "marginal density without a Jacobian": ("effects", "marginal", _no_jacobian("sd.u")),
     "gamma shape": ("conjugate", "gamma", wrap(variates, "gamma", _shifted(0.5))),
@@ -196,10 +197,10 @@ FAULTS = {
     "rescaling without its Jacobian": (
         "rescaled",
         "Hamiltonian",
-        wrap(elimination.Factors, "__init__", _no_rescaling_jacobian),
+        wrap(CholeskyFactor, "__init__", _no_rescaling_jacobian),
     ),
     "gradient kept after the density changed": ("shared", None, wrap(gradient.Gradient, "__init__", _always_alone)),
-    "summed-out states not redrawn": ("occupancy", "Hamiltonian", wrap(gradient.Gradient, "__init__", _stale_states)),
+    "summed-out states not redrawn": ("occupancy", "Hamiltonian", wrap(summing.Redraw, "step", _stale_states)),
     "sum over states": ("occupancy", "Hamiltonian", wrap(forward, "sum_out", lambda f, table: f(0.8 * table))),
     "sum over paths": ("chains", "Hamiltonian", wrap(forward, "sum_out_chains", lambda f, table: f(0.7 * table))),
     "draw of states": ("occupancy", "among 2", wrap(forward, "draw_states", lambda f, noise, t: f(noise, 0.5 * t))),
@@ -207,7 +208,7 @@ FAULTS = {
     "block that follows its count": (
         "counts",
         "Hamiltonian",
-        wrap(collapse.CollapseCounts, "_decoded", _centred_block),
+        wrap(discrete.CountSum, "_decoded", _centred_block),
     ),
     "rounded proposal judged by a flattened density": (
         "population",
@@ -215,7 +216,7 @@ FAULTS = {
         wrap(relaxation.Relaxed, "__init__", _flattened_exact),
     ),
     "sum over joint values": ("groups", "Hamiltonian", wrap(forward, "sum_out", lambda f, table: f(0.6 * table))),
-    "enumeration on a wrong sum": ("nested", "3 values", wrap(collapse, "_log_sum", lambda f, *a: 0.5 * f(*a))),
+    "enumeration on a wrong sum": ("nested", "3 values", wrap(discrete, "_log_sum", lambda f, *a: 0.5 * f(*a))),
     "coupling ignored": ("coupled", "couple", wrap(enumeration.LooselyCoupled, "__init__", _no_coupling)),
     "neighbours of one colour": ("coloured", "colours", wrap(depends, "colour", lambda f, matrix: f(matrix) // 2)),
     "slice of a flattened density": ("shared", "slice", wrap(slicing, "slice_move", _flattened)),

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.planner.collapse import Collapse, CollapseCounts, CollapseGroups
-from jaxgibbs.planner.conjugate import Conjugate
-from jaxgibbs.planner.enumeration import Enumerate
-from jaxgibbs.planner.exchange import Exchange
-from jaxgibbs.planner.gaussian import Gaussian
-from jaxgibbs.planner.gradient import Gradient
-from jaxgibbs.planner.marginal import Marginal
-from jaxgibbs.planner.slicing import Slice
-from jaxgibbs.planner.spare import Spare
+from jaxgibbs.analysis.discrete import CountSum, DiscreteSum, GroupSum
+from jaxgibbs.planner.rules.conjugate import Conjugate
+from jaxgibbs.planner.rules.enumeration import Enumerate
+from jaxgibbs.planner.rules.exchange import Exchange
+from jaxgibbs.planner.rules.gaussian import Gaussian
+from jaxgibbs.planner.rules.gradient import Gradient
+from jaxgibbs.planner.rules.marginal import Marginal
+from jaxgibbs.planner.rules.slicing import Slice, StandbySlice
+from jaxgibbs.planner.rules.summing import Redraw
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 
@@ -32,7 +32,7 @@ def updates_of(plan, name):
 
 
 def kinds(plan, name):
-    return {type(update) for update in updates_of(plan, name)}
+    return {type(update.sum if isinstance(update, Redraw) else update) for update in updates_of(plan, name)}
 
 
 @pytest.mark.parametrize(
@@ -173,15 +173,15 @@ CHAIN = "p ~ dbeta(1, 1); z[1] ~ dbern(0.5); z[2] ~ dbern(0.5)"
 @pytest.mark.parametrize(
     ("priors", "row", "expected"),
     [
-        ("p ~ dbeta(1, 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p)", {Collapse}),
-        (CHAIN, "z[i + 2] ~ dbern(0.2 + 0.5 * z[i + 1]); k[i] ~ dbern(z[i + 2] * p)", {Collapse}),
+        ("p ~ dbeta(1, 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p)", {DiscreteSum}),
+        (CHAIN, "z[i + 2] ~ dbern(0.2 + 0.5 * z[i + 1]); k[i] ~ dbern(z[i + 2] * p)", {DiscreteSum}),
         (CHAIN, "z[i + 2] ~ dbern(0.2 + 0.3 * z[i + 1] + 0.3 * z[i]); k[i] ~ dbern(z[i + 2] * p)", {Enumerate}),
-        ("y[1] ~ dnorm(sum(z), 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(0.1 + z[i] / 2)", {CollapseGroups}),
-        ("", "z[i] ~ dbern(0.5); y[i] ~ dnorm(z[i] + z[1 + i %% 4], 1)", {CollapseGroups}),
+        ("y[1] ~ dnorm(sum(z), 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(0.1 + z[i] / 2)", {GroupSum}),
+        ("", "z[i] ~ dbern(0.5); y[i] ~ dnorm(z[i] + z[1 + i %% 4], 1)", {GroupSum}),
         ("y[1] ~ dnorm(sum(z), 1)", "z[i] ~ dbin(0.5, 9); c[i] ~ dpois(z[i])", {Enumerate}),
         ("z[5] ~ dbin(0.5, 9)", "z[i] ~ dbin(0.5, 9); y[i] ~ dnorm(z[i] + z[5], 1)", {Enumerate}),
         ("", "z[i] ~ dbin(0.5, 9); y[i] ~ dnorm(z[i] + z[1 + i %% 4], 1)", {Enumerate}),
-        ("p ~ dbeta(1, 1)", "z[i] ~ dpois(3); c[i] ~ dbin(p, z[i])", {CollapseCounts, Slice}),
+        ("p ~ dbeta(1, 1)", "z[i] ~ dpois(3); c[i] ~ dbin(p, z[i])", {CountSum, Slice}),
         ("z[1] ~ dpois(3)", "z[i + 1] ~ dpois(1 + z[i]); c[i] ~ dbin(0.5, z[i + 1])", {Slice}),
         ("", "z[i] ~ dpois(1); w[i] ~ dpois(2); c[i] ~ dsum(z[i], w[i])", {Exchange}),
     ],
@@ -201,7 +201,7 @@ def test_summed_out_states_are_redrawn_before_anything_reads_them():
 
 def test_states_that_two_updates_sum_out_are_redrawn_after_both():
     updates = plan_of("p ~ dbeta(20, 20); n ~ dbin(0.5, 9)", "z[i] ~ dbern(n / 10); k[i] ~ dbern(z[i] * p)").updates
-    assert [type(update) for update in updates] == [Gradient, Enumerate, Collapse]
+    assert [type(update) for update in updates] == [Gradient, Enumerate, Redraw]
     assert list(updates[0].partners) == list(updates[1].partners) == [updates[2]]
 
 
@@ -210,7 +210,7 @@ def test_plain_asks_for_the_scalar_updates():
     assert {type(update) for update in plan_of(priors, row, plain=True).updates} == {Slice, Enumerate}
     one = plan_of(priors, row, plain="t")
     assert kinds(one, "t") == {Slice}
-    assert kinds(one, "z") == {Collapse}
+    assert kinds(one, "z") == {DiscreteSum}
 
 
 def test_the_plan_says_why_a_rule_did_not_apply_and_what_stays_outside_the_sweep():
@@ -222,7 +222,7 @@ def test_the_plan_says_why_a_rule_did_not_apply_and_what_stays_outside_the_sweep
 @pytest.mark.parametrize(("shape", "kind"), [(1, Conjugate), (20, Gradient)])
 def test_a_proportion_keeps_its_exact_draw_only_if_it_rests_on_few_counts(shape, kind):
     updates = plan_of(f"p ~ dbeta({shape}, 1)", "z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p)").updates
-    assert {type(update) for update in updates} == {Collapse, kind}
+    assert {type(update) for update in updates} == {Redraw, kind}
 
 
 BOUNDED = "y[i] ~ dnorm(a + b, 1)"
@@ -239,7 +239,7 @@ BOUNDED = "y[i] ~ dnorm(a + b, 1)"
 def test_an_unknown_moves_with_its_bounds_in_the_gradient_block(priors):
     block, *others = plan_of(priors, BOUNDED).updates
     assert isinstance(block, Gradient) and len(block.pieces) == 2
-    assert {type(update) for update in others} == {Spare}
+    assert {type(update) for update in others} == {StandbySlice}
 
 
 def test_a_bound_without_data_of_its_own_stays_out_of_the_gradient_block():

@@ -12,6 +12,7 @@ from jax import lax
 from jaxgibbs.kernels.elementary import log
 from jaxgibbs.kernels.noise import Noise
 
+PROBES = 7  # evaluations of the density in a typical move
 _STEPS_OUT = 16
 _MOST_PROBES = 200
 _START, _LEFT, _RIGHT, _SHRINK, _DONE = range(5)

@@ -14,6 +14,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.conjugacy import coefficients
+from jaxgibbs.analysis.gaussian import NormalSystem, Quadratic, quadratic
+from jaxgibbs.analysis.latents import Declined, leaves_of
+from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
@@ -25,13 +29,10 @@ from jaxgibbs.kernels import dense, schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.records import POSITIVE
-from jaxgibbs.planner import conjugate
-from jaxgibbs.planner.board import Declined, Tuning, leaves_of
-from jaxgibbs.planner.elimination import Factors
-from jaxgibbs.planner.normal_form import NormalSystem, Quadratic, quadratic
 from jaxgibbs.program.coordinates import Coordinates
 
 _SUMS = ("effect", "slope", "curvature", "log_precision")
+Statistics = dict[str, Any]  # what warm-up has measured, as arrays by name
 FIRST_INFORMATION = 1e4  # enough for the centred form, which is the safe one far from equilibrium
 _PROBE = 0.01  # in standard deviations
 
@@ -50,7 +51,7 @@ def _near_normal(piece: Piece) -> tuple[Node, Node] | None:
     if piece.space != "interval" or piece.lower.range.upper or (family == "gamma" and piece.upper.finite):
         return None
     try:
-        a, b = conjugate.coefficients([prior], piece, family)
+        a, b = coefficients([prior], piece, family)
     except Declined:
         return None
     a, b = g.apply("+", a, 1), g.apply("+", b, 1) if family == "beta" else g.apply("neg", b)
@@ -78,8 +79,11 @@ def _linear(priors: dict[Piece, tuple[Node, Node]]) -> dict[Piece, tuple[Node, N
     return {piece: prior for piece, prior in priors.items() if charts[piece].leaf not in curved}
 
 
-def choose_effects(pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> Effects | None:
-    """Those whose prior has an unknown scale, and the normal unknowns in their means. None may read a `hidden` leaf."""
+def choose_effects(pieces: Sequence[Piece], hidden: frozenset[Leaf], most_dense: int) -> Effects | None:
+    """Those whose prior has an unknown scale, and the normal unknowns in their means. None may read a `hidden` leaf.
+
+    Each gradient factorises their precision, whose dense corner may have `most_dense` cells.
+    """
     priors = {p: prior for p in pieces if not p.prior.leaves & hidden and (prior := _near_normal(p))}
     scaled = _linear({piece: prior for piece, prior in priors.items() if prior[1].leaves})
     means = frozenset().union(*(residual.leaves for residual, _ in scaled.values()))
@@ -89,7 +93,7 @@ def choose_effects(pieces: Sequence[Piece], hidden: frozenset[Leaf]) -> Effects 
             effects = Effects(chosen) if chosen else None
         except Declined:
             continue
-        if effects is None or effects.system.elimination.dense.size <= (dense.SMALL if chosen is wider else 50):
+        if effects is None or effects.system.cholesky.dense.size <= (dense.SMALL if chosen is wider else most_dense):
             return effects
     return None
 
@@ -109,21 +113,21 @@ class Effects:
         forms = [*_forms(priors, self.own), quadratic(observed, self._information, self.size, self.leaf.leaves)]
         self.system = NormalSystem(forms, [self.leaf])
         self._precisions = g.concat([_diagonal(piece, precision) for piece, (_, precision) in priors.items()])
-        self.needs: list[Node | Index] = [self._precisions, *self.system.elimination.tables]
+        self.needs: list[Node | Index] = [self._precisions, *self.system.cholesky.tables]
 
-    def initial_tuning(self) -> Tuning:
+    def initial_tuning(self) -> Statistics:
         sums = {name: np.zeros(self.size) for name in ("pull", *_SUMS)}
         return sums | {"information": np.full(self.size, FIRST_INFORMATION), "probes": np.zeros(1)}
 
-    def tuned(self, ev: Evaluator, tuning: Tuning) -> Evaluator:
+    def tuned(self, ev: Evaluator, tuning: Statistics) -> Evaluator:
         return ev.given({self._information: tuning["information"], self._pull: tuning["pull"]})
 
-    def factors(self, ev: Evaluator, roots: Sequence[Node | None]) -> Factors:
+    def factors(self, ev: Evaluator, roots: Sequence[Node | None]) -> CholeskyFactor:
         """`roots` are the system's, in whichever coordinates `ev` knows."""
         values: list[Any] = [root and ev(root) for root in roots]
-        return Factors(self.system.elimination, ev, values[:-1], values[-1])
+        return CholeskyFactor(self.system.cholesky, ev, values[:-1], values[-1])
 
-    def probe(self, noise: Noise, tuning: Tuning, clock: Clock) -> tuple[Any, Any]:
+    def probe(self, noise: Noise, tuning: Statistics, clock: Clock) -> tuple[Any, Any]:
         """Whether to measure the likelihood's curvature in this sweep, and a small step with random signs to do it."""
         signs = jnp.where(noise.uniform((self.size,)) < 0.5, -_PROBE, _PROBE)
         return clock.adapting & clock.within(schedule.SHAPE), signs / jnp.sqrt(
@@ -131,8 +135,8 @@ class Effects:
         )
 
     def observe(
-        self, ev: Evaluator, effect: Any, slopes: tuple[Any, Any], probe: tuple[Any, Any], tuning: Tuning
-    ) -> Tuning:
+        self, ev: Evaluator, effect: Any, slopes: tuple[Any, Any], probe: tuple[Any, Any], tuning: Statistics
+    ) -> Statistics:
         """The signs cancel the other effects' part in the change of each slope (Hutchinson 1989)."""
         seen: tuple[Any, ...] = effect, slopes[0], (slopes[0] - slopes[1]) / probe[1], jnp.log(ev(self._precisions))
         usable = probe[0] & jnp.all(jnp.isfinite(seen[2]))
@@ -141,7 +145,7 @@ class Effects:
             for name, x in zip((*_SUMS, "probes"), (*seen, 1.0), strict=True)
         }
 
-    def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> tuple[Tuning, Any]:
+    def retune(self, xp: Any, tuning: Statistics, clock: Clock) -> tuple[Statistics, Any]:
         """The new tuning, and roughly by how much it magnifies each coordinate."""
         probes, old = xp.sum(tuning["probes"], axis=1), tuning["information"][:, 0]
         effect, slope, curvature, typical = (xp.sum(tuning[name], axis=1) / probes for name in _SUMS)

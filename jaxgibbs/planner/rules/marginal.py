@@ -7,7 +7,9 @@ decides. It makes proposals only if warm-up shows that plain Gibbs steps are slo
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,6 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.gaussian import NormalConditional
+from jaxgibbs.analysis.latents import leaves_of
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
@@ -22,26 +28,28 @@ from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.kernels import dense, schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.planner.board import Board, Move, Tuning, Update, leaves_of
-from jaxgibbs.planner.gaussian import Gaussian, all_finite
+from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.update import Move, Tuning, Update, all_finite
 from jaxgibbs.program.coordinates import Coordinates, dimension
 
-_MOST_DIMENSIONS = 8
 _WIDENING = 1.15
-_SLOW = 0.6  # lag-1 autocorrelation
 
 
 class Marginal(Update):
+    """A draw of a normal block, and Metropolis proposals for its scales with the block integrated out."""
+
     name = "marginal_metropolis"
     pools = (schedule.FIRST, schedule.SHAPE, schedule.METRIC)
 
-    def __init__(self, board: Board, block: Gaussian, scales: Sequence[Piece]) -> None:
-        self._block, self._coordinates = block, Coordinates(scales)
+    def __init__(
+        self, model: ModelView, block: NormalConditional, scales: Sequence[Piece], slow: tuple[float, float]
+    ) -> None:
+        self._block, self._coordinates, self._slow = block, Coordinates(scales), slow
         self.pieces, self.failure, self.scales = [*block.pieces, *scales], block.failure, scales
-        self.title = f"{block.title}, moved with {', '.join(piece.label for piece in scales)} by their marginal density"
+        self.title = f"{block.words}, moved with {', '.join(piece.label for piece in scales)} by their marginal density"
         mixed = {own.factor: own.form for own in block.factors if own.weights}
         replaced = {term for factor in mixed for term in factor.terms}
-        terms = [term for term in board.terms(self.pieces) if term not in replaced]
+        terms = [term for term in model.terms(self.pieces) if term not in replaced]
         terms += [g.apply("*", -0.5, g.apply("*", f.precision, g.apply("square", f.residual))) for f in mixed.values()]
         coordinates = self._coordinates
         self._density = linear.varying_sum(terms, leaves_of(self.pieces))
@@ -53,6 +61,10 @@ class Marginal(Update):
             coordinates.inverse,
         )
         self.needs = [*block.needs, self._density, self._jacobian, self._inverse, *coordinates.values.values()]
+
+    @property
+    def cost(self) -> float:
+        return 2 * (self._block.cost + operations([self._density]))
 
     def initial_tuning(self) -> Tuning:
         size = self._coordinates.leaf.size
@@ -107,7 +119,7 @@ class Marginal(Update):
         root = _WIDENING * dense.cholesky(xp, spread + 0.02 * variances[:, None, :] * xp.eye(size))
         correlation = xp.max(1 - xp.sum(tuning["jump"], axis=1) / (2 * count * variances), axis=1, keepdims=True)
         fitted = xp.all(xp.isfinite(root), axis=(1, 2))[:, None] & (count >= 10 * size + 20)
-        wanted = xp.where(fitted & (correlation > _SLOW), 1.0 + (correlation > 0.85), 0.0)
+        wanted = xp.where(fitted & (correlation > self._slow[0]), 1.0 + (correlation > self._slow[1]), 0.0)
         tries = xp.maximum(tuning["tries"], xp.where(clock.within(schedule.FIRST), 0.0, wanted))
         # After the early windows the sums run on, so that the fit rests on all later draws.
         restart = clock.within(schedule.FIRST)
@@ -122,23 +134,18 @@ class Marginal(Update):
         return tuning | new | {"centre": tuning["centre"] + shift, "tries": tries}
 
 
-def _scales(board: Board, block: Gaussian) -> list[Piece]:
-    """The scales of the block's priors, and as many other parameters of its factors as a proposal can cover."""
-    tight = [own.form.residual for own in block.factors]
-    tight += [own.form.precision for own in block.factors if not own.factor.observed]
-    priors = frozenset().union(*(node.leaves for node in tight))
-    mixed = frozenset().union(*(f.factor.leaves for f in block.factors if f.weights))
-    near = board.blanket(block.pieces) - mixed - leaves_of(block.pieces)
-    chosen: list[Piece] = []
-    for piece in sorted(board.open, key=lambda piece: piece.leaf not in priors):
-        room = _MOST_DIMENSIONS - sum(map(dimension, chosen))
-        if piece.leaf in near and not piece.discrete and 0 < dimension(piece) <= room:
-            chosen.append(piece)
-    return chosen if priors & leaves_of(chosen) else []
+@dataclass(frozen=True)
+class MarginalScales:
+    """Proposes to move the free pieces with the normal `block` below them integrated out."""
 
+    block: Sequence[Piece]
+    slow: tuple[float, float]  # the lag-1 autocorrelations above which it makes one proposal a sweep, and two
+    name = "marginal update"
 
-def rule(board: Board) -> None:
-    """The scales stay open: their own updates keep the chain moving where the proposal fits badly."""
-    for k, block in enumerate(board.updates):
-        if isinstance(block, Gaussian) and (scales := _scales(board, block)):
-            board.updates[k] = Marginal(board, block, scales)
+    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+        law = model.normal_conditional(self.block)
+        mixed = frozenset().union(*(own.factor.leaves for own in law.factors if own.weights))
+        near = model.blanket(self.block) - mixed - leaves_of(self.block)
+        if scales := [piece for piece in free if piece.leaf in near and not piece.discrete and dimension(piece)]:
+            build = functools.partial(Marginal, model, law, scales, self.slow)
+            yield Candidate([*self.block, *scales], build, assists=scales)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.analysis.colouring import Colouring
+from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.discrete import DiscreteSum, states
+from jaxgibbs.analysis.latents import bounds_of
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
@@ -17,50 +23,42 @@ from jaxgibbs.graph.nodes import Node
 from jaxgibbs.kernels.forward import draw_states
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.planner.board import Board, Move, Tuning, Update, leaves_of
-from jaxgibbs.planner.colours import Colouring, blocks
-from jaxgibbs.planner.slicing import bounds_of
+from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.update import Move, Tuning, Update
 from jaxgibbs.program.coordinates import Coordinates
 
-NAME = "enumeration"
-FEW = 16
-_COUPLING_ROWS = 8
-_MOST_WORK = 2_000_000  # values times rows, up to which more values are enumerated, as their law may have several modes
 
-
-def states(piece: Piece) -> float:
-    return piece.leaf.range.upper - piece.leaf.range.lower + 1
-
-
-def is_enumerable(board: Board, pieces: Sequence[Piece]) -> bool:
-    """Counts have one mode as a rule, and are cheaper to slice. Categories, such as a change point, need not."""
-    most = max(map(states, pieces))
-    categories = all(value.shape for piece in pieces for value in piece.prior.law.parameters[-1:])
-    return most <= FEW or (categories and most * sum(term.size for term in board.terms(pieces)) <= _MOST_WORK)
-
-
-def _summed(board: Board, pieces: Sequence[Piece]) -> tuple[list[Node], list[Update]]:
-    """The pieces' terms with the discrete unknowns around them summed out, if all can be; and who redraws those."""
-    near = [u for u in board.updates if u.pieces[0].discrete and board.blanket(pieces) & leaves_of(u.pieces)]
-    terms: list[Node] | None = board.terms([*pieces, *(piece for update in near for piece in update.pieces)])
-    for update in near:
-        terms = terms and update.marginal_terms(terms)
-    return (terms, near) if terms else (board.terms(pieces), [])
+def _summed(model: ModelView, pieces: Sequence[Piece]) -> tuple[list[Node], list[DiscreteSum]]:
+    """The pieces' terms with the view's sums around them summed out, if all can be; and those sums."""
+    near = model.sums_near(pieces)
+    terms: list[Node] | None = model.terms([*pieces, *(piece for total in near for piece in total.pieces)])
+    for total in near:
+        terms = terms and total.marginal_terms(terms)
+    return (terms, near) if terms else (model.terms(pieces), [])
 
 
 class Enumerate(Update):
+    """Draws each cell from its conditional, which is computed at all its values."""
+
     name = "enumeration"
 
-    def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Piece], terms: Sequence[Node], sums: Sequence[DiscreteSum]) -> None:
         self.pieces, self._states = pieces, int(max(map(states, pieces)))
         self._coordinates = coordinates = Coordinates(pieces)
         self._inverse, self._bounds = coordinates.inverse, bounds_of(pieces)
-        terms, self.partners = _summed(board, pieces)
         self.terms = [term for term in coordinates.terms(terms) if coordinates.leaf in term.leaves]
-        self.colouring = Colouring(self.terms, coordinates.leaf, np.arange(coordinates.leaf.size))
+        self.colouring = Colouring(self.terms, {coordinates.leaf: np.arange(coordinates.leaf.size)})
         self.title = f"exact draw among {self._states} values{self.colouring.words}"
-        self.title += "".join(f", with {update.pieces[0].name} summed out" for update in self.partners)
+        self.title += "".join(f", with {total.pieces[0].name} summed out" for total in sums)
         self.needs = [*self.colouring.needs, self._inverse, *self._bounds, *coordinates.values.values()]
+
+    @property
+    def cost(self) -> float:
+        return self._pass(self.colouring, self.colouring.count)
+
+    def _pass(self, colouring: Colouring, turns: int) -> float:
+        once = operations([colouring.density], [self._coordinates.leaf]) + 4 * colouring.density.size
+        return operations(self.needs) + turns * self._states * once
 
     def _draw(self, ev: Evaluator, density: Node, noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
         (x, valid), (lower, upper) = state, map(ev, self._bounds)
@@ -86,14 +84,17 @@ class LooselyCoupled(Enumerate):
     Cells are also drawn singly, in turn: one a sweep if warm-up shows few rejections, and up to all of them.
     """
 
-    def __init__(self, board: Board, pieces: Sequence[Piece]) -> None:
-        super().__init__(board, pieces)
+    def __init__(self, pieces: Sequence[Piece], terms: Sequence[Node], sums: Sequence[DiscreteSum], few: int) -> None:
+        super().__init__(pieces, terms, sums)
         leaf = self._coordinates.leaf
-        self._light = Colouring([t for t in self.terms if t.size > _COUPLING_ROWS], leaf, np.arange(leaf.size))
-        self._coupling = linear.varying_sum([t for t in self.terms if t.size <= _COUPLING_ROWS], leaf.leaves)
-        self.pays = self._light.count <= 3 and self._light.density.leaves
-        self.title = f"draw among {self._states} values{self._light.words}, accepted by the densities that couple them"
-        self.needs = [*self.needs, *self._light.needs, self._coupling]
+        self.light = Colouring([t for t in self.terms if t.size > few], {leaf: np.arange(leaf.size)})
+        self._coupling = linear.varying_sum([t for t in self.terms if t.size <= few], leaf.leaves)
+        self.title = f"draw among {self._states} values{self.light.words}, accepted by the densities that couple them"
+        self.needs = [*self.needs, *self.light.needs, self._coupling]
+
+    @property
+    def cost(self) -> float:
+        return self._pass(self.light, self.light.count) + self._pass(self.colouring, 1)
 
     def initial_tuning(self) -> Tuning:
         return {"rejections": np.ones(())}
@@ -103,13 +104,11 @@ class LooselyCoupled(Enumerate):
             return ev.given({self._coordinates.leaf: x})(self._coupling)[0]
 
         def propose(noise: Noise, active: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-            new, valid = self._draw(ev, self._light.density, noise, active, state[:2])
+            new, valid = self._draw(ev, self.light.density, noise, active, state[:2])
             taken = jnp.log(noise.uniform()) < coupling(new) - coupling(state[0])
             return jnp.where(taken, new, state[0]), valid, state[2] | ~taken
 
-        x, valid, rejected = self._light.each(
-            ev, noise, propose, (ev(self._inverse), jnp.array(True), jnp.array(False))
-        )
+        x, valid, rejected = self.light.each(ev, noise, propose, (ev(self._inverse), jnp.array(True), jnp.array(False)))
         count, colours, stream = self.colouring.count, ev(self.colouring.colours), noise.split()
         first = jnp.floor(count * noise.uniform()).astype(jnp.int32)
 
@@ -122,16 +121,20 @@ class LooselyCoupled(Enumerate):
         return x, valid, {"rejections": rejections}
 
 
-def _update(board: Board, pieces: Sequence[Piece]) -> Enumerate:
-    plain = Enumerate(board, pieces)
-    coupled = plain.colouring.count > 8 and any(term.size <= _COUPLING_ROWS for term in plain.terms)
-    return loose if coupled and (loose := LooselyCoupled(board, pieces)).pays else plain
+@dataclass(frozen=True)
+class Enumeration:
+    """Proposes one update of all the free pieces, and before it a looser one if a few densities couple many cells."""
 
+    coupling_rows: int  # a term with at most so many rows may be left to accept or reject
+    many_colours: int  # above which that is tried
+    few_colours: int  # up to which the other terms may need
+    name = "enumeration"
 
-def rule(board: Board) -> None:
-    discrete = [piece for piece in board.open if piece.discrete]
-    few = [piece for piece in discrete if is_enumerable(board, [piece])]
-    board.decline(NAME, set(discrete) - set(few), "it has too many values")
-    for wide in (False, True):
-        for block in blocks(board, [piece for piece in few if (states(piece) > FEW) == wide]):
-            board.add(_update(board, block))
+    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+        terms, sums = _summed(model, free)
+        exact = Enumerate(free, terms, sums)
+        if exact.colouring.count > self.many_colours and any(term.size <= self.coupling_rows for term in exact.terms):
+            loose = LooselyCoupled(free, terms, sums, self.coupling_rows)
+            if loose.light.count <= self.few_colours and loose.light.density.leaves:
+                yield Candidate(free, lambda: loose, sums)
+        yield Candidate(free, lambda: exact, sums)

@@ -7,19 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.latents import Declined, leaves_of, where
+from jaxgibbs.analysis.sparse_cholesky import SparseCholesky, TooDense
 from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
-from jaxgibbs.graph.index import distinct, ranges
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.index import Index, distinct, ranges
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Leaf, Node, Signature
 from jaxgibbs.graph.symbolic import SYMBOLIC
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.library.backend import JAX
 from jaxgibbs.library.records import Array
-from jaxgibbs.planner.board import Board, Declined, leaves_of, where
-from jaxgibbs.planner.elimination import Elimination, TooDense
 
 _MOST_PAIRS = 40_000_000
 
@@ -51,14 +56,15 @@ class NormalFactor:
     weights: Leaf | None
 
 
-def normal_factors(board: Board, pieces: Sequence[Piece]) -> list[NormalFactor]:
+def normal_factors(factors: Sequence[Factor], pieces: Sequence[Piece]) -> list[NormalFactor]:
+    """All the factors that read some pieces, as quadratic forms in them."""
     moving, found = leaves_of(pieces), []
     for piece in pieces:
         if piece.space != "interval" or piece.discrete or piece.tied:
             raise Declined("it is not a free real number")
         if piece.lower.range.upper > -math.inf or piece.upper.range.lower < math.inf:
             raise Declined("it is bounded")
-    for factor in board.factors(pieces):
+    for factor in factors:
         law, count = factor.law, factor.rows.size
         if law.distribution.normal_form is None or factor.x is None:
             raise Declined(f"{where(factor)} is {'censored' if factor.x is None else 'not normal'}")
@@ -169,17 +175,71 @@ class NormalSystem:
         ]
         keys = np.unique(np.concatenate([np.zeros(0, int), *(a[a < b] * np.int64(count) + b[a < b] for a, b in cells)]))
         try:
-            self.elimination = Elimination(keys // count, keys % count, count)
+            self.cholesky = SparseCholesky(keys // count, keys % count, count)
         except TooDense:
             raise Declined("its precision matrix is large and fills in") from None
         parts: list[list[Part]] = [[], [], []]
         for design, own, (first, second) in zip(designs, pairs, cells, strict=True):
-            kind, position = self.elimination.locate(first, second)
+            kind, position = self.cholesky.locate(first, second)
             for k, at in g.groups(kind).items():
                 if k >= 0 and own:
                     weight = g.apply("*", g.take(design.values, own[1][at]), g.take(design.values, own[2][at]))
                     parts[k].append(Part(design.form.precision, own[0][at], weight, position[at]))
                 elif k >= 0:
                     parts[k].append(Part(design.gram(), at, g.literal(1), position[at]))
-        self.matrix = [_summed(own, n) if n else None for own, n in zip(parts, self.elimination.sizes, strict=True)]
+        self.matrix = [_summed(own, n) if n else None for own, n in zip(parts, self.cholesky.sizes, strict=True)]
         self.shift = _summed([design.shift() for design in designs], count)
+
+
+class NormalConditional:
+    """The normal law of some unknowns given the rest.
+
+    Student t and Laplace errors are normal given a weight on each row, which is drawn first and then forgotten.
+    """
+
+    failure = "has a precision matrix that is singular to working precision, as with collinear covariates"
+
+    def __init__(self, factors: Sequence[Factor], pieces: Sequence[Piece]) -> None:
+        self.pieces, self.factors = pieces, normal_factors(factors, pieces)
+        self._system = system = NormalSystem([own.form for own in self.factors], [piece.leaf for piece in pieces])
+        self.size = sum(piece.leaf.size for piece in pieces)
+        self._mixtures = [
+            (own, [own.form.residual, *(value.flat(own.form.rows) for value in own.factor.law.parameters)])
+            for own in self.factors
+            if own.weights
+        ]
+        self.roots: list[Node] = [system.shift, *(part for part in system.matrix if part)]
+        self.needs: list[Node | Index] = [
+            *self.roots,
+            *system.cholesky.tables,
+            *(node for _, nodes in self._mixtures for node in nodes),
+        ]
+        rounds, wide = len(system.cholesky.rounds), system.cholesky.dense.size
+        how = f", {self.size - wide} of them eliminated in {rounds} round{'s' * (rounds > 1)}" if rounds else ""
+        self.words = f"one normal draw of {self.size} cell{'s' * (self.size > 1)}{how}"
+        self.words += ", through a scale mixture" * bool(self._mixtures)
+
+    @property
+    def cost(self) -> float:
+        """The operations of one draw."""
+        among, border, _ = self._system.cholesky.sizes
+        wide = self._system.cholesky.dense.size
+        return operations(self.needs) + 10 * (among + self.size) + border * wide + wide**3 / 3
+
+    def weighted(self, ev: Evaluator, noise: Noise) -> Evaluator:
+        """With fresh weights for the scale mixtures."""
+        weights: dict[Leaf, Any] = {}
+        for own, nodes in self._mixtures:
+            assert own.weights and own.factor.law.distribution.mixing
+            weights[own.weights] = own.factor.law.distribution.mixing(JAX, noise, *map(ev, nodes))
+        return ev.given(weights)
+
+    def draw(self, ev: Evaluator, noise: Noise) -> tuple[dict[Leaf, Any], Any]:
+        """A draw, and its log density up to a constant."""
+        system, normal = self._system, noise.normal((self.size,))
+        x, log_determinant = system.cholesky.draw(
+            ev, [part and ev(part) for part in system.matrix], ev(system.shift), normal
+        )
+        ends = np.cumsum([piece.leaf.size for piece in self.pieces])
+        values = {piece.leaf: x[end - piece.leaf.size : end] for piece, end in zip(self.pieces, ends, strict=True)}
+        return values, 0.5 * (log_determinant - jnp.sum(normal * normal))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.colouring import Colouring
+from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.latents import bounds_of
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph import algebra as g
@@ -17,10 +22,9 @@ from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.kernels.slice import learn_width, slice_move
-from jaxgibbs.planner.board import Board, Move, Tuning, Update
-from jaxgibbs.planner.colours import Colouring
-from jaxgibbs.planner.slicing import bounds_of
+from jaxgibbs.kernels.slice import PROBES, learn_width, slice_move
+from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.update import Move, Tuning, Update
 
 _MOST_PAIRS = 30  # of each sum, in one sweep
 
@@ -30,12 +34,12 @@ class Exchange(Update):
 
     name = "exchange"
 
-    def __init__(self, board: Board, pieces: Sequence[Piece], sums: np.ndarray) -> None:
+    def __init__(self, model: ModelView, pieces: Sequence[Piece], sums: np.ndarray) -> None:
         self.pieces, self._whole, self._sums = pieces, pieces[0].discrete, Index.of(sums)
         self._leaf = Leaf("terms", sums.size, ranges.union(piece.leaf.range for piece in pieces))
         ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
         self._values = {p.leaf: g.take(self._leaf, np.arange(ends[k], ends[k + 1])) for k, p in enumerate(pieces)}
-        self._colouring = Colouring([*map(g.Substitution(self._values), board.terms(pieces))], self._leaf, sums)
+        self._colouring = Colouring([*map(g.Substitution(self._values), model.terms(pieces))], {self._leaf: sums})
         sizes, order = np.bincount(sums), np.argsort(sums, kind="stable")
         place = np.empty(sums.size)
         place[order] = np.arange(sums.size) - np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -48,6 +52,11 @@ class Exchange(Update):
         ]
         self.title = f"exchanges that keep each sum{self._colouring.words}"
         self.needs = [*self._colouring.needs, *self._fixed, *self._values.values(), self._sums]
+
+    @property
+    def cost(self) -> float:
+        probe = operations([self._colouring.density], [self._leaf]) + 20 * self._leaf.size
+        return operations(self.needs) + self._repeats * self._colouring.count * PROBES * probe
 
     def initial_tuning(self) -> Tuning:
         return {"width": np.full(self._colouring.density.size, 4.0)}
@@ -77,22 +86,33 @@ class Exchange(Update):
         return Move({own: moved(node) for own, node in self._values.items()}, valid, {"width": width})
 
 
-def rule(board: Board) -> None:
-    for piece in [piece for piece in board.open if piece.space == "fixed_sum"]:
-        if any(node.leaves for node in piece.prior.law.parameters[-1].nodes):
-            problem = f"{piece.label} is unobserved and its size is unknown too, so neither can move without the other"
-            remedy = "Write it as a sequence of dbin nodes, or as independent dpois nodes."
-            raise ModelError(problem, piece.statement.relation.span, remedy)
-        board.add(Exchange(board, [piece], np.arange(piece.leaf.size) % piece.rows))
-    for discrete in (False, True):
-        sums = {
-            piece: np.zeros(piece.leaf.size, int) for piece in board.open if piece.tied and piece.discrete == discrete
-        }
-        count = 0
-        for total in board.joint.sums:
-            for piece, cells, rows in total.terms:
-                if piece in sums:
-                    sums[piece][cells] = count + rows
-            count += total.totals.size
-        if sums:
-            board.add(Exchange(board, list(sums), np.unique(np.concatenate([*sums.values()]), return_inverse=True)[1]))
+class Exchanges:
+    """Proposes exchanges for the free pieces that are held to a sum."""
+
+    name = "exchange"
+
+    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+        for piece in [piece for piece in free if piece.space == "fixed_sum"]:
+            if any(node.leaves for node in piece.prior.law.parameters[-1].nodes):
+                problem = (
+                    f"{piece.label} is unobserved and its size is unknown too, so neither can move without the other"
+                )
+                remedy = "Write it as a sequence of dbin nodes, or as independent dpois nodes."
+                raise ModelError(problem, piece.statement.relation.span, remedy)
+            rows = np.arange(piece.leaf.size) % piece.rows
+            yield Candidate([piece], functools.partial(Exchange, model, [piece], rows))
+        for discrete in (False, True):
+            sums = {
+                piece: np.zeros(piece.leaf.size, int)
+                for piece in free
+                if piece.tied and piece.space != "fixed_sum" and piece.discrete == discrete
+            }
+            count = 0
+            for total in model.joint.sums:
+                for piece, cells, rows in total.terms:
+                    if piece in sums:
+                        sums[piece][cells] = count + rows
+                count += total.totals.size
+            if sums:
+                numbers = np.unique(np.concatenate([*sums.values()]), return_inverse=True)[1]
+                yield Candidate(list(sums), functools.partial(Exchange, model, list(sums), numbers))

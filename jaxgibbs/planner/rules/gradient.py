@@ -1,16 +1,22 @@
-"""The rule for smooth continuous unknowns with no exact update: Hamiltonian Monte Carlo on all of them together."""
+"""The rule for smooth continuous unknowns: Hamiltonian Monte Carlo on all of them together."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.discrete import Tables
+from jaxgibbs.analysis.latents import leaves_of
+from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, choose_effects
+from jaxgibbs.analysis.smoothness import differentiable
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
@@ -21,33 +27,29 @@ from jaxgibbs.graph.nodes import Node
 from jaxgibbs.kernels import hmc, schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.planner import conjugate, gaussian
-from jaxgibbs.planner.board import Board, Declined, Move, Tuning, Update, leaves_of, where
-from jaxgibbs.planner.collapse import Collapse, Tables
-from jaxgibbs.planner.colours import blocks
-from jaxgibbs.planner.rescaling import FIRST_INFORMATION, choose_effects
-from jaxgibbs.planner.spare import Spare
-from jaxgibbs.program.coordinates import dimension
-from jaxgibbs.program.tethers import TetheredCoordinates, is_tetherable
+from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.update import Move, Tuning, Update
+from jaxgibbs.program.tethers import TetheredCoordinates
 
-NAME = "gradient block"
-_FEW = 4  # parameters of priors and precisions, up to which slices are cheaper
-_LONG_CHAIN = 100
-_SMALL_MATRIX = 5
+_TYPICAL_STEPS = 6
 
 
 class Gradient(Update):
-    """A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects."""
+    """Hamiltonian Monte Carlo.
+
+    A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects.
+    """
 
     name = "hmc"
     statistics, pools = ("diverging", "n_steps"), schedule.ENDS
 
-    def __init__(self, board: Board, pieces: Sequence[Piece], collapses: Sequence[Collapse]) -> None:
-        self.pieces, hidden = pieces, [piece for collapse in collapses for piece in collapse.pieces]
-        self.partners = self._collapses = collapses
+    def __init__(self, model: ModelView, pieces: Sequence[Piece], most_dense: int) -> None:
+        self._sums = sums = model.sums_near(pieces)
+        self.pieces, hidden = pieces, [piece for total in sums for piece in total.pieces]
         bounding = frozenset().union(*(piece.prior.edges for piece in pieces))
-        self.tied_by_bounds = [piece for piece in pieces if piece.leaf in bounding]
-        self._effects = effects = choose_effects([p for p in pieces if p.leaf not in bounding], leaves_of(hidden))
+        self._effects = effects = choose_effects(
+            [p for p in pieces if p.leaf not in bounding], leaves_of(hidden), most_dense
+        )
         ordinary = [piece for piece in pieces if not effects or piece not in effects.pieces]
         self._parts = parts = [TetheredCoordinates(ordinary), *([effects.own] if effects else [])]
         self._values = {leaf: node for part in parts for leaf, node in part.values.items()}
@@ -57,17 +59,17 @@ class Gradient(Update):
             g.Substitution(self._values | (effects.seen.values if effects else {})),
         )
         priors = {term for piece in pieces if piece not in ordinary for term in piece.prior.terms}
-        every = board.terms([*pieces, *hidden])
+        every = model.terms([*pieces, *hidden])
         terms = [term for term in every if term not in priors]
         nodes: list[Node] = []
-        for collapse in collapses:
-            tables = collapse.tables(terms, leaves_of(pieces))
+        for total in sums:
+            tables = total.tables(terms, leaves_of(pieces))
             terms, nodes = tables.rest, nodes + tables.nodes
         terms = [*map(seen, terms), *(own(term) for term in every if term in priors)]
         terms += [chart.log_jacobian for part in parts for chart in part.charts.values()]
         self._roots = fuse_predictors([linear.varying_sum(terms, frozenset(self._moving)), *map(seen, nodes)])
         self._roots[0] = total_in_grids(self._roots[0], frozenset(self._moving))
-        self._tables = [Tables(self._roots[2 * k + 1 : 2 * k + 3], []) for k in range(len(collapses))]
+        self._tables = [Tables(self._roots[2 * k + 1 : 2 * k + 3], []) for k in range(len(sums))]
         self._system = (
             [root and own(root) for root in (*effects.system.matrix, effects.system.shift)] if effects else []
         )
@@ -75,8 +77,8 @@ class Gradient(Update):
         self._inverses = [part.inverse for part in parts if part.pieces]
         self._inside = g.all_of(part.inside for part in parts)
         # If no other update changes this density, a trajectory can start from the last one's gradient.
-        summed = [piece for collapse in collapses if collapse.is_complete for piece in collapse.pieces]
-        self._alone = board.blanket([*pieces, *hidden]) <= leaves_of([*pieces, *summed])
+        summed = [piece for total in sums if total.is_complete for piece in total.pieces]
+        self._alone = model.blanket([*pieces, *hidden]) <= leaves_of([*pieces, *summed])
         self.needs = [
             *self._roots,
             *self._inverses,
@@ -88,6 +90,11 @@ class Gradient(Update):
         self.title = f"Hamiltonian Monte Carlo on {size} coordinate{'s' * (size > 1)}"
         for words, group in (("summed out", hidden), ("rescaled", effects.pieces if effects else [])):
             self.title += f", with {', '.join(dict.fromkeys(piece.name for piece in group))} {words}" * bool(group)
+
+    @property
+    def cost(self) -> float:
+        sums = sum(total.cost(tables) for total, tables in zip(self._sums, self._tables, strict=True))
+        return operations(self.needs) + _TYPICAL_STEPS * GRADIENT * (operations(self._roots, self._moving) + sums)
 
     def initial_tuning(self) -> Tuning:
         last = {name: np.zeros(self._size) for name in ("position", "gradient", "coordinates")}
@@ -104,12 +111,10 @@ class Gradient(Update):
         ev, drawn = ev.given({self._parts[0].leaf: position[:count]}), position[count:]
         if effects:
             factors = effects.factors(ev, self._system)
-            drawn, value = factors.colour(drawn), -0.5 * factors.log_determinant
+            drawn, value = factors.unwhiten(drawn), -0.5 * factors.log_determinant
             ev = ev.given({effects.leaf: drawn, effects.probed: drawn + offset})
-        pairs = zip(self._collapses, self._tables, strict=True)
-        return value + ev(self._roots[0])[0] + sum(
-            collapse.log_marginal(ev, tables) for collapse, tables in pairs
-        ), drawn
+        pairs = zip(self._sums, self._tables, strict=True)
+        return value + ev(self._roots[0])[0] + sum(total.log_marginal(ev, tables) for total, tables in pairs), drawn
 
     def _placed(self, ev: Evaluator, point: hmc.Point) -> Evaluator:
         coordinates = point.position[: self._parts[0].leaf.size], point.notes[0]
@@ -118,8 +123,8 @@ class Gradient(Update):
     def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
         effects, count = self._effects, self._parts[0].leaf.size
         inner = effects.tuned(ev, tuning) if effects else ev
-        for collapse, own in zip(self._collapses, tuning["partners"], strict=True):
-            inner = collapse.candidates(inner, own)
+        for total, own in zip(self._sums, tuning["partners"], strict=True):
+            inner = total.candidates(inner, own.get("anchor"))
         inner.hoist(self._roots, self._moving)
         position = here = jnp.concatenate([ev(node) for node in self._inverses])
         probing, offset = effects.probe(noise, tuning, clock) if effects else (False, here[count:])
@@ -168,72 +173,17 @@ class Gradient(Update):
         return hmc.retune(xp, tuning, clock, magnified) | rescaled | {"known": xp.zeros_like(tuning["known"])}
 
 
-def _smooth(board: Board) -> list[Piece]:
-    """A bound that moves is no edge if the piece that it bounds is among these, and so moves with it."""
-    found = [piece for piece in board.open if not piece.discrete and dimension(piece)]
-    informed = frozenset().union(*(factor.leaves for factor in board.joint.sampled if factor.observed))
-    tetherable = {piece for piece in found if is_tetherable(piece, informed)}
-    while True:
-        tethered, rough = {piece.prior for piece in found if piece in tetherable}, set()
-        for piece in found:
-            for factor in board.factors([piece]):
-                if piece.leaf in factor.jumps or (piece.leaf in factor.edges and factor not in tethered):
-                    board.decline(NAME, [piece], f"{where(factor)} has a jump or a moving bound in it")
-                    rough.add(piece)
-        if not rough:
-            return found
-        found = [piece for piece in found if piece not in rough]
+@dataclass(frozen=True)
+class GradientBlock:
+    """Proposes one block of all the free pieces that are smooth, with the view's sums beside them summed out."""
 
+    most_dense: int  # cells in the dense corner of the precision of non-centred effects
+    name = "gradient block"
 
-def _shapes_data(board: Board, piece: Piece) -> bool:
-    """Whether it reaches an observed node, other than as the top-level precision of a normal one."""
-    top = piece.prior.leaves <= {piece.leaf}
-    for factor in (factor for factor in board.factors([piece]) if factor.observed):
-        law = factor.law
-        others = [
-            value for k, value in enumerate(law.parameters) if k != 1 or not (top and law.distribution.normal_form)
-        ]
-        if any(piece.leaf in node.leaves for value in others for node in value.nodes) or factor.x is None:
-            return True
-    return False
-
-
-def _is_scale_of_effects(board: Board, piece: Piece) -> bool:
-    return piece.shape[0] <= _SMALL_MATRIX and not any(factor.observed for factor in board.factors([piece]))
-
-
-def _exact(board: Board, pieces: Sequence[Piece]) -> tuple[set[Piece], set[Piece]]:
-    """The pieces that have an exact update, and those of them which it serves better than a gradient would."""
-    exact = set(gaussian.candidates(board))
-    better = {
-        p for p in exact if p.leaf.size > _LONG_CHAIN and any(p.leaf in v.node.leaves for v in p.prior.law.values)
-    }
-    for piece in pieces:
-        with contextlib.suppress(Declined):
-            own = conjugate.conditional(board, piece)
-            exact.add(piece)
-            if own.may_underflow or own.is_wide or (own.family == "Wishart" and not _is_scale_of_effects(board, piece)):
-                better.add(piece)
-    return exact, better
-
-
-def rule(board: Board) -> None:
-    """A parameter of the data's law is often tied to its neighbours, so they join the block even if they are exact."""
-    smooth = _smooth(board)
-    exact, better = _exact(board, smooth)
-    collapses = [update for update in board.updates if isinstance(update, Collapse)]
-    around = board.blanket(piece for collapse in collapses for piece in collapse.pieces)
-    hard = [piece for piece in smooth if piece not in exact]
-    chosen = [p for p in smooth if p not in better and (p.leaf in around or (p in hard and _shapes_data(board, p)))]
-    while joining := [p for p in smooth if p not in chosen and p not in better and p.leaf in board.blanket(chosen)]:
-        chosen += joining
-    rest = [piece for piece in hard if piece not in chosen]
-    if sum(map(dimension, rest)) > _FEW:
-        chosen += rest
-    else:
-        board.decline(NAME, rest, "a slice is cheaper for so few parameters of priors and precisions")
-    if chosen:
-        near = [collapse for collapse in collapses if board.blanket(collapse.pieces) & leaves_of(chosen)]
-        board.add(block := Gradient(board, [piece for piece in smooth if piece in chosen], near))
-        for pieces in blocks(board, block.tied_by_bounds):
-            board.add(Spare(board, pieces, block))
+    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+        smooth, reasons = differentiable(model, free)
+        yield from reasons
+        if smooth:
+            yield Candidate(
+                smooth, functools.partial(Gradient, model, smooth, self.most_dense), model.sums_near(smooth)
+            )

@@ -8,7 +8,9 @@ every piece keeps its own update.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,6 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.latents import bounds_of, leaves_of
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear
@@ -25,13 +30,11 @@ from jaxgibbs.graph.rewrites import parts_of
 from jaxgibbs.kernels import climb, hmc, schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.planner import enumeration
-from jaxgibbs.planner.board import Board, Move, Tuning, Update, leaves_of
-from jaxgibbs.planner.slicing import bounds_of
-from jaxgibbs.program.coordinates import Coordinates, dimension
+from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.update import Move, Tuning, Update
+from jaxgibbs.program.coordinates import Coordinates
 
-_LARGE = 30  # an observation of this size below the counts suggests that they are large
-_LEAST_SUCCESS = 0.03
+_TYPICAL_STEPS = 6
 
 
 def _unrounded(roots: Sequence[Node]) -> list[Node]:
@@ -46,21 +49,28 @@ def _unrounded(roots: Sequence[Node]) -> list[Node]:
 
 
 class Relaxed(Update):
+    """A Hamiltonian proposal for counts and their continuous neighbours, rounded and then judged exactly."""
+
     name = "relaxation"
     pools = schedule.ENDS
 
-    def __init__(self, board: Board, counts: Sequence[Piece], reals: Sequence[Piece]) -> None:
+    def __init__(self, model: ModelView, counts: Sequence[Piece], reals: Sequence[Piece], least_success: float) -> None:
+        self._least_success = least_success
         self.pieces, self._reals, self._counts = [*counts, *reals], Coordinates(reals), Coordinates(counts)
         self._real_counts = Leaf("counts", self._counts.leaf.size)
         loose = {piece.leaf: g.take(self._real_counts, at) for piece, at in self._counts.places.items()}
-        smooth = map(g.Substitution(loose), _unrounded([factor.density for factor in board.factors(self.pieces)]))
-        exact = [*map(g.Substitution(self._counts.values), board.terms(self.pieces))]
+        smooth = map(g.Substitution(loose), _unrounded([factor.density for factor in model.factors(self.pieces)]))
+        exact = [*map(g.Substitution(self._counts.values), model.terms(self.pieces))]
         self._moving = frozenset([self._reals.leaf, self._counts.leaf, self._real_counts])
         self._smooth, self._exact = (linear.varying_sum(self._reals.terms([*x]), self._moving) for x in (smooth, exact))
         self._values, self._inside = self._reals.values | self._counts.values, self._reals.inside
         self._starts, self._bounds = [self._reals.inverse, self._counts.inverse], bounds_of(counts)
         self.needs = [self._smooth, self._exact, self._inside, *self._starts, *self._bounds, *self._values.values()]
         self.title = "Hamiltonian proposal with the counts as real numbers, if warm-up shows that it pays"
+
+    @property
+    def cost(self) -> float:
+        return _TYPICAL_STEPS * GRADIENT * operations([self._smooth]) + 2 * operations([self._exact])
 
     def initial_tuning(self) -> Tuning:
         size = self._reals.leaf.size + self._counts.leaf.size
@@ -107,28 +117,21 @@ class Relaxed(Update):
         return Move(dict(zip(self._values, values, strict=True)), True, learned)
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
-        rare = xp.mean(tuning["successes"] / tuning["count"], axis=1, keepdims=True) < _LEAST_SUCCESS
+        rare = xp.mean(tuning["successes"] / tuning["count"], axis=1, keepdims=True) < self._least_success
         on = xp.where(rare & ~xp.asarray(clock.within(schedule.SHAPE)), 0.0, tuning["on"])
         return hmc.retune(xp, tuning, clock) | {"on": on, "successes": xp.zeros_like(tuning["successes"])}
 
 
-def _has_large_data(board: Board, counts: Sequence[Piece]) -> bool:
-    seen = [factor.x.node for factor in board.factors(counts) if factor.observed and factor.x]
-    return any(not node.leaves and node.range.upper >= _LARGE for node in seen)
+@dataclass(frozen=True)
+class RelaxedCounts:
+    """Proposes one move of the free counts and reals in which the density is smooth but for rounding."""
 
+    least_success: float  # the share of proposals below which warm-up switches the move off
+    name = "relaxed move"
 
-def rule(board: Board) -> None:
-    summed = {piece for update in board.updates for piece in update.pieces}
-    free = [
-        p for p in board.joint.pieces if p.space != "fixed_sum" and not p.tied and dimension(p) and p not in board.held
-    ]
-    wide = [piece for piece in free if piece.discrete and not enumeration.is_enumerable(board, [piece])]
-    if all(piece in summed for piece in wide) or not _has_large_data(board, wide):
-        return
-    near = board.blanket(wide)
-    pieces = wide + [piece for piece in free if not piece.discrete and piece.leaf in near]
-    densities = _unrounded([factor.density for factor in board.factors(pieces)])
-    rough = depends.jumps(densities, leaves_of(pieces))
-    counts, reals = ([p for p in pieces if p.discrete == kind and p.leaf not in rough] for kind in (True, False))
-    if counts and reals:
-        board.add(Relaxed(board, counts, reals), claimed=[])
+    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+        rough = depends.jumps(_unrounded([factor.density for factor in model.factors(free)]), leaves_of(free))
+        counts, reals = ([p for p in free if p.discrete == kind and p.leaf not in rough] for kind in (True, False))
+        if counts and reals:
+            build = functools.partial(Relaxed, model, counts, reals, self.least_success)
+            yield Candidate([*counts, *reals], build, assists=free)

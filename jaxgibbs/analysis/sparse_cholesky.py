@@ -1,4 +1,4 @@
-"""Draws from a normal distribution given its sparse precision matrix, at a cost near its number of entries.
+"""The Cholesky factor of a sparse precision matrix, at a cost near its number of entries.
 
 A few *dense* cells touch many others. The rest are eliminated in rounds, each an independent set and so a few array
 operations: one round for a group of random effects, and about log2(T) for a chain of T steps (cyclic reduction).
@@ -94,7 +94,7 @@ def _round(low: np.ndarray, high: np.ndarray, is_pivot: np.ndarray) -> tuple[Rou
     return Round(keys.size, *tables), low, high
 
 
-class Elimination:
+class SparseCholesky:
     """The order of elimination for a pattern, given as the cells of its entries off the diagonal."""
 
     def __init__(self, first: np.ndarray, second: np.ndarray, count: int) -> None:
@@ -156,14 +156,14 @@ class Elimination:
 
     def draw(self, ev: Tables, parts: list[Any], shift: jax.Array, normal: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A draw with precision Q and mean Q^-1 shift, from standard normal draws, and the log determinant of Q."""
-        factors = Factors(self, ev, parts, shift)
-        return factors.colour(normal), factors.log_determinant
+        factors = CholeskyFactor(self, ev, parts, shift)
+        return factors.unwhiten(normal), factors.log_determinant
 
 
-class Factors:
+class CholeskyFactor:
     """The Cholesky factor of Q, with the shift solved through it as one more row of the dense border."""
 
-    def __init__(self, plan: Elimination, ev: Tables, parts: list[Any], shift: jax.Array) -> None:
+    def __init__(self, plan: SparseCholesky, ev: Tables, parts: list[Any], shift: jax.Array) -> None:
         self._plan, self._ev, self._wide = plan, ev, plan.dense.size
         (entries, border, corner), count, wide = parts, plan.sparse.size, plan.dense.size
         self.log_determinant, diagonal = jnp.zeros((), shift.dtype), entries
@@ -218,7 +218,7 @@ class Factors:
             levels.append(ev.take(levels[-1], step.rest) if step.rest.size else x[:0])
         return ev.take(x, plan.cells[1]) if self._wide else x[:0], levels
 
-    def colour(self, normal: jax.Array) -> jax.Array:
+    def unwhiten(self, normal: jax.Array) -> jax.Array:
         """The draw that standard normal draws, one for each cell, stand for."""
         ev, (wide, levels), later = self._ev, self._split(normal), normal[:0]
         if self._wide:
@@ -229,7 +229,7 @@ class Factors:
         return ev.take(jnp.concatenate([later, wide]), self._plan.order)
 
     def whiten(self, x: jax.Array) -> jax.Array:
-        """The inverse of `colour`."""
+        """The inverse of `unwhiten`."""
         ev, (wide, levels), later = self._ev, self._split(x), x[:0]
         for own, level, rest in zip(self._rounds[::-1], levels[-2::-1], levels[:0:-1], strict=True):
             normal = ev.take(level, own[0].pivots) / own[1] - self._expected(own, wide, rest)

@@ -1,0 +1,1 @@
+"""What can be proved about a model, shared by sampling, optimisation and model comparison."""

@@ -1,0 +1,207 @@
+"""Sums over discrete unknowns that, given the rest, are independent or form chains or small groups.
+
+The candidate states are leading axes on leaves, so what does not depend on them is computed once.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
+from jaxgibbs.analysis.paths import Paths, cells_read
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import linear
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.index import Index
+from jaxgibbs.graph.linear import Part
+from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.graph.symbolic import Value, opaque
+from jaxgibbs.kernels import forward
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.library.records import Array
+
+_SPELLED_OUT = 4  # states, up to which a sum can be written as nodes, with one copy of the terms for each
+
+
+def states(piece: Piece) -> float:
+    """How many values a cell of a discrete piece can take."""
+    return piece.leaf.range.upper - piece.leaf.range.lower + 1
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Log weights of each cell's state, and of that with the state before. `rest` are the terms that read no cell."""
+
+    nodes: list[Node]
+    rest: list[Node]
+
+
+def _log_sum(xp: Any, *weights: Array) -> Array:
+    return functools.reduce(xp.logaddexp, [xp.where(weight < np.inf, weight, -np.inf) for weight in weights])
+
+
+class DiscreteSum:
+    """The sum over all values of cells that have one range and lie along `paths`, and the exact draw of those cells."""
+
+    is_complete = True  # sums over all states, so that the sum does not depend on the current ones
+
+    def __init__(self, pieces: Sequence[Piece], paths: Paths) -> None:
+        self.pieces, self._paths, self._position = pieces, paths, Index.of(paths.position)
+        values = pieces[0].leaf.range
+        self.states, self.is_chained = int(min(states(pieces[0]), 1e9)), paths.shape[0] > 1
+        self.lanes = paths.shape[1]
+        self._now, self._before = Leaf("state", 1, values), Leaf("state before", 1, values)
+        self._slots = frozenset([self._now, self._before])
+        self.needs: list[Node | Index] = [self._position]
+
+    def _stand_ins(self, parity: int | None) -> g.Substitution:
+        """Every cell as the current state, or only those whose step has the given parity."""
+        values = {}
+        for leaf, cells in cell_numbers(self.pieces).items():
+            now = np.full(leaf.size, True) if parity is None else self._paths.step[cells] % 2 == parity
+            values[leaf] = g.merge([(self._now, np.flatnonzero(now)), (self._before, np.flatnonzero(~now))])
+        return g.Substitution(values)
+
+    def _cells_read(self, terms: Sequence[Node]) -> list[np.ndarray]:
+        return cells_read(terms, self.pieces)
+
+    def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
+        step, position = self._paths.step, self._paths.position
+        stand_ins = {parity: self._stand_ins(parity) for parity in (None, 0, 1)}
+        parts: dict[bool, list[Part]] = {False: [], True: []}
+        rest = []
+        for term, (first, last) in zip(terms, self._cells_read(terms), strict=True):
+            later = np.where(step[first] > step[last], first, last)
+            for kind, rows in g.groups(np.where(first < 0, 3, np.where(first == last, 2, step[later] % 2))).items():
+                if kind == 3:
+                    rest.append(g.take(term, rows))
+                else:
+                    node = stand_ins[None if kind == 2 else kind](g.take(term, rows))
+                    parts[kind < 2].append(Part.whole(node, position[later[rows]]))
+        nodes = []
+        for own in parts.values():
+            varying, fixed = linear.split(own, self._slots)
+            nodes.append(linear.add_up(varying, math.prod(self._paths.shape), moving))
+            rest += [g.apply("*", part.weight, g.take(part.node, part.elements)) for part in fixed]
+        return Tables(nodes, rest)
+
+    def candidates(self, ev: Evaluator, anchor: Array) -> Evaluator:
+        """An evaluator in which the cells take all their states at once. Only a `CountSum` has an `anchor`."""
+        values = jnp.arange(self.states, dtype=ev.dtype) + self._now.range.lower
+        return ev.given({self._now: values[:, None], self._before: values[:, None, None]})
+
+    def _table(self, ev: Evaluator, tables: Tables) -> Any:
+        (steps, lanes), states = self._paths.shape, self.states
+        if not self.is_chained:
+            return jnp.broadcast_to(ev(tables.nodes[0]), (states, lanes))
+        table = jnp.broadcast_to(ev(tables.nodes[0]) + ev(tables.nodes[1]), (states, states, steps * lanes))
+        return jnp.moveaxis(table.reshape(states, states, steps, lanes), 2, 0)
+
+    def log_marginal(self, ev: Evaluator, tables: Tables) -> Any:
+        """`ev` comes from `candidates`."""
+        return (forward.sum_out_chains if self.is_chained else forward.sum_out)(self._table(ev, tables))
+
+    def _decoded(self, ev: Evaluator, anchor: Array, state: Any) -> Any:
+        """Each cell's value when its lane is in the state with this number."""
+        return state + self._now.range.lower
+
+    def marginal_terms(self, terms: Sequence[Node]) -> list[Node] | None:
+        """The terms with these cells summed out, as nodes, if they are independent and have few states."""
+        if self.is_chained or self.states > _SPELLED_OUT:
+            return None
+        tables = self.tables(terms, frozenset())
+        states = [g.Substitution({self._now: g.literal(self._now.range.lower + k)}) for k in range(self.states)]
+        return [*tables.rest, opaque("sum out", _log_sum, [Value(state(tables.nodes[0])) for state in states]).node]
+
+    def cost(self, tables: Tables) -> float:
+        """The operations of one sum: the tables at every state, and the exponentials of their entries."""
+        entries = math.prod(self._paths.shape) * self.states ** (1 + self.is_chained)
+        return operations(tables.nodes) + self.states * operations(tables.nodes, self._slots) + 4 * entries
+
+    def draw(self, ev: Evaluator, tables: Tables, noise: Noise, anchor: Array) -> tuple[dict[Leaf, Array], Array]:
+        """New values of the cells, and whether each had a value that is possible."""
+        table = self._table(self.candidates(ev, anchor), tables)
+        chosen, possible = (forward.draw_chains if self.is_chained else forward.draw_states)(noise, table)
+        x = self._decoded(ev, anchor, ev.take(chosen.ravel(), self._position).astype(ev.dtype))
+        return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.pieces).items()}, jnp.all(possible)
+
+
+class _Coded(DiscreteSum):
+    """Independent lanes in which a state's number is not simply the value of a cell. Some numbers may be unused."""
+
+    def __init__(self, pieces: Sequence[Piece], lanes: np.ndarray) -> None:
+        paths = Paths(np.zeros_like(lanes), lanes)
+        self._outside = Leaf("outside", paths.shape[1], finite=False)
+        super().__init__(pieces, paths)
+        self._bounds = bounds_of(pieces)
+        self.needs = [*self.needs, *self._bounds]
+
+    def _stand_ins(self, parity: int | None) -> g.Substitution:
+        self._slots = leaves_of(self.pieces)
+        return g.Substitution({})
+
+    def _cells_read(self, terms: Sequence[Node]) -> list[np.ndarray]:
+        return [table[[0, 0]] for table in cells_read(terms, self.pieces, math.inf)]
+
+    def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
+        tables = super().tables(terms, moving)
+        return replace(tables, nodes=[g.apply("+", tables.nodes[0], self._outside), tables.nodes[1]])
+
+    def marginal_terms(self, terms: Sequence[Node]) -> None:
+        return None
+
+    def candidates(self, ev: Evaluator, anchor: Array) -> Evaluator:
+        values = self._decoded(ev, anchor, jnp.arange(self.states, dtype=ev.dtype)[:, None])
+        inside = jnp.clip(values, *map(ev, self._bounds))
+        given = {leaf: inside[:, at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.pieces).items()}
+        unused = ev.segment((inside != values).astype(ev.dtype), self._position, self._outside.size)
+        return ev.given(given | {self._outside: jnp.where(unused > 0, -jnp.inf, 0.0)})
+
+
+class GroupSum(_Coded):
+    """Small groups, such as an animal's whole history. The cells of a group are the digits of its state."""
+
+    def __init__(self, pieces: Sequence[Piece], groups: np.ndarray) -> None:
+        super().__init__(pieces, groups)
+        radix, order = radices(pieces), np.argsort(groups, kind="stable")
+        logs = np.cumsum(np.log(radix[order])) - np.log(radix[order])
+        unit = np.empty(radix.size)
+        unit[order] = np.round(np.exp(logs - logs[np.searchsorted(groups[order], groups[order])]))
+        self.states = int((unit * radix).max())
+        # The leading digit does not wrap round, so that a smaller group's spare numbers fall outside its bounds.
+        radix[order[np.cumsum(np.bincount(groups)) - 1]] = self.states
+        self._digits = g.constant(unit), g.constant(radix)
+        self.needs = [*self.needs, *self._digits]
+
+    def _decoded(self, ev: Evaluator, anchor: Array, state: Any) -> Any:
+        unit, radix = map(ev, self._digits)
+        quotient = jnp.floor((state + 0.5) / unit)
+        return ev(self._bounds[0]) + quotient - radix * jnp.floor((quotient + 0.5) / radix)
+
+
+class CountSum(_Coded):
+    """Independent counts, each summed over the block of integers that it is in. Blocks are laid from an anchor."""
+
+    is_complete = False
+
+    def __init__(self, pieces: Sequence[Piece], lanes: np.ndarray, block: int) -> None:
+        super().__init__(pieces, lanes)
+        self.states, self.counts = block, g.concat([piece.leaf for piece in pieces])
+        self.needs = [*self.needs, self.counts]
+
+    def _decoded(self, ev: Evaluator, anchor: Array, state: Any) -> Any:
+        return state + anchor + self.states * jnp.floor((ev(self.counts) - anchor + 0.5) / self.states)
+
+
+def radices(pieces: Sequence[Piece]) -> np.ndarray:
+    """The number of values of each cell."""
+    return np.concatenate([np.full(piece.leaf.size, states(piece)) for piece in pieces])

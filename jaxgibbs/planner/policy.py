@@ -1,0 +1,321 @@
+"""The policy: which of the rules' proposals make the sweep.
+
+Rules say what is valid. Every belief about what mixes well or costs too much stands here, with its reason.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from jaxgibbs.analysis.conjugacy import Conditional, conditional
+from jaxgibbs.analysis.discrete import CountSum, DiscreteSum, GroupSum, states
+from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
+from jaxgibbs.analysis.view import ModelView
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.nodes import Node
+from jaxgibbs.planner.candidate import Candidate, Rule
+from jaxgibbs.planner.rules.conjugate import ConjugateDraw
+from jaxgibbs.planner.rules.enumeration import Enumerate, Enumeration
+from jaxgibbs.planner.rules.exchange import Exchange, Exchanges
+from jaxgibbs.planner.rules.gaussian import GaussianBlock
+from jaxgibbs.planner.rules.gradient import GradientBlock
+from jaxgibbs.planner.rules.marginal import MarginalScales
+from jaxgibbs.planner.rules.relaxation import RelaxedCounts
+from jaxgibbs.planner.rules.slicing import Slice, Slicing
+from jaxgibbs.planner.rules.summing import Summing
+from jaxgibbs.program.coordinates import dimension
+
+# Discrete unknowns.
+FEW_VALUES = 16  # up to which computing the density at every value costs about what a slice does
+MOST_CATEGORY_WORK = 2_000_000  # values times rows; a category's law may have several modes, so it is worth this much
+MOST_TRANSITIONS = 20_000_000  # in the table of a forward pass, which is held in memory
+JOINT_STATES = 32  # of a group that is summed out; every gradient pays for them all
+JOINT_STATES_OF_MANY, MANY_GROUPS = 512, 10  # many groups pin their parameters down, so summing them out gains more
+MOST_JOINT_WORK, LEAST_JOINT_STATES = 1_000_000, 4  # joint values times rows, and the values that any size can afford
+COUNT_BLOCK = 20  # integers; holds most of a count whose standard deviation is up to 5
+LARGE_COUNT = 30  # an observation of this size suggests counts so large that rounding them hardly changes the density
+LEAST_RELAXED_SUCCESS = 0.03  # below which a trajectory on relaxed counts gains less than it costs
+COUPLING_ROWS, MANY_COLOURS, FEW_COLOURS = 8, 8, 3  # so few densities seldom reject, and dropping them saves colours
+
+# Continuous unknowns.
+FEW_SLICED = 4  # parameters of priors and precisions; their slices work on sufficient statistics, and beat a gradient
+LONG_CHAIN = 100  # cells of a normal chain, above which its exact draw beats the long trajectories that it would need
+SMALL_MATRIX = 5  # rows of a Wishart precision of effects, up to which moving it with them is worth its coordinates
+FEW_COUNTS = 10  # shapes of a proportion up to which no state of the other unknowns can pin it down
+SMALL_SHAPE = 0.25  # below which draws come closer to an edge than floats can, which only the exact draw allows for
+MOST_DENSE_EFFECTS = 50  # non-centring factorises a matrix of this many rows in every gradient
+MOST_MARGINAL_SCALES = 8  # coordinates that one fitted t distribution can still propose well
+SLOW_SCALES = (0.6, 0.85)  # lag-1 autocorrelations above which one marginal proposal pays for itself, and two
+
+# Compilation takes time for each update, so above MOST_UPDATES of one kind those of a few cells share one.
+MOST_UPDATES, FEW_CELLS = 6, 8
+
+GRADIENT_BLOCK = GradientBlock(MOST_DENSE_EFFECTS)
+ENUMERATION = Enumeration(COUPLING_ROWS, MANY_COLOURS, FEW_COLOURS)
+
+
+class Selection:
+    """The candidates chosen so far, the pieces that still lack an update, and why each rule passed a piece by."""
+
+    def __init__(self, model: ModelView, plain: Collection[str]) -> None:
+        self.model, self.plain, self.open = model, plain, list(model.joint.pieces)
+        self.chosen: list[Candidate] = []
+        self.passed_over: list[Candidate] = []
+        self.reasons: dict[Piece, dict[str, str]] = {piece: {} for piece in self.open}
+
+    @property
+    def free(self) -> list[Piece]:
+        """The open pieces that may have a fast update."""
+        return [piece for piece in self.open if piece.name not in self.plain]
+
+    @property
+    def marginal(self) -> ModelView:
+        """The model with all that has an exact redraw summed out."""
+        return self.model.marginal(candidate.redraws for candidate in self.chosen if candidate.redraws)
+
+    def ask(self, rule: Rule, pieces: Sequence[Piece], model: ModelView | None = None) -> Iterator[Candidate]:
+        """A rule's candidates. Its reasons for declining are noted."""
+        for proposal in rule.propose(model or self.model, pieces) if pieces else ():
+            if isinstance(proposal, Declined):
+                self.note(rule.name, proposal.pieces, proposal)
+            else:
+                yield proposal
+
+    def note(self, rule: str, pieces: Iterable[Piece], reason: object) -> None:
+        for piece in pieces:
+            self.reasons[piece].setdefault(rule, str(reason))
+
+    def take(self, candidates: Iterable[Candidate]) -> None:
+        for candidate in candidates:
+            self.chosen.append(candidate)
+            settled = set(candidate.settles)
+            self.open = [piece for piece in self.open if piece not in settled]
+
+    def runners_up(self) -> list[Candidate]:
+        """The candidates that lost, and the plain updates of the pieces that have a faster one."""
+        plain = Selection(self.model, ())
+        plain.open = [
+            piece
+            for candidate in self.chosen
+            if not isinstance(candidate.update, Slice | Enumerate | Exchange)
+            for piece in candidate.settles
+        ]
+        _enumerate(plain)
+        _slice(plain)
+        return [candidate for candidate in (*self.passed_over, *plain.chosen) if candidate not in self.chosen]
+
+
+def _blocks(model: ModelView, pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Pieces to update together: the parts of one small variable, and pieces that share no factor."""
+    groups = [group for group in by_variable(pieces) if len(group) > 2]
+    groups += model.independent_groups(piece for piece in pieces if not any(piece in group for group in groups))
+    small = [group for group in groups if sum(piece.leaf.size for piece in group) <= FEW_CELLS]
+    if len(groups) > MOST_UPDATES and small:
+        groups = [group for group in groups if group not in small] + [[piece for group in small for piece in group]]
+    return groups
+
+
+def _is_enumerable(model: ModelView, pieces: Sequence[Piece]) -> bool:
+    """Counts have one mode as a rule, and are cheaper to slice. Categories, such as a change point, need not."""
+    most = max(map(states, pieces))
+    categories = all(value.shape for piece in pieces for value in piece.prior.law.parameters[-1:])
+    return most <= FEW_VALUES or (
+        categories and most * sum(term.size for term in model.terms(pieces)) <= MOST_CATEGORY_WORK
+    )
+
+
+def _exchange(selection: Selection) -> None:
+    """Cells that are held to a sum have no other way to move."""
+    selection.take(selection.ask(Exchanges(), selection.open))
+    selection.note("faster update", set(selection.open) - set(selection.free), "the plain one was asked for")
+
+
+def _objection(model: ModelView, total: DiscreteSum) -> str | None:
+    """Why a sum is not worth its cost."""
+    pieces = total.pieces
+    if isinstance(total, GroupSum):
+        most = JOINT_STATES_OF_MANY if total.lanes > MANY_GROUPS else JOINT_STATES
+        affordable = max(LEAST_JOINT_STATES, MOST_JOINT_WORK // sum(term.size for term in model.terms(pieces)))
+        return "it has too many joint values" if total.states > min(most, affordable) else None
+    if isinstance(total, CountSum):
+        if _is_enumerable(model, pieces):
+            return "it has too few values to be summed in blocks"
+        alone = all(leaf.range.whole for leaf in model.blanket(pieces))
+        return "no continuous unknown would gain from it" if alone else None
+    if total.is_chained:
+        short = total.states**2 * sum(piece.leaf.size for piece in pieces) <= MOST_TRANSITIONS
+        return None if short and _is_enumerable(model, pieces) else "it forms a chain with too many values"
+    return None if _is_enumerable(model, pieces) else "it has too many values"
+
+
+def _sum_out(selection: Selection) -> None:
+    """Takes the largest variables first. One that shares a density with an earlier sum must join that sum."""
+    model, rule, sums = selection.model, Summing(COUNT_BLOCK, JOINT_STATES_OF_MANY), list[Candidate]()
+    variables = by_variable(piece for piece in selection.free if piece.discrete)
+    for pieces in sorted(variables, key=lambda pieces: -sum(piece.leaf.size for piece in pieces)):
+        near = [own for own in sums if model.blanket(pieces) & leaves_of(own.writes)]
+        objections: list[object] = []
+        for proposal in rule.propose(model, [piece for own in near for piece in own.writes] + pieces):
+            if isinstance(proposal, Declined):
+                objections.append(proposal)
+            elif objection := proposal.redraws and _objection(model, proposal.redraws):
+                objections.append(objection)
+            else:
+                sums = [*(own for own in sums if own not in near), proposal]
+                break
+        else:
+            selection.note(rule.name, pieces, objections[0])
+    selection.take(sums)
+
+
+def _shapes_data(model: ModelView, piece: Piece) -> bool:
+    """Whether it reaches an observed node, other than as the top-level precision of a normal one."""
+    top = piece.prior.leaves <= {piece.leaf}
+    for factor in (factor for factor in model.factors([piece]) if factor.observed):
+        law = factor.law
+        others = [
+            value for k, value in enumerate(law.parameters) if k != 1 or not (top and law.distribution.normal_form)
+        ]
+        if any(piece.leaf in node.leaves for value in others for node in value.nodes) or factor.x is None:
+            return True
+    return False
+
+
+def _may_underflow(own: Conditional) -> bool:
+    def least_positive(node: Node) -> float:
+        values = np.ones(1) if node.leaves else g.value_of(node)
+        return float(values.min(initial=1.0, where=values > 0))
+
+    pairs = zip(own.parameters[: 1 + (own.family == "beta")], own.piece.prior.law.parameters, strict=False)
+    return any(shape.range.lower < SMALL_SHAPE and least_positive(prior.node) < SMALL_SHAPE for shape, prior in pairs)
+
+
+def _exact_updates(model: ModelView, pieces: Sequence[Piece]) -> tuple[set[Piece], set[Piece]]:
+    """The pieces that have an exact update, and those of them which it serves better than a gradient would."""
+    exact = {piece for piece in pieces if model.is_normal([piece])}
+    better = {p for p in exact if p.leaf.size > LONG_CHAIN and any(p.leaf in v.node.leaves for v in p.prior.law.values)}
+    for piece in pieces:
+        with contextlib.suppress(Declined):
+            own = conditional(factors := model.factors([piece]), piece)
+            exact.add(piece)
+            wide = own.family in ("beta", "Dirichlet") and all(x.range.upper <= FEW_COUNTS for x in own.parameters)
+            matrix = own.family == "Wishart" and (piece.shape[0] > SMALL_MATRIX or any(f.observed for f in factors))
+            if wide or matrix or _may_underflow(own):
+                better.add(piece)
+    return exact, better
+
+
+def _gradient_block(selection: Selection) -> None:
+    """A parameter of the data's law is often tied to its neighbours, so they join the block even if they are exact."""
+    model = selection.marginal
+    if not (widest := next(selection.ask(GRADIENT_BLOCK, selection.free, model), None)):
+        return
+    smooth = widest.writes
+    exact, better = _exact_updates(model, smooth)
+    around = model.blanket(piece for total in model.sums for piece in total.pieces)
+    hard = [piece for piece in smooth if piece not in exact]
+    for piece in hard:
+        list(selection.ask(GaussianBlock(), [piece]))  # for its reason
+    chosen = [p for p in smooth if p not in better and (p.leaf in around or (p in hard and _shapes_data(model, p)))]
+    while joining := [p for p in smooth if p not in chosen and p not in better and p.leaf in model.blanket(chosen)]:
+        chosen += joining
+    rest = [piece for piece in hard if piece not in chosen]
+    if sum(map(dimension, rest)) > FEW_SLICED:
+        chosen += rest
+    else:
+        selection.note(GRADIENT_BLOCK.name, rest, "a slice is cheaper for so few parameters of priors and precisions")
+    if len(chosen) < len(smooth):
+        selection.passed_over.append(widest)
+    for block in selection.ask(GRADIENT_BLOCK, [piece for piece in smooth if piece in chosen], model):
+        selection.take([block])
+        # A bound that is known far less well than what it bounds, as below an empty category, makes a funnel.
+        bounding = frozenset().union(*(piece.prior.edges for piece in block.writes))
+        for pieces in _blocks(model, [piece for piece in block.writes if piece.leaf in bounding]):
+            selection.take(selection.ask(Slicing(standby_for=block), pieces))
+
+
+def _with_scales(selection: Selection, block: Candidate) -> Candidate:
+    """A normal block with the scales of its priors, and as many other parameters as a proposal can cover."""
+    rule, factors = MarginalScales(block.writes, SLOW_SCALES), selection.model.normal_conditional(block.writes).factors
+    tight = [own.form.residual for own in factors] + [own.form.precision for own in factors if not own.factor.observed]
+    priors = frozenset().union(*(node.leaves for node in tight))
+    scales: list[Piece] = []
+    for widest in selection.ask(rule, sorted(selection.free, key=lambda piece: piece.leaf not in priors)):
+        for piece in widest.assists:
+            if sum(map(dimension, [*scales, piece])) <= MOST_MARGINAL_SCALES:
+                scales.append(piece)
+    return next(selection.ask(rule, scales)) if priors & leaves_of(scales) else block
+
+
+def _gaussian_blocks(selection: Selection) -> None:
+    """The scales stay open: their own updates keep the chain moving where the marginal proposal fits badly."""
+    first = len(selection.chosen)
+    selection.take(selection.ask(GaussianBlock(), selection.free))
+    selection.chosen[first:] = [_with_scales(selection, block) for block in selection.chosen[first:]]
+
+
+def _conjugate(selection: Selection) -> None:
+    selection.take(selection.ask(ConjugateDraw(), selection.free))
+
+
+def _relax_counts(selection: Selection) -> None:
+    """Large counts are tied to each other and to their rates, so that single steps hardly move them."""
+    model, moved = selection.model, {piece for candidate in selection.chosen for piece in candidate.writes}
+    free = [p for p in model.joint.pieces if p.space != "fixed_sum" and not p.tied and dimension(p)]
+    free = [piece for piece in free if piece.name not in selection.plain]
+    counts = [piece for piece in free if piece.discrete and not _is_enumerable(model, [piece])]
+    seen = [factor.x.node for factor in model.factors(counts) if factor.observed and factor.x]
+    if not moved.issuperset(counts) and any(not node.leaves and node.range.upper >= LARGE_COUNT for node in seen):
+        near = model.blanket(counts)
+        reals = [piece for piece in free if not piece.discrete and piece.leaf in near]
+        selection.take(selection.ask(RelaxedCounts(LEAST_RELAXED_SUCCESS), counts + reals))
+
+
+def _plain_last(selection: Selection) -> list[Piece]:
+    return sorted(selection.open, key=lambda piece: piece.name in selection.plain)
+
+
+def _enumerate(selection: Selection) -> None:
+    """A block sums its neighbours out only if all the discrete ones that have an update so far can be."""
+    model, discrete = selection.model, [piece for piece in _plain_last(selection) if piece.discrete]
+    few = [piece for piece in discrete if _is_enumerable(model, [piece])]
+    selection.note(ENUMERATION.name, set(discrete) - set(few), "it has too many values")
+    for wide in (False, True):
+        for block in _blocks(model, [piece for piece in few if (states(piece) > FEW_VALUES) == wide]):
+            unsummed = (p for own in selection.chosen if not own.redraws and own.writes[0].discrete for p in own.writes)
+            view = model if model.blanket(block) & leaves_of(unsummed) else selection.marginal
+            best, *others = selection.ask(ENUMERATION, block, view)
+            selection.take([best])
+            selection.passed_over += others
+
+
+def _slice(selection: Selection) -> None:
+    for discrete in (False, True):
+        pieces = [piece for piece in _plain_last(selection) if piece.discrete == discrete and dimension(piece)]
+        for block in _blocks(selection.model, pieces):
+            selection.take(selection.ask(Slicing(), block))
+
+
+# Earlier stages have first pick.
+STAGES: tuple[Callable[[Selection], None], ...] = (
+    _exchange,
+    _sum_out,
+    _gradient_block,
+    _gaussian_blocks,
+    _conjugate,
+    _relax_counts,
+    _enumerate,
+    _slice,
+)
+
+
+def select(model: ModelView, plain: Collection[str] = ()) -> Selection:
+    """Chooses the updates. The variables in `plain` get only enumeration or slices."""
+    selection = Selection(model, plain)
+    for stage in STAGES:
+        stage(selection)
+    return selection

@@ -1,0 +1,1 @@
+"""One file for each rule and the update that it proposes. A rule never imports another."""

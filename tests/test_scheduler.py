@@ -1,0 +1,89 @@
+"""Rules stand alone, and the scheduler refuses a sweep that would not keep the posterior."""
+
+import ast
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import jaxgibbs as jg
+from jaxgibbs.analysis.view import ModelView
+from jaxgibbs.planner import rules
+from jaxgibbs.planner.rules.gradient import GradientBlock
+from jaxgibbs.planner.scheduler import UnsoundPlan, schedule, verify
+
+CODE = """model { p ~ dbeta(20, 20); a ~ dnorm(0, 1)
+  for (i in 1:4) { z[i] ~ dbern(0.5); k[i] ~ dbern(z[i] * p); y[i] ~ dnorm(z[i] + step(a), 1) } }"""
+
+
+@pytest.fixture
+def plan():
+    return jg.Model(CODE, {"k": [1, 0, 1, 1], "y": [0.3, 1.2, 0.7, 2.1]}).plan()
+
+
+def by_name(plan):
+    chosen = {candidate.update.name: candidate for candidate in plan.selection.chosen}
+    return chosen["hmc"], chosen["collapse"], chosen["slice"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("path", sorted(Path(rules.__file__).parent.glob("*.py")), ids=lambda path: path.stem)
+def test_a_rule_imports_no_other_rule_nor_the_policy(path):
+    assert {name.split(".")[2] for name in imports(path) if name.startswith("jaxgibbs.planner.")} <= {
+        "candidate",
+        "update",
+    }
+
+
+def test_a_rule_proposes_the_same_when_asked_again(plan):
+    model, rule = ModelView(plan.joint), GradientBlock(50)
+    first, second = ([getattr(own, "writes", str(own)) for own in rule.propose(model, plan.joint.pieces)] for _ in "12")
+    assert first == second
+    assert [piece.name for piece in first[-1]] == ["p"]
+
+
+def test_the_redraw_follows_the_update_that_sums_out(plan):
+    block, redraw, other = by_name(plan)
+    assert schedule(plan.joint.pieces, [other, redraw, block]) == (block.update, redraw.update, other.update)
+
+
+def test_an_unknown_without_an_update_is_refused(plan):
+    block, redraw, other = by_name(plan)
+    for order in ([block, redraw], [block, redraw, replace(other, assists=other.writes)]):
+        with pytest.raises(UnsoundPlan, match="a has no update"):
+            schedule(plan.joint.pieces, order)
+
+
+def test_reading_a_stale_value_is_refused(plan):
+    block, redraw, other = by_name(plan)
+    with pytest.raises(UnsoundPlan, match=r"slice update reads z\[1:4\] before it is redrawn"):
+        verify(plan.joint.pieces, [block, other, redraw])
+
+
+def test_a_sweep_that_ends_with_a_stale_value_is_refused(plan):
+    block, redraw, other = by_name(plan)
+    with pytest.raises(UnsoundPlan, match="never redrawn"):
+        verify(plan.joint.pieces, [redraw, other, block])
+
+
+def test_a_move_from_the_current_value_is_no_redraw(plan):
+    block, _, other = by_name(plan)
+    (enumeration,) = (own for own in plan.runners_up if own.writes[0].name == "z")
+    with pytest.raises(UnsoundPlan, match="enumeration update reads z"):
+        schedule(plan.joint.pieces, [block, enumeration, other])
+
+
+def test_a_runner_up_can_join_the_plan(plan):
+    assert sorted(piece.name for own in plan.runners_up for piece in own.writes) == ["p", "z"]
+    for extra in plan.runners_up:
+        wider = plan.including(extra)
+        assert wider.updates == (*plan.updates, extra.update)
+        assert extra.cost > 0
