@@ -96,7 +96,7 @@ class Compiled:
     @functools.cached_property
     def starter(self) -> Starter:
         with building():
-            return Starter(self.joint)
+            return Starter(self.joint, self.numbers)
 
     @functools.cached_property
     def default_names(self) -> list[str]:

@@ -191,7 +191,7 @@ class Model:
         """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.estimate.optimize import optimize_batch
 
-        return optimize_batch(*compile_batch(self._compiled, data), kind, fixed, inits, monitor, seed)
+        return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed)
 
     def predict(self, fit: Fit, data: Any = None, monitor: Names = None, seed: int | None = None) -> Fit:
         """Posterior predictive draws, at the fitted covariates or at those in `data`."""
