@@ -13,7 +13,7 @@ import pytest
 
 from jaxgibbs.engine import cache, one_kernel
 from jaxgibbs.engine import compile as compiling
-from jaxgibbs.engine.compile import compiled, precision_scope
+from jaxgibbs.engine.compile import _lower, compiled, precision_scope
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -21,7 +21,7 @@ X = np.arange(3.0)
 
 USERS_CACHE = """
 import jax, numpy as np
-from jaxgibbs.engine.compile import compiled
+from jaxgibbs.engine.compile import _lower, compiled
 before = dict(jax.config.values)
 assert compiled(lambda x: x + 1, np.float32(1))(np.float32(1)) == 2
 assert dict(jax.config.values) == before
@@ -86,7 +86,9 @@ def test_scatters_and_conditionals_keep_their_values_inside_one_kernel(capfd):
     executable = compiled(function, *arguments)
     for found, expected in zip(executable(*arguments), jax.jit(function)(*arguments), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-12)
-    assert not one_kernel.NEEDED or one_kernel.lower(jax.jit, function, arguments)
+    assert not one_kernel.NEEDED or one_kernel.lower(
+        lambda f, rules: _lower(jax.jit(f).trace(*arguments), rules), function, arguments
+    )
     assert capfd.readouterr().err == ""
 
 

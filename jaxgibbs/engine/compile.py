@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -12,9 +13,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxgibbs.engine import cache, one_kernel
 from jaxgibbs.engine.settings import Precision
+from jaxgibbs.kernels import padding
 
 CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -22,6 +25,8 @@ CPU_OPTIONS: dict[str, Any] = {
 }
 _REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
 _MOST_KEPT = 32
+
+Rules = tuple[tuple[Any, Callable[..., Any]], ...]  # primitives, each with its lowering rule
 
 _executables: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
 _lock = threading.Lock()
@@ -74,15 +79,31 @@ def compiled(
     """
     on_cpu = devices()[0].platform == "cpu"
     options = dict(CPU_OPTIONS) if on_cpu else {}
-    jit = functools.partial(jax.jit, keep_unused=True, donate_argnums=donate)
+
+    def lowering(function: Callable[..., Any], rules: Rules = ()) -> Any:
+        traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)
+        return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad)) if on_cpu else rules)
+
     if on_cpu and one_kernel.NEEDED and len(devices()) == 1:
         function = jax.jit(function)  # so that both lowerings share one trace
-        if found := one_kernel.lower(jit, function, example_args):
+        if found := one_kernel.lower(lowering, function, example_args):
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA found another operation that does not fit
                 executable = _executable(*found, options, while_compiling)
                 return lambda *args: executable(*args)[0]
-    lowered = jit(function).lower(*example_args)
+    lowered = lowering(function)
     return _executable(lowered, lowered.as_text(), options, while_compiling)
+
+
+def _lower(traced: Any, rules: Rules) -> Any:
+    """With our own rules for some primitives. The way to give them is private to JAX, and may move."""
+    try:
+        from jax._src.interpreters.mlir import LoweringParameters
+
+        lower = functools.partial(traced.lower, _private_parameters=LoweringParameters(override_lowering_rules=rules))
+        inspect.signature(lower)
+    except (ImportError, TypeError, ValueError):
+        lower = traced.lower
+    return lower()
 
 
 def _compile(lowered: Any, options: dict[str, Any]) -> Any:

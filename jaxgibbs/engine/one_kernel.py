@@ -22,12 +22,12 @@ NEEDED = jax.__version_info__ < (0, 12)
 _UNFIT = re.compile(r"hlo\.(scatter|sort|custom_call|fft|top_k|cholesky|triangular_solve|convolution)\b")
 
 
-def lower(jit: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, str] | None:
+def lower(lowering: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, str] | None:
     """The lowered program and its text, or None if it holds an operation that cannot be part of a kernel.
 
-    The program returns a pair, of which the first is the result of `function`.
+    The program returns a pair, of which the first is the result of `function`. `lowering` takes a function and
+    some lowering rules.
     """
-    from jax._src.interpreters import mlir
     from jax.experimental.xla_metadata import set_xla_metadata
 
     def program(*args: Any) -> Any:
@@ -48,8 +48,7 @@ def lower(jit: Callable[..., Any], function: Callable[..., Any], args: tuple[Any
     leaves = [jax.typeof(leaf) for leaf in jax.tree.leaves(args)]
     if not any(leaf.size for leaf in leaves) or not all(_is_real(leaf.dtype) for leaf in leaves):
         return None
-    parameters = mlir.LoweringParameters(override_lowering_rules=_rules())
-    lowered = jit(program).trace(*args).lower(_private_parameters=parameters)
+    lowered = lowering(program, _rules())
     text = lowered.as_text()
     return None if _UNFIT.search(text) else (lowered, text)
 

@@ -13,6 +13,7 @@ from jax import lax
 from jaxgibbs.graph.index import Index, gather, scatter_add
 from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
 from jaxgibbs.graph.stepwise import run_levels
+from jaxgibbs.kernels import padding
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.backend import JAX, NUMPY, Backend
 from jaxgibbs.library.records import Array
@@ -124,12 +125,12 @@ class Evaluator:
     def take(self, x: Array, index: Index) -> Array:
         if self.xp.is_jax and index.grid:
             # The gradient of a broadcast is a sum, which vectorises where a scatter does not.
-            part, lead = lax.slice_in_dim(x, int(index.array[0]), int(index.array[-1]) + 1, axis=-1), x.shape[:-1]
+            part, lead = padding.window(x, int(index.array[0]), int(index.array[-1]) + 1), x.shape[:-1]
             return lax.broadcast_in_dim(part, lead + index.grid, (*range(len(lead)), x.ndim)).reshape(*lead, -1)
         if index.stride is None:
             return gather(self.xp, x, self.table(index))
         first, stop, step = int(index.array[0]), int(index.array[-1]) + 1, max(index.stride, 1)
-        part = lax.slice_in_dim(x, first, stop, step, axis=-1) if self.xp.is_jax else x[..., first:stop:step]
+        part = padding.window(x, first, stop, step) if self.xp.is_jax else x[..., first:stop:step]
         return part if index.stride else self.xp.broadcast_to(part, (*x.shape[:-1], index.size))
 
     def segment(self, x: Array, index: Index, size: int) -> Array:

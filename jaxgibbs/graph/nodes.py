@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxgibbs.graph import ranges, slopes
 from jaxgibbs.graph.index import Index, gather_each
+from jaxgibbs.kernels import padding
 from jaxgibbs.library.records import REAL, Array, Domain, Formula, Function, Shape
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _serial = itertools.count()
-_FINITE_SLOPES = {"+", "-", "neg", "*", "ifelse", "log", "log1m"}  # whatever their arguments
+_FINITE_SLOPES = {"+", "-", "neg", "*", "ifelse", "log", "log1m", "abs", "minimum", "maximum"}  # for any arguments
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,10 @@ class Concat(Node):
     def compute(self, ev: Evaluator, *inputs: Array) -> Array:
         lead = np.broadcast_shapes(*(x.shape[:-1] for x in inputs))
         alike = [x if x.shape[:-1] == lead else ev.xp.broadcast_to(x, lead + x.shape[-1:]) for x in inputs]
+        if ev.xp.is_jax:
+            total = math.prod(lead) * self.size
+            pairs = zip(self.children, alike, strict=True)
+            alike = [padding.fill(x, total) if _is_zero_literal(part) else x for part, x in pairs]
         return ev.xp.concatenate(alike, axis=-1)
 
     def links(self) -> list[Link]:
@@ -388,6 +393,11 @@ def guard(roots: Iterable[Node]) -> None:
 
     for node in ordered(fresh(roots), lambda node: fresh(node.children)):
         node.guarded = node.guarded_below = True
+
+
+def _is_zero_literal(node: Node) -> bool:
+    data = node.source if isinstance(node, Take) else node
+    return isinstance(data, Constant) and data.literal and data.has_zero
 
 
 def _factors(node: Node) -> list[Node]:
