@@ -12,18 +12,25 @@ import numpy as np
 
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.engine.machine import free_memory, size_text
 from jaxgibbs.errors import ModelError
+from jaxgibbs.estimate.censoring import integrate_censored, is_decisive
 from jaxgibbs.estimate.draws import extent, map_draws, read_draws, with_groups
 from jaxgibbs.estimate.problem import work_of
 from jaxgibbs.estimate.summing import Summed, interacting
-from jaxgibbs.estimate.terms import Term, evidence_cells, terms_of
+from jaxgibbs.estimate.terms import Term, terms_of
+from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.planner.board import Declined, by_variable, leaves_of
 from jaxgibbs.results.fit import Fit, make_fit
-from jaxgibbs.results.observed import aligned
+from jaxgibbs.results.observed import aligned, on_cells, predicted_names
 
 SEVERAL = "observed"  # the variable's name when the points are of several responses
+
+_GROUP = "log_likelihood"
+_SHORTEST_TAIL = 5  # draws that ArviZ fits a tail to
+_TIE_BREAK = 1e-12
 
 
 def _sum(pieces: list[Piece], terms: list[Term]) -> Summed:
@@ -31,8 +38,10 @@ def _sum(pieces: list[Piece], terms: list[Term]) -> Summed:
     near = [term for term in terms if term.node.leaves & leaves_of(pieces)]
     if any(not term.observed and term.piece not in pieces for term in near):
         raise Declined("other unknowns depend on it")
+    if any(term.fault and not term.fault.finite for term in near):
+        raise Declined("a row that reads it cannot be scored")
     summed = Summed(pieces, near)
-    if summed.size == 1 and not summed.chained:
+    if summed.size == 1 and not summed.chained and not any(term.fault for term in near):
         raise Declined("it would leave one point")
     return summed
 
@@ -52,19 +61,45 @@ def _sums(joint: Joint, terms: list[Term]) -> list[Summed]:
     return sums
 
 
+def _scored(terms: list[Term]) -> list[Term]:
+    """The rows that are points. One that censors a value adds nothing to that value's own, nor does a constraint."""
+    for term in terms:
+        if term.fault:
+            statement = term.factor.statement
+            problem = f"the likelihood of {statement.label(int(term.rows[0]))} is the probability that it holds, which "
+            problem += f"cannot be computed exactly: {term.fault.reason}"
+            remedy = (
+                "Let it bound a single scalar node, as in dinterval(t, limit), or write its probability in dbern()."
+            )
+            raise ModelError(problem, statement.relation.span, remedy)
+    witnesses = {term.witness.name for term in terms if term.witness}
+    responses = {term.name for term in terms if not is_decisive(term)} - witnesses
+
+    def is_certain(term: Term) -> bool:
+        return is_decisive(term) or (
+            term.name in witnesses and not term.node.leaves and not g.value_of(term.node).any()
+        )
+
+    return [term for term in terms if term.name in responses or not is_certain(term)]
+
+
+def _shown(term: Term) -> Term:
+    """The rows that name the points of a term: its own, unless their variable is not in the data at all."""
+    return term.witness if term.witness and term.factor.statement.array.data is None else term
+
+
 class _Points:
     """The independent points of the likelihood: observed nodes, and the sets of them that summed-out states join."""
 
     def __init__(self, joint: Joint) -> None:
-        terms = terms_of(joint)
+        terms = integrate_censored(joint, terms_of(joint, vectors="split"), partly=True)
         chosen = [own.pieces for own in _sums(joint, terms)]
         terms = [term for term in terms if term.observed or any(term.piece in own for own in chosen)]
         self._sums: list[Summed] = []
         for pieces in chosen:
             self._sums.append(Summed(pieces, terms))
             terms = self._sums[-1].outside
-        # An indicator has no density of its own: its evidence is in the row of the node that it censors.
-        self._rows = [term for term in terms if not term.is_indicator]
+        self._rows = _scored(terms)
         offsets = np.cumsum([0, *(term.rows.size for term in self._rows), *(own.size for own in self._sums)])
         members = [(term, offsets[k] + np.arange(term.rows.size)) for k, term in enumerate(self._rows)]
         for offset, own in zip(offsets[len(self._rows) :], self._sums, strict=False):
@@ -73,15 +108,18 @@ class _Points:
             raise ModelError(
                 "the model has no observed node, so it has no likelihood", None, "Put the responses in the data."
             )
-        self._lay_out(joint, members)
+        self._lay_out([(_shown(term), at) for term, at in members])
         roots = [*(term.node for term in self._rows), *(own.table for own in self._sums)]
         read = frozenset().union(*(root.leaves for root in roots)) - leaves_of(p for own in chosen for p in own)
         self.pieces = [piece for piece in joint.pieces if piece.leaf in read]
         self._arguments = Arguments([*roots, self._order, *(need for own in self._sums for need in own.needs)])
         self._work = work_of(roots) + sum(int(own.candidates) * work_of([own.table]) for own in self._sums)
 
-    def _lay_out(self, joint: Joint, members: list[tuple[Term, np.ndarray]]) -> None:
-        """Orders the points by their first observed cell, so that two models of the same data agree point for point."""
+    def _lay_out(self, members: list[tuple[Term, np.ndarray]]) -> None:
+        """Orders the points by their first observed cell, so that two models of the same data agree point for point.
+
+        If each point is one cell of the same array, `kept` marks those cells. Otherwise the points have `labels`.
+        """
         names = sorted({term.name for term, _ in members})
         which = np.concatenate([np.full(at.size, k) for k, (_, at) in enumerate(members)])
         rows, points = (np.concatenate(parts) for parts in zip(*((t.rows, at) for t, at in members), strict=True))
@@ -89,11 +127,12 @@ class _Points:
         order = np.lexsort((cells, np.array([names.index(term.name) for term, _ in members])[which]))
         _, firsts, counts = np.unique(points[order], return_index=True, return_counts=True)
         heads, counts = order[np.sort(firsts)], counts[np.argsort(firsts)]
-        self._order = Index.of(points[heads])
-        self.name, array = names[0] if len(names) == 1 else SEVERAL, joint.arrays[names[0]]
-        self.shape, self.labels = array.shape or (1,), []
-        if len(names) > 1 or heads.size != array.size:
-            self.shape = (heads.size,)
+        self._order, self.size = Index.of(points[heads]), heads.size
+        self.name, array = names[0] if len(names) == 1 else SEVERAL, members[0][0].factor.statement.array
+        self.kept, self.labels = np.zeros(array.extents, bool), []
+        if len(names) == 1 and heads.size == sum(term.cells.size for term, _ in members):
+            self.kept.flat[cells] = True
+        else:
             for head, count in zip(heads, counts, strict=True):
                 label = members[which[head]][0].factor.statement.label(int(rows[head]))
                 self.labels.append(label + f" and {count - 1} more" * int(count > 1))
@@ -118,23 +157,58 @@ def _points(compiled: Compiled) -> _Points:
         return _Points(compiled.joint)
 
 
-def needed_names(compiled: Compiled) -> list[str]:
-    """The variables that a fit must hold for its log-likelihood."""
-    return list(dict.fromkeys(piece.name for piece in _points(compiled).pieces))
+def needed_names(compiled: Compiled, draws: int = 0) -> list[str]:
+    """The variables that a fit must hold for its log-likelihood.
+
+    Refuses a model that cannot be scored, and a number of draws, over all chains, whose scores memory cannot hold.
+    """
+    points = _points(compiled)
+    arrays = list(dict.fromkeys(piece.statement.array for piece in points.pieces))
+    if (size := 8 * draws * (points.size + sum(array.size for array in arrays))) > (free := free_memory()):
+        problem = f"the log-likelihood of {points.size:,} points in {draws:,} draws takes {size_text(size)}"
+        remedy = "Take fewer draws, or sample without it and then score some: "
+        remedy += "model.log_likelihood(fit.isel(draw=slice(0, None, 10))). model.dic(fit) needs no such memory."
+        raise ModelError(f"{problem}, but only {size_text(free)} of memory is free", None, remedy)
+    return [array.name for array in arrays]
 
 
 def add_log_likelihood(compiled: Compiled, fit: Fit) -> Fit:
     """The fit with a `log_likelihood` group. It has one variable, so ArviZ needs no `var_name`."""
     lead, points = extent(fit), _points(compiled)
-    values = points(points.read(fit), lead[0] * lead[1]).reshape(*lead, *points.shape)
-    labels = {(points.name, 0): points.labels} if points.labels else compiled.labels
-    return with_groups(fit, make_fit({f"log_likelihood/{points.name}": values}, {}, labels=labels))
+    values = points(points.read(fit), lead[0] * lead[1])
+    _break_ties(values)
+    values = values.reshape(*lead, -1)
+    if points.labels:
+        added = make_fit({f"{_GROUP}/{points.name}": values}, {}, labels={(points.name, 0): points.labels})
+    else:
+        added = make_fit({}, {}, others={_GROUP: on_cells(points.name, values, points.kept, compiled.labels)})
+    return with_groups(fit, added)
+
+
+def _break_ties(values: np.ndarray) -> None:
+    """Spreads out, in place, the draws of each point whose lowest value recurs, as that of a row of no trials does.
+
+    Importance sampling fits a tail to a point's lowest values, and ArviZ raises an error if they are all equal.
+    """
+    count = len(values)
+    for first in range(0, values.shape[1], step := max(1, 2**20 // count)):
+        block = values[:, first : first + step]
+        lowest = block.min(axis=0)
+        tied = np.flatnonzero(np.isfinite(lowest) & ((block == lowest).sum(axis=0) >= _SHORTEST_TAIL))
+        block[:, tied] -= np.outer(np.arange(count) / count, _TIE_BREAK * np.maximum(np.abs(lowest[tied]), 1))
 
 
 def align_predictive(compiled: Compiled, fit: Fit) -> Fit:
-    """The fit with `posterior_predictive` and `observed_data` cut down to the cells that the likelihood scores."""
-    with building():
-        evidence = evidence_cells(compiled.joint)
+    """The fit with `posterior_predictive` and `observed_data` cut down to the cells that are observed or censored."""
+    joint = compiled.joint
+    evidence = {s.array.name: np.zeros(s.array.size, bool) for s in joint.relations.leaves}
+    for statement in joint.relations.leaves:
+        evidence[statement.array.name][statement.cells] = statement.array.ever_given[statement.cells]
+    if not all(evidence[name].all() for name in predicted_names(fit) if name in evidence):
+        with building():
+            for term in integrate_censored(joint, terms_of(joint, vectors="whole"), partly=True):
+                if term.observed and term.factor.statement.width == 1:
+                    evidence[term.name][term.cells] = True
     return aligned(fit, compiled.relations, evidence)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,19 +17,35 @@ from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Value, opaque
 from jaxgibbs.kernels.special import LOG_ROOT_2PI
 
+Vectors = Literal["unread", "split", "whole"]
+
+
+class Fault(NamedTuple):
+    """Why a latent value could not be integrated out of some rows. If it is `finite`, it may yet be summed out."""
+
+    reason: str
+    finite: bool
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """The log density of some rows of a factor's statement, with every check. `piece` is what a prior is of."""
+    """The log density of some rows of a factor's statement, with every check. `piece` is what a prior is of.
+
+    The rows of a censored value have as their `witness` the observed rows that censor it, one for each.
+    """
 
     factor: Factor
     rows: np.ndarray
     node: Node
     observed: bool
     piece: Piece | None = None
+    witness: Term | None = None
+    fault: Fault | None = None
 
     def subset(self, at: np.ndarray) -> Term:
-        return replace(self, rows=self.rows[at], node=g.take(self.node, at))
+        return replace(
+            self, rows=self.rows[at], node=g.take(self.node, at), witness=self.witness and self.witness.subset(at)
+        )
 
     @property
     def name(self) -> str:
@@ -46,29 +62,27 @@ class Term:
         return self.factor.law.distribution.space == "indicator"
 
 
-def terms_of(joint: Joint, given: Mapping[str, Array] | None = None) -> list[Term]:
-    """Every row of the density. Only the data in `given` are observations: other known cells are merely held."""
-    return list(_terms(joint, joint.arrays if given is None else given))
+def terms_of(joint: Joint, given: Mapping[str, Array] | None = None, vectors: Vectors = "unread") -> list[Term]:
+    """Every row of the density. Only the data in `given` are observations: other known cells are merely held.
+
+    `vectors` is for the partly missing ones. "unread" integrates out the missing elements that nothing reads, "split"
+    also parts the density of the others into that of the observed elements and an unobserved rest, and "whole" does
+    neither.
+    """
+    return list(_terms(joint, joint.arrays if given is None else given, vectors))
 
 
-def evidence_cells(joint: Joint) -> dict[str, np.ndarray]:
-    """For each variable with a distribution, a flat mask of the cells that are observed or censored."""
-    masks = {s.array.name: np.zeros(s.array.size, bool) for s in joint.relations.leaves}
-    for statement in joint.relations.leaves:
-        masks[statement.array.name][statement.cells] = statement.array.ever_given[statement.cells]
-    for factor in joint.factors:
-        if factor.x is None:
-            masks[factor.statement.array.name][factor.statement.cells[factor.rows]] = True
-    return masks
-
-
-def _terms(joint: Joint, given: Mapping[str, Array]) -> Iterator[Term]:
+def _terms(joint: Joint, given: Mapping[str, Array], vectors: Vectors) -> Iterator[Term]:
     owners = {piece.prior: piece for piece in joint.pieces}
     for factor in joint.factors:
         term = Term(factor, factor.rows, g.spread(factor.checked, factor.rows.size), False, owners.get(factor))
         seen = given[term.name].ever_given[term.cells].any(axis=0) | (factor.x is None)
-        if term.piece and seen.all() and _is_unread(joint, term.piece):
-            term = replace(term, node=_without_missing(term, term.piece), piece=None)
+        partial = term.piece if seen.all() and vectors != "whole" else None
+        if partial and ((unread := _is_unread(joint, partial)) or vectors == "split"):
+            marginal = _without_missing(term, partial)
+            if not unread:
+                yield replace(term, node=g.apply("-", term.node, marginal))
+            term = replace(term, node=marginal, piece=None)
         for observed, at in g.groups(seen.astype(int)).items():
             yield replace(term.subset(at), observed=bool(observed))
 

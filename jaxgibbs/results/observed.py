@@ -5,12 +5,12 @@ Those checks pair `observed_data`, `posterior_predictive` and `log_likelihood` c
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgibbs.results.fit import Draws, Fit, as_tree, data_of, from_tree, group_names, model_name
+from jaxgibbs.results.fit import Draws, Fit, as_tree, data_of, from_tree, group_names, make_fit, model_name
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -36,7 +36,7 @@ def as_counts(relations: Relations, name: str, values: np.ndarray) -> np.ndarray
 
 
 def only_cells(variable: xr.DataArray, kept: np.ndarray) -> xr.DataArray:
-    """The cells that a flat mask keeps.
+    """The cells that a mask keeps.
 
     If they fill whole rows and columns, the axes stay and keep their coordinates. Otherwise the cells lie along one
     axis, with labels such as `y[2,1]`.
@@ -57,6 +57,23 @@ def only_cells(variable: xr.DataArray, kept: np.ndarray) -> xr.DataArray:
     return xr.DataArray(variable.values[(..., *places)], coordinates, list(coordinates), variable.name, variable.attrs)
 
 
+def on_cells(
+    name: str, values: np.ndarray, kept: np.ndarray, labels: Mapping[tuple[str, int], Sequence[str]]
+) -> xr.Dataset:
+    """Values with the axes (chain, draw, kept cell), as `only_cells` lays out a variable shaped like `kept`."""
+    import xarray as xr
+
+    ((key, whole),) = make_fit({f"cells/{name}": kept[None, None]}, {}, labels=labels)["cells"].data_vars.items()
+    model = only_cells(whole, kept)
+    variable = xr.Variable(model.dims, values.reshape(values.shape[:2] + model.shape[2:]), model.attrs)
+    return xr.Dataset({key: variable}, {axis: model[axis] for axis in model.dims[2:]})
+
+
+def predicted_names(fit: Fit) -> set[str]:
+    """The variables of `posterior_predictive`, by their names in the model."""
+    return {model_name(x) for x in fit[PREDICTIVE].data_vars.values()}
+
+
 def aligned(fit: Fit, relations: Relations, evidence: Mapping[str, np.ndarray]) -> Fit:
     """The fit with its replicates, and the data that they replicate, cut down to the cells with `evidence`.
 
@@ -65,7 +82,7 @@ def aligned(fit: Fit, relations: Relations, evidence: Mapping[str, np.ndarray]) 
     import xarray as xr
 
     tree = as_tree(fit).copy()
-    predicted = {model_name(x) for x in tree[PREDICTIVE].to_dataset().data_vars.values()}
+    predicted = predicted_names(fit)
     partial = {name: kept for name, kept in evidence.items() if name in predicted and kept.any() and not kept.all()}
     for group in (PREDICTIVE, OBSERVED):
         if group not in tree.children:
