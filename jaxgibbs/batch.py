@@ -1,16 +1,17 @@
-"""One model over many data sets: checks the batch, and sets aside its invalid members."""
+"""One model over many data sets: checks the batch, groups it by structure, and sets aside its invalid members."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxgibbs.compiled import Compiled
-from jaxgibbs.compiler.scope import BadDatasets
+from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets
 from jaxgibbs.errors import DataError, ModelError, closest
+from jaxgibbs.graph.algebra import groups
 from jaxgibbs.graph.symbolic import describe
 from jaxgibbs.io.data import Data, read_data
 from jaxgibbs.language import walk
@@ -32,15 +33,67 @@ class Batch:
         return len(self.given.values[self.batched[0]])
 
 
-def split_batch(compiled: Compiled, data: Any) -> Batch:
-    """The model over the data sets."""
-    whole, rejected = compile_batch(compiled, data)
-    given, names = whole.given, tuple(whole.batched)
-    if rejected:
-        numbers = np.setdiff1d(whole.numbers, list(rejected))
-        valid = Data(given.values | {name: given.values[name][numbers] for name in names}, given.levels)
-        whole = Compiled(compiled.program, valid, compiled.library, compiled.plain, names, numbers, compiled.seed)
-    return Batch(given, names, [whole], rejected)
+def split_batch(compiled: Compiled, data: Any, prepare: Callable[[Compiled], object] = lambda group: None) -> Batch:
+    """The model over the data sets, in as few groups as give each the answer of its own fit.
+
+    `prepare` does whatever else may refuse a group, such as planning it, so that only those to blame are rejected.
+    """
+    batch = read_data(data, compiled.data.levels)
+    _check(compiled, batch)
+    given, names = Data(compiled.data.values | batch.values, compiled.data.levels | batch.levels), tuple(batch.values)
+    size = len(given.values[names[0]])
+
+    def build(numbers: np.ndarray) -> Compiled:
+        own = {name: x if len(numbers) == size else x[numbers] for name, x in batch.values.items()}
+        data = Data(given.values | own, given.levels)
+        prepare(
+            group := Compiled(compiled.program, data, compiled.library, compiled.plain, names, numbers, compiled.seed)
+        )
+        return group
+
+    division = _Division(build)
+    found = division.divide(np.arange(size))
+    rejected = dict(sorted(division.rejected.items()))
+    if not found:
+        first = rejected[0]
+        if first.span is None:
+            raise first
+        raise DataError(f"no data set of the batch is valid. In the first, {first.problem}", first.span, first.remedy)
+    return Batch(given, names, sorted(found, key=lambda group: group.numbers[0]), rejected)
+
+
+class _Division:
+    """Divides data sets until `build` accepts each part, and notes those that it refuses."""
+
+    def __init__(self, build: Callable[[np.ndarray], Compiled]) -> None:
+        self._build = build
+        self.rejected: dict[int, ModelError] = {}
+
+    def divide(self, numbers: np.ndarray, rejoin: bool = True) -> list[Compiled]:
+        found, pending = [], [numbers]
+        while pending:
+            if not (own := pending.pop()).size:
+                continue
+            try:
+                found.append(self._build(own))
+            except UnlikeDatasets as unlike:
+                pending += [own[at] for at in groups(unlike.labels).values()]
+            except BadDatasets as bad:
+                self.rejected |= {int(own[k]): error for k, error in bad.errors.items()}
+                pending.append(np.delete(own, list(bad.errors)))
+            except ModelError as error:
+                # A fault with no place in the model is one of the call, and the same for the whole group.
+                if own.size == 1 or error.span is None:
+                    self.rejected |= dict.fromkeys(own.tolist(), error.with_traceback(None))
+                else:
+                    found += self._halve(own, rejoin)
+        return found
+
+    def _halve(self, numbers: np.ndarray, rejoin: bool) -> list[Compiled]:
+        """Finds who is to blame for an error that names nobody. The others may then share a graph again."""
+        found = [group for half in np.array_split(numbers, 2) for group in self.divide(half, rejoin=False)]
+        valid = np.array([number for number in numbers.tolist() if number not in self.rejected], int)
+        return self.divide(valid) if rejoin and len(found) > 1 and valid.size < numbers.size else found
 
 
 def compile_batch(compiled: Compiled, data: Any) -> tuple[Compiled, dict[int, ModelError]]:

@@ -25,7 +25,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxgibbs as jg
-from jaxgibbs.batch import compile_batch
+from jaxgibbs.batch import split_batch
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.io.data import read_data
@@ -89,7 +89,7 @@ def calibrate(model: jg.Model, data: Any, options: argparse.Namespace, while_fit
         for name in names
         for cell in np.flatnonzero(unknown[name])
     }
-    joint = compile_batch(model._compiled, batch)[0].joint
+    joint = split_batch(model._compiled, batch).groups[0].joint
     pairs["log likelihood"] = log_likelihood(joint, truth), log_likelihood(joint, draws)
     ran = ~np.isin(np.arange(1, count + 1), list(jg.failures(fit)))
     rng = np.random.default_rng(options.seed)

@@ -25,7 +25,7 @@ import numpy as np
 from scipy import stats
 
 import jaxgibbs as jg
-from jaxgibbs.batch import compile_batch
+from jaxgibbs.batch import split_batch
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.engine.compile import CPU_OPTIONS
 from jaxgibbs.graph.evaluate import Evaluator
@@ -66,7 +66,7 @@ def density_faults(case: Any, model: jg.Model) -> Iterator[str]:
     for state in case.states:
         yield from _against_interpreter(case.code, case.data, state, model._compiled.keeping(names), 0)
     if batch := {name: np.stack([x, other[name]]) for name, x in case.data.items() if x is not other[name]}:
-        joint = compile_batch(model._compiled, batch)[0].keeping(names)
+        joint = split_batch(model._compiled, batch).groups[0].keeping(names)
         yield from (f"in a batch, {fault}" for fault in _against_interpreter(case.code, other, own, joint, 1))
 
 

@@ -215,3 +215,38 @@ def generate(seed):
             data[name] = np.where(rng.random(x.shape) < missing, np.nan, x)
             other[name] = twin[1][name] + 0 * data[name]
     return RandomModel(code, data, states, twin)
+
+
+def _other_covariates(data, rng):
+    """Of the same shapes, now and then with a covariate of zeros, an absent group or another loop bound."""
+    other = {name: rng.permutation(x) if name in ("x", "X", "w", "g", "n") else x for name, x in data.items()}
+    changes = {"x": lambda x: 0 * x, "g": lambda g: np.minimum(g, data.get("J", 2) - 1), "c3": rng.permutation}
+    changes["visits"] = lambda visits: np.r_[visits[:1], rng.permutation(visits[1:])].clip(max=visits.max())
+    return other | {
+        name: change(other[name]) for name, change in changes.items() if name in data and rng.random() < 0.3
+    }
+
+
+def generate_batch(seed, size=4):
+    """The code, and for each data set its data and the state that made them. Each has its own gaps and dropout."""
+    case, rng, members = generate(seed), np.random.default_rng([seed, 2]), []
+    shared = {name: x for name, x in case.data.items() if not name.startswith("y")}
+    while len(members) < size:
+        data = _other_covariates(shared, rng) if members else dict(shared)
+        with np.errstate(all="ignore"):
+            try:
+                state = _draw(case.code, data, rng)
+            except (ValueError, ArithmeticError):  # as when a covariate of zeros is scaled
+                continue
+        for name, x in state.items():
+            if name.startswith("y"):
+                cells = x.shape[:1] + (1,) * (x.ndim - 1) if f"{name}[i, 1:3] ~ dmulti" in case.code else x.shape
+                data[name] = np.where(rng.random(cells) < rng.choice([0, 0.3]), np.nan, x)
+                if x.ndim:
+                    data[name][len(x) - rng.integers(len(x) // 2 + 1) :] = np.nan
+                if name[:2] != "ys" and "dinterval(z" in case.code and rng.random() < 0.5:
+                    exact = name.replace("y", "z")  # as a survival time is, unless it is censored
+                    if exact in state:
+                        data[exact] = np.where(data[name] == 0, state[exact], np.nan)
+        members.append((data, state))
+    return case.code, members

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.batch import compile_batch
+from jaxgibbs.batch import split_batch
 from jaxgibbs.engine.run import lower_for
 
 RNG = np.random.default_rng(0)
@@ -52,7 +52,7 @@ def test_float32_agrees_with_float64(case):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_batch_lowers_without_a_device(case, platform):
     model, data = case
-    compiled, _ = compile_batch(model._compiled, {"y": np.stack([data["y"], data["y"][::-1]])})
+    (compiled,) = split_batch(model._compiled, {"y": np.stack([data["y"], data["y"][::-1]])}).groups
     sweep = compiled.monitoring(compiled.default_names)
     sweep.inits = [compiled.no_inits] * 4
     exported = lower_for(sweep, platform)

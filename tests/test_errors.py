@@ -7,7 +7,7 @@ import pytest
 from model_generator import generate
 
 import jaxgibbs as jg
-from jaxgibbs.batch import compile_batch
+from jaxgibbs.batch import split_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 
@@ -124,7 +124,7 @@ def test_each_bad_data_set_of_a_batch_has_its_own_error():
         "g": [good, good, [1, 2, 4], good],
         "w": [good, good, good, [0, 1, 1]],
     }
-    rejected = compile_batch(model._compiled, batch)[1]
+    rejected = split_batch(model._compiled, batch).rejected
     assert set(rejected) == {1, 2, 3}
     for dataset, words in {1: "y[2] is -1", 2: "can be 4 when i = 3", 3: "w[i] is 0 when i = 1"}.items():
         assert words in str(rejected[dataset])

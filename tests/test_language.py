@@ -7,7 +7,7 @@ import pytest
 from scipy import signal, stats
 
 import jaxgibbs as jg
-from jaxgibbs.batch import compile_batch
+from jaxgibbs.batch import split_batch
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.program.coordinates import Coordinates
 
@@ -224,7 +224,7 @@ def test_a_bound_that_ranges_settle_is_still_enforced():
 def test_a_bound_that_only_some_data_sets_have_is_kept_in_each():
     model = build("z ~ dnorm(0, 1) T(a, b)  y ~ dnorm(z, 1)", {"a": 0, "b": 1, "y": 0})
     ends = {"a": [0, -INF, 2, -INF], "b": [INF, 0, 3, INF]}
-    (piece,) = compile_batch(model._compiled, ends)[0].joint.pieces
+    (piece,) = split_batch(model._compiled, ends).groups[0].joint.pieces
     coordinates = Coordinates([piece])
     chart, ev = coordinates.charts[piece], Evaluator.on_host({coordinates.leaf: np.log([3.0])})
     np.testing.assert_allclose(ev(chart.value).ravel(), [3, -3, 2.75, np.log(3)])
@@ -236,7 +236,7 @@ def test_a_response_may_be_missing_or_censored_in_only_some_data_sets():
     code = "m ~ dflat()  for (i in 1:2) { t[i] ~ dnorm(m, 1)  late[i] ~ dinterval(t[i], 1)  y[i] ~ dpois(exp(m)) }"
     batch = {"t": [[0, NA], [NA, -1], [NA, NA]], "late": [[0, 1], [0, 0], [1, 1]], "y": [[1, NA], [NA, NA], [2, 0]]}
     singles = [{name: x[k] for name, x in batch.items()} for k in range(3)]
-    joint = compile_batch(build(code, singles[0])._compiled, batch)[0].joint
+    joint = split_batch(build(code, singles[0])._compiled, batch).groups[0].joint
     ev = Evaluator.on_host({joint.pieces[0].leaf: np.array([0.3])})
     together = sum(ev(factor.checked).sum(axis=-1) for factor in joint.factors)
     np.testing.assert_allclose(together, [log_density(code, data, m=0.3) for data in singles])

@@ -5,7 +5,7 @@ import pytest
 from interpreter import Interpreter
 
 import jaxgibbs as jg
-from jaxgibbs.batch import compile_batch
+from jaxgibbs.batch import split_batch
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.program.inits import given_values
 
@@ -290,7 +290,7 @@ def test_the_node_that_blocks_every_start_is_named(case, words):
 
 def test_a_data_set_starts_alike_in_any_batch():
     code, data = HARD["a sum whose term has a child"]()
-    compiled, _ = compile_batch(jg.Model(code, data)._compiled, {"w": [[28, 0, 9], [1, 20, 0], [5, 5, 5]]})
+    (compiled,) = split_batch(jg.Model(code, data)._compiled, {"w": [[28, 0, 9], [1, 20, 0], [5, 5, 5]]}).groups
     blank = [given_values(compiled.joint, {})] * 2
     together, failures = compiled.starter(blank, np.arange(3), 1)
     alone, _ = compiled.starter(blank, np.array([2]), 1)
@@ -334,7 +334,7 @@ def test_each_data_set_of_a_batch_starts_near_its_own_curve():
     truths = np.array([[6, 3, -5.5], [3.5, 2, -6]])
     ys = np.stack([growth(truth)["y"] for truth in truths])
     ys[1, 0, 0] = NA
-    compiled, _ = compile_batch(jg.Model(GROWTH, growth(truths[0]))._compiled, {"y": ys})
+    (compiled,) = split_batch(jg.Model(GROWTH, growth(truths[0]))._compiled, {"y": ys}).groups
     together, alone = (compiled.starter([compiled.no_inits] * 4, np.arange(first, 2), 1)[0] for first in (0, 1))
     (m,) = (piece for piece in together if piece.name == "m")
     np.testing.assert_allclose(np.median(together[m], axis=1), truths, atol=1)

@@ -1,9 +1,10 @@
-"""From a parsed program and its data to the compiled relations of its model block."""
+"""From a parsed program and its data to the joint density of its model block."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import sys
 from collections.abc import Collection, Iterator, Mapping
 
@@ -12,16 +13,18 @@ import numpy as np
 
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.layout import Statement
+from jaxgibbs.compiler.padding import Padded, fill_padding
 from jaxgibbs.compiler.relations import Library, Relations
-from jaxgibbs.compiler.scope import refuse
+from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets, refuse, require_alike
 from jaxgibbs.errors import DataError, ModelError
-from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Program
 
 _DEPTH = 200_000
+_UNSEEDED = np.array([0x6A09E667, 0xBB67AE85], np.uint32)  # so that a model and a run's seed always give the same fit
 
 
 @contextlib.contextmanager
@@ -44,17 +47,72 @@ def deep_recursion() -> Iterator[None]:
 def compile_relations(
     program: Program, data: Mapping[str, np.ndarray], batched: Collection[str], library: Library
 ) -> Relations:
-    if program.data:
-        made = _run_data_block(program, data, batched, library)
-        data, batched = {**data, **{name: x for name, (x, _) in made.items()}}, {*batched}
-        batched |= {name for name, (_, varies) in made.items() if varies}
+    data, batched = _with_data_block(program, data, batched, library, None, None)
     return Relations(program.model, program.declarations, data, batched, library)
 
 
-def _run_data_block(
-    program: Program, data: Mapping[str, np.ndarray], batched: Collection[str], library: Library
-) -> dict[str, tuple[np.ndarray, bool]]:
-    """The variables that it defines, and whether each differs between data sets."""
+def compile_joint(
+    program: Program,
+    data: Mapping[str, np.ndarray],
+    batched: Collection[str],
+    library: Library,
+    numbers: np.ndarray,
+    seed: int | None,
+) -> Joint:
+    """The data block draws from the stream of the `seed`, and in a batch from one for each of the `numbers`.
+
+    Raises `BadDatasets` if some data sets are invalid, and `UnlikeDatasets` if they cannot share a graph.
+    """
+    data, batched = _with_data_block(program, data, batched, library, numbers if batched else None, seed)
+    defined = {relation.target.name for relation, _ in walk.relations(program.model)}
+    covariates = {name: data[name].reshape(len(numbers), -1) for name in batched if name not in defined}
+    has_padding = any(np.isnan(data[name]).any() for name in batched if name in defined)
+    refused = np.zeros(len(numbers), bool)  # the data sets whose zeros may be padding that fails a check, as a divisor
+    while True:
+        doubtful = {name: np.isnan(x) | ((x == 0) & refused[:, None]) for name, x in covariates.items()}
+        try:
+            return Joint(_padded(program, data, batched, library, {k: x for k, x in doubtful.items() if x.any()}))
+        except UnlikeDatasets:
+            raise
+        except ModelError as error:
+            errors = error.errors if isinstance(error, BadDatasets) else dict.fromkeys(range(len(numbers)), error)
+            if not has_padding or refused[list(errors)].all():
+                raise
+            refused[list(errors)] = True
+
+
+def _padded(
+    program: Program,
+    data: Mapping[str, np.ndarray],
+    batched: Collection[str],
+    library: Library,
+    doubtful: Mapping[str, np.ndarray],
+) -> Relations:
+    padded = Padded(data, {})
+    try:
+        if doubtful:
+            padded = fill_padding(program.model, program.declarations, data, batched, library, doubtful)
+    except (BadDatasets, UnlikeDatasets):
+        raise
+    except ModelError:
+        pass  # a doubtful cell shapes the graph, or the model has a fault that the data as given will show
+    relations = Relations(program.model, program.declarations, padded.data, batched, library)
+    for name, unset in padded.unset.items():
+        relations.arrays[name].unset = unset
+    return relations
+
+
+def _with_data_block(
+    program: Program,
+    data: Mapping[str, np.ndarray],
+    batched: Collection[str],
+    library: Library,
+    numbers: np.ndarray | None,
+    seed: int | None,
+) -> tuple[Mapping[str, np.ndarray], Collection[str]]:
+    """The data and the names that are batched, with the variables that the block defines."""
+    if not program.data:
+        return data, batched
     defined = {relation.target.name for relation, _ in walk.relations(program.data)}
     declared = [
         variable
@@ -62,17 +120,19 @@ def _run_data_block(
         if variable.name in defined or all(own.name in data for own in walk.variables(variable))
     ]
     relations = Relations(program.data, declared, data, batched, library)
+    require_alike(*(statement.array.given(statement.cells) for statement in relations.leaves))  # they place the noise
     joint = Joint(relations)
     if joint.pieces:
         piece = joint.pieces[0]
         problem = f"{piece.label} has an observed descendant in the data block, which only simulates forwards"
         raise DataError(problem, piece.statement.relation.span, "Move these relations to the model block.")
     arrays = [array for array in relations.arrays.values() if array.statements]
-    values = _evaluate([joint.value(array) for array in arrays])
+    values = _evaluate([joint.value(array) for array in arrays], numbers, seed)
     for array, x in zip(arrays, values, strict=True):
         for statement in array.statements:
             refuse(np.isnan(x[..., statement.cells]), functools.partial(_not_a_number, statement))
-    return {a.name: (x.reshape(x.shape[:-1] + a.shape), x.ndim > 1) for a, x in zip(arrays, values, strict=True)}
+    made = {a.name: x.reshape(x.shape[:-1] + a.shape) for a, x in zip(arrays, values, strict=True)}
+    return {**data, **made}, {*batched, *(a.name for a, x in zip(arrays, values, strict=True) if x.ndim > 1)}
 
 
 def _not_a_number(statement: Statement, at: tuple[int, ...]) -> ModelError:
@@ -80,15 +140,22 @@ def _not_a_number(statement: Statement, at: tuple[int, ...]) -> ModelError:
     return DataError(problem, statement.relation.span, "Check the values that it is drawn or computed from.")
 
 
-def _evaluate(nodes: list[Node]) -> list[np.ndarray]:
-    if not any(node.leaves for node in nodes):
-        return list(map(Evaluator.on_host({}), nodes))
+def _evaluate(nodes: list[Node], numbers: np.ndarray | None, seed: int | None) -> list[np.ndarray]:
+    random = [node for node in nodes if node.leaves]
+    drawn = dict(zip(random, _draw(random, numbers, seed) if random else (), strict=True))
+    ev = Evaluator.on_host({})
+    return [drawn[node] if node.leaves else ev(node) for node in nodes]
 
-    def draw() -> list[jax.Array]:
-        # One fixed stream, so that a model and a seed always give the same fit.
-        ev = Evaluator.traced({})
-        ev.stream = Noise.from_words(np.array([0x6A09E667, 0xBB67AE85], np.uint32))
+
+def _draw(nodes: list[Node], numbers: np.ndarray | None, seed: int | None) -> list[np.ndarray]:
+    words = _UNSEEDED if seed is None else np.frombuffer(hashlib.sha256(f"data {seed}".encode()).digest()[:8], "<u4")
+    arguments = Arguments(nodes)
+
+    def draw(number: jax.Array | None, own: dict[str, jax.Array], shared: dict[str, jax.Array]) -> list[jax.Array]:
+        ev, stream = Evaluator.traced({}, arguments, own | shared), Noise.from_words(words)
+        ev.stream = stream if number is None else stream.at(number)
         return list(map(ev, nodes))
 
     with jax.enable_x64(True):
-        return [np.asarray(x) for x in jax.jit(draw)()]
+        each = draw if numbers is None else jax.vmap(draw, (0, 0, None))
+        return [np.asarray(x) for x in jax.jit(each)(numbers, arguments.batched, arguments.shared)]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxgibbs.compiler.layout import Array
-from jaxgibbs.compiler.scope import Scope, number, refuse
+from jaxgibbs.compiler.scope import Scope, number, refuse, require_alike
 from jaxgibbs.errors import DataError, ModelError, ModelWarning
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
@@ -78,12 +78,25 @@ def _reaches_all(piece: Piece) -> bool:
     return bool(bounded and not (moving or zeros or piece.tied or piece.space != "interval"))
 
 
+def _require_same_holes(choice: Choice) -> None:
+    """`gap` counts a cell that any data set lacks."""
+    require_alike(choice.array.given(np.flatnonzero(choice.array.source < 0)))
+
+
 def _check_data(choice: Choice) -> None:
+    """The subscripts that are data, and what they select if all are."""
+    ev = Evaluator.on_host({})
+    known = replace(choice, positions=tuple((x, extent) for x, extent in choice.positions if not x.leaves))
+
     def explain(at: tuple[int, ...]) -> ModelError:
-        problem = choice.problem(Evaluator.on_host({}, at[0] if len(at) > 1 else 0), at[-1])
+        problem = known.problem(Evaluator.on_host({}, at[0] if len(at) > 1 else 0), at[-1])
         return DataError(problem, choice.variable.span, "Correct the data that the subscript comes from.")
 
-    refuse(choice.gaps(Evaluator.on_host({})), explain)
+    for x, extent in known.positions:
+        refuse((ev(x) < 1) | (ev(x) > extent) | (ev(x) % 1 > 0), explain)
+    if not choice.gap.leaves and (gaps := choice.gaps(ev)).any():
+        _require_same_holes(choice)
+        refuse(gaps, explain)
 
 
 def _check_unknown(choice: Choice, owners: Mapping[Leaf, Piece]) -> None:
@@ -94,6 +107,8 @@ def _check_unknown(choice: Choice, owners: Mapping[Leaf, Piece]) -> None:
         gaps = choice.gaps(Evaluator.on_host(state))
         if not gaps.any():
             continue
+        _require_same_holes(choice)
+        require_alike(np.atleast_2d(gaps).any(axis=1))
         dataset, row = divmod(int(gaps.argmax()), gaps.shape[-1])
         ev = Evaluator.on_host({leaf: x[dataset] if x.ndim > 1 else x for leaf, x in state.items()}, dataset)
         read = depends.upstream([(choice.gap, np.arange(choice.gap.size) == row)], leaves)
@@ -109,7 +124,6 @@ def _check_unknown(choice: Choice, owners: Mapping[Leaf, Piece]) -> None:
 def check_choices(choices: Iterable[Choice], pieces: Sequence[Piece]) -> None:
     owners = {piece.leaf: piece for piece in pieces}
     for choice in choices:
-        if not choice.gap.leaves:
-            _check_data(choice)
-        elif not (choice.gap.finite and choice.gap.range.upper == 0):
+        _check_data(choice)
+        if choice.gap.leaves and not (choice.gap.finite and choice.gap.range.upper == 0):
             _check_unknown(choice, owners)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -44,7 +44,10 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """`mask` is 0 in the data sets of a batch that lack the row. With an `interval`, `x` is integrated over it."""
+    """`mask` is 0 in the data sets of a batch that lack the row. With an `interval`, `x` is integrated over it.
+
+    If it also gives idle unknowns a law (see `masking.py`), `unfilled` is the factor without that law.
+    """
 
     statement: Statement
     rows: np.ndarray
@@ -55,6 +58,7 @@ class Factor:
     checks: tuple[Check, ...]
     mask: Node | None = None
     interval: Interval | None = None
+    unfilled: Factor | None = None
 
     @functools.cached_property
     def fences(self) -> list[Node]:
@@ -275,6 +279,11 @@ def _log_mass(law: Law, interval: Interval) -> Value:
     return opaque("log_mass", formula, [*ends, *law.parameters])
 
 
+def masked(checks: Iterable[Check], mask: Node) -> list[Check]:
+    """The checks, made to hold where the mask is 0."""
+    return [replace(check, holds=g.apply("maximum", g.apply("!", mask), check.holds)) for check in checks]
+
+
 def make_factor(
     statement: Statement,
     rows: np.ndarray,
@@ -307,7 +316,7 @@ def make_factor(
     node = density.flat(count)
     if mask is not None:
         node = g.apply("*", mask, node)
-        checks = [Check(g.apply("maximum", g.apply("!", mask), c.holds), c.kind, c.text, c.subjects) for c in checks]
+        checks = masked(checks, mask)
     unproved = tuple(check for check in checks if not ranges.positive(check.holds.range))
     factor = Factor(statement, rows, law, x, observed, node, unproved, mask, interval)
     verify_constant(factor)

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxgibbs.compiler import forward
+from jaxgibbs.compiler import forward, masking
 from jaxgibbs.compiler.calls import TOTAL, Law
 from jaxgibbs.compiler.choices import check_choices
 from jaxgibbs.compiler.factors import Factor, Interval, make_factor, parameter_checks, support_bounds, verify_constant
 from jaxgibbs.compiler.layout import Array, Statement, fill
+from jaxgibbs.compiler.reach import Reach
 from jaxgibbs.compiler.relations import Relations
-from jaxgibbs.compiler.roles import Role, Roles, Site
+from jaxgibbs.compiler.roles import NOWHERE, Role, Roles, Site, descendants
+from jaxgibbs.compiler.scope import require_alike
 from jaxgibbs.compiler.unfolding import unfold
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear, ranges, recursion
-from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Constant, Leaf, Node
 from jaxgibbs.graph.symbolic import Value, elementwise
-from jaxgibbs.library.records import Domain, Shape, Space
-
-_NOWHERE = (-math.inf, math.inf)
+from jaxgibbs.library.records import REAL, Domain, Shape, Space
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class Piece:
     upper: Node
     prior: Factor = None  # type: ignore[assignment]  # its factor is made once every leaf exists
     bounds: tuple[Sequence[Value], Sequence[Value]] = ((), ())  # the lower and upper ones of each row, moving or not
+    active: np.ndarray | None = None  # (data set, cell), if some data sets of a batch leave cells idle
 
     @property
     def name(self) -> str:
@@ -78,23 +80,35 @@ class Sum:
 
 @dataclass(eq=False)
 class Group:
-    """Rows of a site with one role, and the same kind of evidence."""
+    """Rows of a site with the same kind of evidence and one role, or in a batch the same set of roles.
+
+    `role` is the last of that set. The unknown cells are those of `piece`, or of `drawn` where they are simulated.
+    """
 
     site: Site
     at: np.ndarray
     role: Role
     evidence: Interval
-    leaf: Leaf | None = None
     piece: Piece | None = None
+    drawn: Leaf | None = None
 
     @property
-    def sometimes(self) -> bool:
-        return bool(self.site.sometimes[self.at[0]])
+    def leaf(self) -> Leaf | None:
+        return self.piece.leaf if self.piece else self.drawn
 
     @property
     def unknown(self) -> np.ndarray:
-        """Which of its elements are not data."""
+        """Which of its elements are not data in every data set."""
         return ~self.site.given[:, self.at].ravel()
+
+    @functools.cached_property
+    def seen(self) -> np.ndarray:
+        """Which elements are data, with the axes (data set, element, row)."""
+        return self.site.seen[:, :, self.at]
+
+    def having(self, *roles: Role) -> np.ndarray:
+        """Which rows have one of some roles, with the axes (data set, row)."""
+        return np.isin(self.site.roles[:, self.at], roles)
 
     @functools.cached_property
     def law(self) -> Law:
@@ -105,7 +119,7 @@ class Group:
 def _groups(site: Site) -> Iterator[Group]:
     count = site.rows.size
     ends: list[Node] = []
-    for side, nowhere in enumerate(_NOWHERE):
+    for side, nowhere in enumerate(NOWHERE):
         parts = [(interval[side], rows) for rows, *interval in site.evidence]
         rest = np.ones(count, bool)
         for _, rows in parts:
@@ -114,10 +128,13 @@ def _groups(site: Site) -> Iterator[Group]:
     bounded = np.zeros((2, count), bool)
     for rows, *interval in site.evidence:
         for side, end in enumerate(interval):
-            bounded[side, rows] = bool(end.leaves) or np.atleast_2d(g.value_of(end) != _NOWHERE[side]).any(axis=0)
-    for at in g.groups(((site.role * 2 + site.sometimes) * 2 + bounded[0]) * 2 + bounded[1]).values():
+            bounded[side, rows] = bool(end.leaves) or np.atleast_2d(g.value_of(end) != NOWHERE[side]).any(axis=0)
+    kinds = np.bitwise_or.reduce(1 << site.roles, axis=0).astype(int)
+    for flag in (site.padding, *bounded, site.absorbed):
+        kinds = 2 * kinds + flag
+    for at in g.groups(kinds).values():
         lower, upper = (Value(g.take(end, at)) if bounded[side, at[0]] else None for side, end in enumerate(ends))
-        yield Group(site, at, Role(site.role[at[0]]), (lower, upper))
+        yield Group(site, at, Role(site.roles[:, at[0]].max()), (lower, upper))
 
 
 def _bounds(law: Law, evidence: Interval) -> tuple[list[Value], list[Value]]:
@@ -149,6 +166,9 @@ def _new_piece(group: Group) -> Piece:
         )
         values = Domain(float(np.ceil(least)), float(np.floor(most)), whole=True)
     elif record.space == "simplex":
+        weights = law.parameters[0].node
+        zeros = Evaluator.on_host({leaf: np.full(leaf.size, np.nan) for leaf in weights.leaves})(weights) == 0
+        require_alike(np.atleast_2d(zeros))  # they set the simplex's dimension
         open_ = ranges.positive(law.parameters[0].node.range) or bool(law.parameters[0].node.leaves)
         values = Domain(0, 1, open_, open_ and math.prod(law.shape) > 1)
     else:
@@ -159,77 +179,139 @@ def _new_piece(group: Group) -> Piece:
     return Piece(leaf, site.statement, cells, shape, record.space, group.role == Role.TIED, lower, upper)
 
 
+def _data(group: Group) -> Node:
+    """In a batch, a valid value stands in the cells that a data set lacks."""
+    data = g.take(group.site.statement.array.node or g.literal(np.nan), group.site.cells[:, group.at])
+    if not group.site.sometimes[group.at].any():
+        return data
+    return masking.filled(g.value_of(data), masking.inside(group.site.leaf.range))
+
+
+def _or_data(group: Group, x: Node, linear: bool = False) -> Node:
+    """The rows as `x` has them, except in the cells that only some data sets observe."""
+    if not group.site.sometimes[group.at].any():
+        return x
+    shape = (group.site.statement.width,)
+    return masking.either(group.seen, Value(_data(group), shape), Value(x, shape), linear).flat(group.at.size)
+
+
+def _held(group: Group, piece: Piece) -> Node:
+    """The rows, with a piece in the cells that are not data in every data set."""
+    seen, unseen = np.flatnonzero(~group.unknown), np.flatnonzero(group.unknown)
+    return g.merge([(piece.leaf, unseen), (g.take(_data(group), seen), seen)]) if seen.size else piece.leaf
+
+
+def _reported(group: Group) -> Node:
+    """The values of the rows in a draw."""
+    if group.leaf is None:
+        return _data(group)
+    x = _held(group, group.piece) if group.piece else group.leaf
+    if group.piece and group.drawn:
+        shape, simulated = group.law.shape, group.having(Role.FORWARD, Role.CENSORED)
+        x = masking.either(simulated, Value(group.drawn, shape), Value(x, shape), linear=False).flat(group.at.size)
+    return _or_data(group, x)
+
+
+def _read(group: Group) -> Node:
+    """The rows as the densities of a batch read them. What a data set simulates, only its masked rows read."""
+    if group.piece:
+        return _or_data(group, _held(group, group.piece), linear=group.site.leaf.range == REAL)
+    if group.seen.any():
+        return _data(group)
+    return g.literal(masking.inside(group.site.leaf.range), group.seen[0].size)
+
+
 class Joint:
     """The variables in `keep` have pieces for all their unknown cells, even those with no observed descendant."""
 
     def __init__(self, relations: Relations, keep: Collection[str] = ()) -> None:
         self.relations, self.arrays = relations, relations.arrays
         roles = Roles(relations, keep)
-        self.groups = [group for site in roles.sites for group in _groups(site)]
-        parts: dict[Leaf, list[tuple[Node, np.ndarray]]] = {leaf: [] for leaf in relations.leaves.values()}
+        self._sites, self.groups = roles.sites, [group for site in roles.sites for group in _groups(site)]
         for group in self.groups:
-            site, elements = group.site, group.site.elements[:, group.at].ravel()
             if group.role >= Role.FREE:
                 group.piece = _new_piece(group)
-                group.leaf = group.piece.leaf
-            elif group.role != Role.OBSERVED:
-                group.leaf = Leaf(site.leaf.name, elements.size, site.leaf.range)
-            parts[site.leaf].append((self._x(group), elements))
-        self._final = g.Substitution({leaf: g.merge(own) for leaf, own in parts.items()})
+            if group.having(Role.FORWARD, Role.CENSORED).any():
+                group.drawn = Leaf(group.site.leaf.name, group.seen[0].size, group.site.leaf.range)
+        self._final = self._substitution(_reported)
+        self._in_densities = self._substitution(_read) if roles.masked else self._final
         self.pieces = [group.piece for group in self.groups if group.piece]
         self.factors = [factor for group in self.groups for factor in self._factors(group)]
         self.sums = [self._sum(site) for site in roles.sites if site.law.distribution is TOTAL and site.parents.leaves]
         if not keep:
             check_choices((choice.mapped(self._final) for choice in relations.choices), self.pieces)
 
-    def _data(self, group: Group) -> Node:
-        return g.take(group.site.statement.array.node or g.literal(np.nan), group.site.cells[:, group.at])
+    def _substitution(self, value: Callable[[Group], Node]) -> g.Substitution:
+        parts: dict[Leaf, list[tuple[Node, np.ndarray]]] = {leaf: [] for leaf in self.relations.leaves.values()}
+        for group in self.groups:
+            parts[group.site.leaf].append((value(group), group.site.elements[:, group.at].ravel()))
+        return g.Substitution({leaf: g.merge(own) for leaf, own in parts.items()})
 
-    def _x(self, group: Group) -> Node:
-        if group.leaf is None:
-            return self._data(group)
-        seen, unseen = np.flatnonzero(~group.unknown), np.flatnonzero(group.unknown)
-        return g.merge([(group.leaf, unseen), (g.take(self._data(group), seen), seen)]) if seen.size else group.leaf
+    @staticmethod
+    def _law(group: Group, change: g.Substitution) -> tuple[Law, Interval]:
+        lower, upper = (end and end.mapped(change) for end in group.evidence)
+        return group.law.mapped(change), (lower, upper)
 
-    def _law(self, group: Group) -> tuple[Law, Interval]:
-        lower, upper = (end and end.mapped(self._final) for end in group.evidence)
-        return group.law.mapped(self._final), (lower, upper)
+    def _factor(self, group: Group, x: Node | None, where: np.ndarray, observed: bool = True) -> Factor:
+        """The density of the rows that `where` marks in each data set."""
+        law, evidence = self._law(group, self._in_densities)
+        law, mask = (law, None) if where.all() else (masking.without_infinities(law, where), masking.as_node(where))
+        site, value = group.site, x and Value(x, law.shape)
+        absorbed = bool(site.absorbed[group.at[0]])
+        return make_factor(
+            site.statement,
+            site.rows[group.at],
+            law,
+            value,
+            observed=observed,
+            evidence=evidence,
+            mask=mask,
+            absorbed=absorbed,
+        )
 
     def _factors(self, group: Group) -> Iterator[Factor]:
-        site, (law, evidence) = group.site, self._law(group)
-        rows, count = site.rows[group.at], group.at.size
-        make = functools.partial(make_factor, site.statement)
-        mask = None
-        if group.sometimes:
-            data = self._data(group)
-            given = g.apply("==", data, data)
-            mask = g.reduce("min", given, site.statement.width)
-            stand_in = g.constant(np.nanmax(g.value_of(data), axis=0))
-            yield make(rows, law, Value(g.apply("ifelse", given, data, stand_in), law.shape), observed=True, mask=mask)
-        if group.role == Role.CENSORED:
-            yield make(rows, law, None, observed=True, evidence=evidence, mask=mask and g.apply("!", mask))
-        elif group.role == Role.FORWARD:
-            checks = tuple(parameter_checks(site.statement, law, count))
-            if not group.sometimes:
-                verify_constant(
-                    Factor(site.statement, rows, law, Value(self._x(group), law.shape), False, site.leaf, checks)
-                )
-        elif group.piece:
-            piece, x = group.piece, Value(self._x(group), law.shape)
-            piece.bounds = lowers, uppers = _bounds(law, evidence)
-            if not piece.discrete and not piece.shape:  # the ranges of the pieces may have settled a bound
-                piece.lower = _tightest("maximum", piece.lower, lowers)
-                piece.upper = _tightest("minimum", piece.upper, uppers)
-            piece.prior = make(rows, law, x, observed=group.role == Role.PARTLY, evidence=evidence)
-            yield piece.prior
+        site, observed = group.site, group.having(Role.OBSERVED)
+        if observed.any() and group.role != Role.PARTLY:
+            yield self._factor(group, _data(group), observed)
+        if (censored := group.having(Role.CENSORED)).any():
+            yield self._factor(group, None, censored)
+        if group.piece:
+            yield from self._priors(group, group.piece)
+        elif group.role == Role.FORWARD and not site.padding[group.at[0]]:
+            assert group.drawn
+            law = self._law(group, self._final)[0]
+            checks = tuple(parameter_checks(site.statement, law, group.at.size))
+            x = Value(group.drawn, law.shape)
+            verify_constant(Factor(site.statement, site.rows[group.at], law, x, False, site.leaf, checks))
+
+    def _priors(self, group: Group, piece: Piece) -> Iterator[Factor]:
+        site, (law, evidence) = group.site, self._law(group, self._in_densities)
+        piece.bounds = lowers, uppers = _bounds(law, evidence)
+        if not piece.discrete and not piece.shape:  # the ranges of the pieces may have settled a bound
+            piece.lower = _tightest("maximum", piece.lower, lowers)
+            piece.upper = _tightest("minimum", piece.upper, uppers)
+        rows = group.having(group.role)
+        active = (rows[:, None] & ~group.seen).reshape(len(rows), -1)[:, group.unknown]
+        piece.active = None if active.all() else active
+        if group.role == Role.PARTLY:
+            if group.having(Role.FREE).any():
+                require_alike(site.seen, site.roles)
+            piece.prior = self._factor(group, _read(group), group.having(Role.PARTLY, Role.OBSERVED))
+            if piece.active is not None:
+                owners = np.tile(site.rows[group.at], site.statement.width)[group.unknown]
+                yield masking.idle_elements(site.statement, owners, piece.leaf, ~active)
+        elif piece.active is None:
+            piece.prior = self._factor(group, piece.leaf, rows, observed=False)
         else:
-            x = Value(self._x(group), law.shape)
-            for absorbed, at in g.groups(site.absorbed[group.at].astype(int)).items():
-                own = law if at.size == count else law.changed(lambda value, at=at: value.subset(at))  # type: ignore[misc]
-                yield make(rows[at], own, x.subset(at), observed=True, absorbed=bool(absorbed))
+            if (idle := masking.idle_law(site.statement, law, evidence, group.at.size)) is None:
+                require_alike(rows)
+            assert idle
+            own = self._factor(group, piece.leaf, rows, observed=False)
+            piece.prior = masking.prior_unless_idle(own, idle, evidence, rows)
+        yield piece.prior
 
     def _sum(self, site: Site) -> Sum:
-        total = self._final(site.law.parameters[0].flat(site.rows.size))
+        total = self._in_densities(site.law.parameters[0].flat(site.rows.size))
         owners = {piece.leaf: piece for piece in self.pieces}
         terms, rest = linear.split([linear.Part.whole(total, np.arange(total.size))], total.leaves, thorough=True)
         assert site.statement.array.node is not None
@@ -247,17 +329,16 @@ class Joint:
 
     @functools.cached_property
     def simulations(self) -> list[forward.Simulation]:
-        return [
-            forward.Simulation(
-                group.leaf,
-                group.site.statement,
-                group.site.rows[group.at],
-                *self._law(group),
-                self._data(group) if group.sometimes else None,
-            )
-            for group in self.groups
-            if group.leaf and not group.piece
-        ]
+        found = []
+        for group in self.groups:
+            if group.drawn:
+                site, rows = group.site, np.tile(group.having(Role.FORWARD, Role.CENSORED), group.site.statement.width)
+                unused = None if rows.all() else Constant(np.where(rows, np.nan, 0.0))
+                law, evidence = self._law(group, self._final)
+                found.append(
+                    forward.Simulation(group.drawn, site.statement, site.rows[group.at], law, evidence, unused)
+                )
+        return found
 
     @functools.cached_property
     def simulated(self) -> g.Substitution:
@@ -268,7 +349,32 @@ class Joint:
 
     def statement_value(self, statement: Statement) -> Node:
         """In terms of the pieces and of the leaves of `simulations`."""
-        return self._final(self.relations.values.get(statement) or self.relations.leaves[statement])
+        node, unset = self._final(self._unplaced(statement)), statement.array.unset
+        return node if unset is None else g.apply("ifelse", masking.as_node(unset[:, statement.cells]), np.nan, node)
+
+    def _unplaced(self, statement: Statement) -> Node:
+        return self.relations.values.get(statement) or self.relations.leaves[statement]
+
+    @functools.cached_property
+    def _from_padding(self) -> dict[Node, np.ndarray]:
+        """The elements that follow from rows which a data set lacks, and whose parameters may be anything."""
+        cells: dict[Leaf, np.ndarray] = {}
+        for site in self._sites:
+            site.mark(cells, site.padding & (site.roles == Role.FORWARD))
+        if not cells:
+            return {}
+        reach = Reach([*(site.parents for site in self._sites), *self.relations.values.values()])
+        return descendants(self._sites, reach, cells)
+
+    def defined(self, array: Array) -> Node:
+        """0 in the cells of a variable that may be NaN: its holes, and in a batch what follows from padding."""
+        defined = np.zeros((1, array.size), bool)
+        for statement in array.statements:
+            own = ~self._from_padding.get(self._unplaced(statement), np.zeros((1, 1), bool))
+            defined = np.array(np.broadcast_to(defined, (max(len(defined), len(own)), array.size)))
+            defined[:, statement.cells] = own
+        defined = defined if array.unset is None else defined & ~array.unset
+        return g.literal(1) if defined.all() else masking.as_node(defined)
 
     def value(self, array: Array) -> Node:
         """A whole variable in row-major order, in terms of the pieces and of fresh draws."""

@@ -38,6 +38,7 @@ class Array:
         self.always_given, self.ever_given = np.asarray(given.all(axis=0)), np.asarray(given.any(axis=0))
         self.source = np.where(self.ever_given, DATA, HOLE).astype(np.int32)
         self.element = np.arange(self.size, dtype=np.int32)
+        self.unset: np.ndarray | None = None  # (data set, cell): what follows from the missing covariates of padding
 
     @property
     def extents(self) -> Shape:
@@ -45,6 +46,16 @@ class Array:
 
     def label(self, cell: int) -> str:
         return cell_name(self.name, self.shape, cell)
+
+    @property
+    def is_batched(self) -> bool:
+        return self.data is not None and self.data.ndim > 1
+
+    def given(self, cells: np.ndarray) -> np.ndarray:
+        """Which of some cells are data, after an axis of data sets that has length 1 if they all agree."""
+        if self.data is None or (self.always_given[cells] == self.ever_given[cells]).all():
+            return self.always_given[cells][None]
+        return ~np.isnan(self.data[:, cells])
 
     def snap(self, cells: np.ndarray) -> None:
         """Observed counts that rounding error has moved off a whole number go back to it."""

@@ -34,6 +34,24 @@ class BadDatasets(DataError):
         super().__init__(f"data set {first + 1}: {errors[first]}")
 
 
+class UnlikeDatasets(DataError):
+    """The data sets of a batch cannot share a graph. Those with the same label may."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self.labels = labels
+        super().__init__("the data sets differ in structure")
+
+
+def require_alike(*patterns: np.ndarray) -> None:
+    """Divides the batch unless its data sets agree in some arrays, whose first axis is theirs or has length 1."""
+    if varying := [x for x in patterns if (x != x[0]).any()]:
+        kinds: dict[bytes, int] = {}
+        keys = (b"".join(x.tobytes() for x in own) for own in zip(*varying, strict=True))
+        labels = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+        if len(kinds) > 1:
+            raise UnlikeDatasets(labels)
+
+
 def refuse(bad: np.ndarray, explain: Callable[[tuple[int, ...]], ModelError]) -> None:
     """Raises the error for the first bad element, or for the first of each data set if there is a leading axis."""
     if bad.ndim == 1 and bad.any():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxgibbs import limits
-from jaxgibbs.compiler.scope import Scope, number
+from jaxgibbs.compiler.scope import Scope, number, require_alike
 from jaxgibbs.errors import ModelError, Span
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import symbolic
@@ -37,9 +37,7 @@ def whole_numbers(value: Value, what: str, span: Span, scope: Scope) -> np.ndarr
     """The stored rows of a value that shapes the graph, as integers with the axes (element, row)."""
     if any(node.leaves for node in value.nodes):
         raise ModelError(f"{what} {span.text} depends on an unknown node", span, "It must follow from the data alone.")
-    if not is_structural(value):
-        remedy = "Give every data set the largest size, and pad the response with NA and the covariates with 0."
-        raise ModelError(f"{what} {span.text} differs between data sets, which would change the graph", span, remedy)
+    require_alike(np.atleast_2d(g.value_of(value.node)))
     array = np.atleast_2d(g.value_of(value.node))[0]
     rounded = np.round(array)
     if (bad := ~(np.isclose(array, rounded, rtol=0, atol=1e-8) & np.isfinite(array))).any():
