@@ -101,7 +101,7 @@ def test_new_data_reuses_the_fitted_codes():
         (["12%", "15%"], "not a plain number"),
         ([1j], "complex"),
         ({1, 2}, "set"),
-        ({"a": 1}, "named values"),
+        ({"a": {"u": 1}, "b": 2}, "named values"),
         (10**400, "too large"),
         (np.array(["2020-01-01"], dtype="datetime64[ns]"), "date"),
         (range(10**12), "limit"),

@@ -50,6 +50,7 @@ class Plates:
     _by_member: dict[Hashable, Plate]
     _by_loop: dict[Loop, list[Plate]]
     read_whole: frozenset[Axis]  # read by something other than a counter or a code, as in `b[1]` or `b[]`
+    ranks: Mapping[str, int]  # each array's number of axes, where it is known
 
     def of_axis(self, name: str, position: int) -> Plate:
         """An axis that the model ties to no other is a plate of its own."""
@@ -276,7 +277,7 @@ class _Finder:
                 by_member |= dict.fromkeys(own.members, plate)
                 for loop in loops:
                     by_loop[loop].append(plate)
-        return Plates(by_member, dict(by_loop), frozenset(self._read_whole))
+        return Plates(by_member, dict(by_loop), frozenset(self._read_whole), self._ranks)
 
     def _only_share_a_prior(self, linked: Sequence[_Class]) -> bool:
         """Two sets of labels with none in common, and no room for both, as when two simplexes have one `alpha`."""

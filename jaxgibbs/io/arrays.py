@@ -6,13 +6,14 @@ import itertools
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxgibbs import limits
 from jaxgibbs.errors import DataError
-from jaxgibbs.io.cells import Coded, Place, Value, interpret
+from jaxgibbs.io.cells import Coded, Place, Value, interpret, tidy
 
 MAX_AXES = 32
 
@@ -20,13 +21,13 @@ MAX_AXES = 32
 def convert(value: Any, name: str) -> Value:
     """The array or the codes that a value stands for. `name` is what messages call it."""
     if isinstance(value, Coded):
-        return Coded(value.codes.copy(), value.labels)
+        return _category(value.codes, value.labels, value.declared)
     if isinstance(value, Mapping):
         raise DataError(f"{name} holds named values", remedy="Give each variable as a number or a list of its own.")
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(getattr(value, "dtype", None), pandas.CategoricalDtype):
         factor = pandas.Categorical(value)
-        return Coded(np.where(factor.codes < 0, np.nan, factor.codes + 1.0), tuple(map(str, factor.categories)))
+        return _category(factor.codes + 1.0, tuple(map(str, factor.categories)), True)
     if hasattr(value, "toarray"):  # a SciPy sparse matrix
         check_size(math.prod(value.shape), name)
         value = value.toarray()
@@ -45,9 +46,16 @@ def convert(value: Any, name: str) -> Value:
     return reshape(interpret(cells, _subscripts(name, shape)), shape)
 
 
+def _category(codes: np.ndarray, labels: Sequence[str], declared: bool) -> Coded:
+    """Fresh codes, in which labels that look the same are one."""
+    positions: dict[str, int] = {}
+    table = [positions.setdefault(tidy(label), len(positions) + 1) for label in labels]
+    return Coded(Coded(codes, tuple(labels)).look_up(table), tuple(positions), declared)
+
+
 def reshape(value: Value, shape: tuple[int, ...], order: Any = "C") -> Value:
     if isinstance(value, Coded):
-        return Coded(value.codes.reshape(shape, order=order), value.labels)
+        return replace(value, codes=value.codes.reshape(shape, order=order))
     return value.reshape(shape, order=order)
 
 

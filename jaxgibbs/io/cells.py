@@ -8,7 +8,7 @@ import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,22 @@ class Coded:
 
     codes: np.ndarray
     labels: tuple[str, ...]
+    declared: bool = True  # whether the user gave the labels' order, as a category or a factor does
+
+    @property
+    def numbers(self) -> np.ndarray | None:
+        """The cells of a category of numbers."""
+        table = as_numbers(self.labels)
+        return None if table is None else self.look_up(table)
+
+    def look_up(self, table: Sequence[float] | np.ndarray) -> np.ndarray:
+        """For each cell, its label's entry in the table."""
+        return np.asarray(np.append(np.nan, table)[np.nan_to_num(self.codes).astype(np.intp)])
+
+    def used(self) -> list[str]:
+        """The labels that some cell has."""
+        counts = np.bincount(np.nan_to_num(self.codes).astype(np.intp).ravel())
+        return [self.labels[k] for k in np.flatnonzero(counts[1:])]
 
 
 Value = np.ndarray | Coded
@@ -62,33 +78,64 @@ def interpret(cells: Sequence[Any], place: Place) -> Value:
                 return np.fromiter(map(float, cells), np.float64, len(cells))
         except ValueError:
             pass
-    values = np.empty(len(cells))
-    words: dict[str, list[int]] = {}
-    known: dict[str, float | str] = {}
-    for position, cell in enumerate(cells):
-        if isinstance(cell, str):
-            meaning = known[cell] if cell in known else known.setdefault(cell, _read(cell))
-        else:
-            meaning = _number(cell, place, position)
+    # Each distinct text is read once, so that a long column of few labels costs one look-up a cell.
+    texts = cells if kinds == {str} else [cell if isinstance(cell, str) else "" for cell in cells]
+    distinct = {text: k for k, text in enumerate(dict.fromkeys(texts))}
+    which = np.fromiter(map(distinct.__getitem__, texts), np.intp, len(cells))
+    meanings = [_read(text) for text in distinct]
+    values = np.array([math.nan if isinstance(meaning, str) else meaning for meaning in meanings])[which]
+    if kinds != {str}:
+        for position in np.flatnonzero(which == distinct.get("", -1)).tolist():
+            if not isinstance(cells[position], str):
+                values[position] = _number(cells[position], place, position)
+    words: dict[str, int] = {}  # with the first position of each
+    for meaning, position in zip(meanings, np.unique(which, return_index=True)[1].tolist(), strict=True):
         if isinstance(meaning, str):
-            words.setdefault(meaning, []).append(position)
-            meaning = math.nan
-        values[position] = meaning
+            words.setdefault(meaning, position)
     if not words:
         return values
-    _refuse_damaged_numbers(words, values[~np.isnan(values)], place)
-    for position in np.flatnonzero(~np.isnan(values)).tolist():
-        words.setdefault(tidy(str(cells[position])), []).append(position)
-    # Alphabetical, as R orders a factor, so that the codes do not depend on the order of the rows.
-    labels = tuple(sorted(words, key=lambda label: (label.casefold(), label)))
-    spellings: dict[str, str] = {}
-    for code, label in enumerate(labels, 1):
-        values[words[label]] = code
-        twin = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if twin != label:
-            message = f"{place(words[label][0])}: '{label}' and '{twin}' count as different labels"
-            warnings.warn(message, ModelWarning, stacklevel=2)
-    return Coded(values, labels)
+    is_word = np.array([isinstance(meaning, str) for meaning in meanings])[which]
+    numeric = np.flatnonzero(~np.isnan(values)).tolist()
+    _refuse_damaged_numbers(words, int(is_word.sum()), values[numeric], place)
+    spelt = [tidy(str(cells[position])) for position in numeric]
+    words |= dict(zip(spelt[::-1], numeric[::-1], strict=True))
+    labels = alphabetical(words)
+    warn_of_twins(labels, lambda label: place(words[label]))
+    codes: dict[str | float, int] = {label: code for code, label in enumerate(labels, 1)}
+    values = np.array([codes.get(meaning, math.nan) for meaning in meanings], np.float64)[which]
+    values[numeric] = [codes[label] for label in spelt]
+    return Coded(values, labels, declared=False)
+
+
+def alphabetical(labels: Iterable[str]) -> tuple[str, ...]:
+    """As R orders a factor, so that codes do not depend on the order of the rows."""
+    return tuple(sorted(labels, key=lambda label: (label.casefold(), label)))
+
+
+def spelling(label: str) -> str:
+    """What is left of a label without its case, its spaces and a final point."""
+    return unicodedata.normalize("NFKC", label).casefold().replace(" ", "").rstrip(".")
+
+
+def warn_of_twins(labels: Iterable[str], place: Callable[[str], str]) -> None:
+    seen: dict[str, str] = {}
+    for label in labels:
+        if (twin := seen.setdefault(spelling(label), label)) != label:
+            warnings.warn(f"{place(label)}: '{label}' and '{twin}' count as different labels", ModelWarning, 3)
+
+
+def as_numbers(labels: Iterable[str]) -> np.ndarray | None:
+    """The numbers that labels spell, if each spells a different one."""
+    numbers = []
+    for label in labels:
+        if isinstance(number := _read(label), str) or math.isnan(number):
+            return None
+        numbers.append(number)
+    return np.array(numbers) if 0 < len(numbers) == len(set(numbers)) else None
+
+
+def as_label(number: float) -> str:
+    return str(int(number)) if float(number).is_integer() else repr(float(number))
 
 
 def tidy(text: str) -> str:
@@ -129,23 +176,23 @@ def _date(where: str, cell: object) -> DateError:
     return DateError(f"{where} is a date or a time ({cell})", remedy="Give it as a number, such as days from a start.")
 
 
-def _refuse_damaged_numbers(words: dict[str, list[int]], numbers: np.ndarray, place: Place) -> None:
+def _refuse_damaged_numbers(words: dict[str, int], count: int, numbers: np.ndarray, place: Place) -> None:
     """Text counts as labels only if it outweighs the numbers beside it and does not look like numbers itself."""
-    for word, positions in words.items():
+    for word, position in words.items():
         if "\ufffd" in word:
-            raise DataError(f"{place(positions[0])} ('{word[:40]}') is not UTF-8", remedy="Save the file as UTF-8.")
+            raise DataError(f"{place(position)} ('{word[:40]}') is not UTF-8", remedy="Save the file as UTF-8.")
     suspects = [word for word in words if _DATE.fullmatch(word)]
     if 2 * len(suspects) > len(words) and not len(numbers):
-        raise _date(place(words[suspects[0]][0]), suspects[0])
+        raise _date(place(words[suspects[0]]), suspects[0])
     suspects = [word for word in words if _DRESSED.fullmatch(word) or _MEASURED.fullmatch(word)]
     if 2 * len(suspects) > len(words):
         raise DataError(
-            f"{place(words[suspects[0]][0])} is '{suspects[0][:40]}', which is not a plain number",
+            f"{place(words[suspects[0]])} is '{suspects[0][:40]}', which is not a plain number",
             remedy="Write numbers like -1234.5, without units or thousands separators. Start labels with a letter.",
         )
-    if len(numbers) >= sum(map(len, words.values())) or len(np.unique(numbers)) >= len(words):
-        word, positions = next(iter(words.items()))
+    if len(numbers) >= count or len(np.unique(numbers)) >= len(words):
+        word, position = next(iter(words.items()))
         raise DataError(
-            f"{place(positions[0])} is '{word[:40]}', but other cells are numbers",
+            f"{place(position)} is '{word[:40]}', but other cells are numbers",
             remedy="Correct it, or write NA if it is missing. If all are labels, start each with a letter.",
         )
