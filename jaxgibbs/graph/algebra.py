@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.graph import ranges, rewrites
+from jaxgibbs.graph import ranges, rewrites, ties
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index, digest, distinct, elements_of
 from jaxgibbs.graph.nodes import (
@@ -85,10 +85,11 @@ def literal_value(node: Node) -> float | None:
 
 
 def spread(node: Node, size: int) -> Node:
-    return node if node.size == size else _select(node, Index.of(np.zeros(size, np.int32)))
+    return node if node.size == size else select(node, Index.of(np.zeros(size, np.int32)))
 
 
-def _select(node: Node, index: Index) -> Node:
+def select(node: Node, index: Index) -> Node:
+    """A selection that is not pushed down."""
     if index.is_identity(node.size):
         return node
     return _once(("select", node.id, index.key), lambda: Take(node, index))
@@ -100,7 +101,15 @@ def take(node: Node, positions: Any) -> Node:
         return spread(single(node), index.size)
     if index.is_identity(node.size):
         return node
-    return _once(("take", node.id, index.key), lambda: _take(node, index))
+    return _once(("take", node.id, index.key), lambda: _noting_origin(_take(node, index), node, index))
+
+
+def _noting_origin(part: Node, whole: Node, index: Index) -> Node:
+    """Remembers what a pushed-down selection stands for. Origins grow larger or older, so they form no cycle."""
+    computed = all(isinstance(node, Apply | Reduce | Rowwise) for node in (part, whole))
+    if computed and part.origin is None and (part.size, whole.id) < (whole.size, part.id):
+        part.origin = None if ties.only_chooses(whole) else (whole, index)
+    return part
 
 
 def _take(node: Node, index: Index) -> Node:
@@ -112,8 +121,10 @@ def _take(node: Node, index: Index) -> Node:
     used, where = distinct(positions, node.size)
     if used.size < positions.size:
         inner = take(node, used)
-        return spread(single(inner), index.size) if single(inner).size == 1 else _select(inner, Index.of(where))
+        return spread(single(inner), index.size) if single(inner).size == 1 else select(inner, Index.of(where))
     match node:
+        case Apply(name="stored"):  # a function that needs it stores the selection again
+            return take(node.children[0], index)
         case Apply():
             return apply(node.function, *(take(x, index) if x.size > 1 else x for x in node.children), size=index.size)
         case Concat():
@@ -131,7 +142,7 @@ def _take(node: Node, index: Index) -> Node:
                 pairs = zip(node.children, widths, strict=True)
                 parts = [x if x.size == w else take(x, elements_of(rows, node.rows, w)) for x, w in pairs]
                 return take(rowwise(node.signature, parts, rows.size), positions // node.rows * rows.size + where)
-    return _select(node, index)
+    return select(node, index)
 
 
 def groups(labels: np.ndarray) -> dict[int, np.ndarray]:
@@ -155,7 +166,7 @@ def merge(parts: Sequence[tuple[Node, np.ndarray]]) -> Node:
     whole = concat([node for node, _ in parts])
     order = np.empty(whole.size, np.int32)
     order[np.concatenate([positions for _, positions in parts])] = np.arange(whole.size)
-    return _select(whole, Index.of(order)) if isinstance(whole, Concat) else take(whole, order)
+    return select(whole, Index.of(order)) if isinstance(whole, Concat) else take(whole, order)
 
 
 def apply(function: Function | str, *arguments: Node | float, size: int = 1) -> Node:
@@ -178,8 +189,16 @@ def _apply(function: Function, nodes: list[Node]) -> Node:
     if repeats and all(isinstance(node, Take) and node.tables == wide[0].tables for node in wide):
         inner = apply(function, *(node.children[0] if node.size > 1 else node for node in nodes))
         return take(inner, wide[0].tables[0])
-    simpler = rewrites.simplify(function, nodes) if BY_NAME.get(function.name) is function else None
-    return Apply(function, tuple(nodes)) if simpler is None else spread(simpler, size)
+    if BY_NAME.get(function.name) is function:
+        if (simpler := rewrites.simplify(function, nodes)) is not None:
+            return spread(simpler, size)
+        nodes = ties.operands(function.name, *nodes) if function.name in ties.SHOW_TIES else nodes
+    return as_written(function, nodes)
+
+
+def as_written(function: Function, nodes: Sequence[Node]) -> Node:
+    """A call that is not simplified."""
+    return _once(("call", function, _ids(nodes)), lambda: Apply(function, tuple(nodes)))
 
 
 def add_all(terms: Sequence[Node], size: int = 1) -> Node:
@@ -254,7 +273,7 @@ def rebuild(node: Node, children: list[Node]) -> Node:
         case Concat():
             return concat(children)
         case Apply():
-            return apply(node.function, *children)
+            return children[0] if node.name == "stored" else apply(node.function, *children)
         case Reduce():
             return reduce(node.operation, children[0], node.width)
         case Segment():

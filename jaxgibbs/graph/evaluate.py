@@ -108,7 +108,7 @@ class Evaluator:
 
     def constant(self, node: Constant) -> Array:
         if node in self._names:
-            return self._data[self._names[node]]
+            return jnp.asarray(self._data[self._names[node]])
         value = node.value[self._datasets] if node.value.ndim > 1 else node.value
         if self.xp.is_jax and node.literal:
             return lax.full((1,), value[0], self.dtype)
@@ -117,7 +117,7 @@ class Evaluator:
 
     def table(self, index: Index) -> Array:
         if index in self._names:
-            return self._data[self._names[index]]
+            return jnp.asarray(self._data[self._names[index]])
         if self.xp.is_jax and index.stride is not None:
             return lax.iota(np.int32, index.size) * np.int32(index.stride) + index.array[0]
         return self.xp.asarray(index.array)

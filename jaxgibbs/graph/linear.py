@@ -89,7 +89,7 @@ def _step(part: Part, moving: frozenset[Leaf], picks: bool) -> list[Part] | None
             choices = g.take(node.choice, np.tile(elements, node.width))
             chosen = g.apply("==", choices, g.constant(np.repeat(np.arange(node.width), count)))
             return repeated(node.options, elements_of(node.start.array[elements], 1, node.width), chosen)
-        case Apply(name="+"):
+        case Apply(name="+" | "stored"):
             return [part.into(child) for child in node.children]
         case Apply(name="-" | "neg"):
             return [*map(part.into, node.children[:-1]), part.into(node.children[-1], g.apply("neg", weight))]
@@ -112,7 +112,7 @@ def split(parts: Iterable[Part], moving: frozenset[Leaf], thorough: bool = False
     needed: set[Node] = set()
     if not thorough:
         for node in dependants([part.node for part in pending], moving):
-            if isinstance(node, Apply) and node.name not in ("+", "-", "neg", "/", *PRODUCTS):
+            if isinstance(node, Apply) and node.name not in ("+", "-", "neg", "/", "stored", *PRODUCTS):
                 needed.update(node.children)
     atoms: dict[tuple[int, bytes, bytes], Part] = {}
     rest = []

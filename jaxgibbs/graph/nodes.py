@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _serial = itertools.count()
-_FINITE_SLOPES = {"+", "-", "neg", "*", "ifelse", "log", "log1m", "abs", "minimum", "maximum"}  # for any arguments
+# Functions whose slopes are finite for any arguments.
+_FINITE_SLOPES = {"+", "-", "neg", "*", "ifelse", "log", "log1m", "abs", "minimum", "maximum", "stored"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Node:
     reads_infinity = False  # some data below it is infinite, such as the log of a dose of 0
     guarded = False  # a reader may discard elements that are not finite, so its slopes must be: see `slopes.py`
     guarded_below = False  # and so must those of all below it
+    origin: tuple[Node, Index] | None = None  # a selection that it computes on its own: see `ties.py`
 
     def __init__(self, size: int, *children: Node) -> None:
         self.size, self.children, self.id = size, children, next(_serial)
@@ -234,6 +236,8 @@ class Reduce(Node):
                 return ev.xp.einsum("...k,...kn->...n", *vector, table)
             return getattr(ev.xp, self.operation)(table, axis=-2)
 
+        if self.operation in ("min", "max") and self.source.leaves and not self.source.range.whole:
+            inputs = [ev.xp.stored(inputs[0])]  # the slope goes to the terms that equal the result
         if self.needs_guard(ev) and (self.operation != "sum" or len(inputs) == 2):
             return slopes.rowwise(value, rows, inputs, (rows, 1))
         return value(*inputs)

@@ -10,7 +10,8 @@ import numpy as np
 from jaxgibbs.library.records import BINARY, REAL, Domain, Function
 
 _End = tuple[float, bool]  # a value, and whether it is excluded
-_ALWAYS_FINITE = {"+", "-", "*", "product", "neg", "square", "abs", "softplus", "minimum", "maximum", "ifelse"}
+_ALWAYS_FINITE = {"+", "-", "*", "product", "neg", "square", "abs", "softplus", "minimum", "maximum"}
+_ALWAYS_FINITE |= {"ifelse", "stored"}
 _SMOOTH_WHERE_FINITE = {"/", "log", "log1m", "log1p", "lgamma", "loggam", "ilogit", "phi", "log_phi", "log_icloglog"}
 _LARGEST_EXPONENT = 88  # whose exp is finite in float32
 
@@ -102,6 +103,8 @@ def of_call(function: Function, domains: list[Domain]) -> Domain:
             return add(a, b)
         case "-":
             return add(a, negate(b))
+        case "stored":
+            return a
         case "neg":
             return negate(a)
         case "*" | "product":

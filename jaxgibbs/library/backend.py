@@ -19,6 +19,7 @@ import scipy.special
 from jax import lax
 
 from jaxgibbs.kernels import dense, elementary, vectorised
+from jaxgibbs.kernels.stored import stored
 from jaxgibbs.library.records import Array
 
 
@@ -67,6 +68,10 @@ class Backend:
     def times(self, a: Array, b: Array) -> Array:
         """The product in which an exact 0 beats infinity and NaN."""
         return _times(a, b) if self.is_jax else np.where((a == 0) | (b == 0), 0.0, a * b)
+
+    def stored(self, x: Array) -> Array:
+        """The same array, of which every reader sees the same bits."""
+        return stored(x) if self.is_jax else x
 
     def total(self, v: Array) -> Array:
         return self.sum(v, axis=-1)

@@ -49,6 +49,7 @@ def rank(xp: Any, v: Array) -> Array:
     """The place of each element in increasing order, from 1. Ties go by position."""
     if not _pairwise(xp, v):
         return _unless_nan(xp, v, xp.argsort(xp.argsort(v, axis=-1, stable=True), axis=-1) + 1)
+    v = xp.stored(v)  # each element is compared with itself too
     this, other = v[..., :, None], v[..., None, :]
     ahead = xp.where(np.tri(v.shape[-1], dtype=bool), other <= this, other < this)
     return _unless_nan(xp, v, xp.total(ahead.astype(v.dtype)))

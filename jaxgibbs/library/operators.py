@@ -85,6 +85,7 @@ OPERATORS = (
 # Not part of the language: densities and the compiler's rewrites use them.
 INTERNAL = (
     _elementwise("product", 2, lambda xp, a, b: a * b),  # of factors known to be finite
+    _elementwise("stored", 1, lambda xp, a: xp.stored(a)),
     _elementwise("square", 1, lambda xp, a: a * a, NONNEGATIVE),
     _elementwise("log1m", 1, lambda xp, a: xp.log1m(a)),
     _elementwise("log1p", 1, lambda xp, a: xp.log1p(a)),

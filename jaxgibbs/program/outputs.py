@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.layout import Array, Statement
 from jaxgibbs.errors import ModelError, ModelWarning, SamplingError, closest
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import linear
+from jaxgibbs.graph import linear, ties
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Node, ordered
 from jaxgibbs.graph.symbolic import Value
@@ -94,7 +94,9 @@ def posterior(joint: Joint, names: Iterable[str]) -> dict[str, Output]:
             near = closest(name.partition("[")[0], [*joint.arrays, "deviance"])
             remedy = f"Did you mean {near}?" if near else f"The model has {', '.join(default_names(joint))}."
             raise ModelError(f"cannot monitor {name}, which is not a variable of the model", None, remedy)
-    return outputs
+    # A copy or a maximum of a node agrees exactly with that node's own draws.
+    nodes = ties.together([output.node for output in outputs.values()])
+    return {key: replace(output, node=node) for (key, output), node in zip(outputs.items(), nodes, strict=True)}
 
 
 def explain_invalid(joint: Joint, ev: Evaluator) -> ModelError:
