@@ -15,8 +15,10 @@ from jaxgibbs.io.arrays import MAX_AXES, reshape
 from jaxgibbs.io.cells import NUMBER, Coded, interpret
 
 _BLANK = re.compile(r"[\s\x1a]*(?:#[^\n]*)?")
+# R writes doubles exactly in base 16, as in 0x1.8p+1, under control = "exact" or "hexNumeric".
+_HEX = r"0[xX][0-9a-fA-F]+(?:\.[0-9a-fA-F]*)?(?:[pP][-+]?[0-9]+)?"
 _TOKEN = re.compile(
-    rf"""(?P<number>{NUMBER.removeprefix("[-+]?")}L?)(?![\w.])
+    rf"""(?P<number>(?:{_HEX}|{NUMBER.removeprefix("[-+]?")})L?)(?![\w.])
        | (?P<name>[\w.]+)
        | (?P<text>"[^"\\]*(?:\\.[^"\\]*)*" | '[^'\\]*(?:\\.[^'\\]*)*' | `[^`]*`)
        | (?P<symbol><- | .)
@@ -24,7 +26,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 # Long vectors are read some thousands of numbers at a time, not token by token.
-_RUN = re.compile(rf"(?:\s*(?:{NUMBER}L?|NA)\s*,){{2,4096}}")
+_RUN = re.compile(rf"(?:\s*(?:{NUMBER}L?|-?{_HEX}L?|NA)\s*,){{2,4096}}")
 _ESCAPE = re.compile(r"\\(?:u\{?([0-9a-fA-F]{4})\}?|(.))", re.DOTALL)
 _HEADING = re.compile(r"\s*([A-Za-z][\w.]*) *\[ *((?:, *[0-9]{1,9} *)*)\]")
 _END = re.compile(r"\bEND\b")
@@ -45,6 +47,13 @@ class _List:
 def read_r_text(text: str, name: str) -> list[dict[str, Any]]:
     """The blocks of a file: each list, each table, and all assignments together."""
     return _Reader(Source(text, name)).blocks()
+
+
+def _number(word: str) -> float:
+    try:
+        return float.fromhex(word) if "x" in word.lower() else float(word)
+    except OverflowError:  # as R reads it, and as `float` reads 1e999
+        return -math.inf if word.startswith("-") else math.inf
 
 
 class _Reader:
@@ -165,7 +174,7 @@ class _Reader:
         self.accept("+")
         if self.kind != "number" and self.word not in _CONSTANTS:
             raise self.unexpected("a number", "Write NA for a missing value. The file is not run, so it holds no code.")
-        value = float(self.word.removesuffix("L")) if self.kind == "number" else _CONSTANTS[self.word]
+        value = _number(self.word.removesuffix("L")) if self.kind == "number" else _CONSTANTS[self.word]
         self.seek(self.stop)
         return sign * value
 
@@ -206,7 +215,8 @@ class _Reader:
         while not self.accept(")"):
             if function == "c" and (run := _RUN.match(self.text, self.start)):
                 words = run.group().replace("NA", "nan").replace("L", "").replace(",", " ").split()
-                arguments.append((None, np.fromiter(map(float, words), np.float64, len(words))))
+                read = _number if "x" in run.group().lower() else float
+                arguments.append((None, np.fromiter(map(read, words), np.float64, len(words))))
                 self.seek(run.end())
                 continue
             name = None

@@ -17,9 +17,9 @@ import pandas as pd
 from jaxgibbs.errors import DataError, ModelWarning
 from jaxgibbs.io.arrays import check_size, convert
 from jaxgibbs.io.cells import DateError, Value, interpret, is_number, tidy
+from jaxgibbs.io.rtable import SAMPLE, SEPARATORS, read_r_table
 from jaxgibbs.limits import CELLS
 
-_SAMPLE = 50  # rows in which the separator and the header are looked for
 _COMMA = re.compile(r"[-+]?[0-9]*,[0-9]+(?:[eE][-+]?[0-9]+)?")
 _POINT = re.compile(r"[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -40,6 +40,8 @@ def read_delimited(text: str, name: str, needed: Needed) -> dict[str, Value]:
     preamble = re.match(r"(?:(?:sep=.|#(?![,;\t])[^\n]*|)\n){0,200}", text)
     skipped = preamble.group() if preamble else ""
     text = "\n" * skipped.count("\n") + text[len(skipped) :]
+    if found := read_r_table(text, name):
+        return _read_grid(found[0], name, needed, found[1])
     try:
         separator, width = _separator(text)
         check_size(width * text.count("\n"), name)
@@ -57,7 +59,12 @@ def read_delimited(text: str, name: str, needed: Needed) -> dict[str, Value]:
         reason = str(fault).strip().rpartition("error: ")[2]
         remedy = "Every row needs the header's number of cells, and every quote its partner."
         raise DataError(f"{name} cannot be read as a table: {reason}", remedy=remedy) from None
-    return _read_grid(grid.to_numpy(), name, needed, separator)
+    cells = grid.to_numpy()
+    # Spaces cannot show which cell is empty, so the cells after it would land in the wrong columns.
+    if separator == " " and (short := (cells[:, 0] != "") & (cells[:, -1] == "")).any():
+        problem = f"{name}, row {short.argmax() + 1} has fewer than {width} values"
+        raise DataError(problem, remedy="Between spaces, write NA for a missing value.")
+    return _read_grid(cells, name, needed, separator)
 
 
 def _check_extent(sheet: Any, name: str) -> None:
@@ -113,9 +120,9 @@ def _cell(row: int, column: int) -> str:
 
 def _separator(text: str) -> tuple[str, int]:
     """The separator that gives most rows one length, and the longest row. Commas lose ties: they may be decimal."""
-    lines = text.lstrip("\n").split("\n", _SAMPLE)[:_SAMPLE]
+    lines = text.lstrip("\n").split("\n", SAMPLE)[:SAMPLE]
     best, most = (",", 1), 0
-    for separator in "\t;|, ":
+    for separator in SEPARATORS:
         spaced = [" ".join(line.split()) for line in lines] if separator == " " else lines
         rows = [row for row in csv.reader(spaced, delimiter=separator, skipinitialspace=True) if row]
         lengths = Counter(len(row) for row in rows if len(row) > 1)
@@ -163,7 +170,7 @@ def _read_grid(grid: np.ndarray, name: str, needed: Needed, separator: str | Non
 
 def _header_row(filled: np.ndarray, rows: np.ndarray) -> int:
     """The first row that is about as full as the table; titles above it are sparse."""
-    counts = filled[rows[:_SAMPLE]].sum(axis=1)
+    counts = filled[rows[:SAMPLE]].sum(axis=1)
     for row, count in zip(rows, counts, strict=False):
         if 2 * count > counts.max() or (filled.shape[1] == 2 and filled[row, 1]):
             return int(row)
