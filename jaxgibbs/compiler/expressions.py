@@ -18,7 +18,8 @@ from jaxgibbs.graph import symbolic
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Ragged, Value
 from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Call, Chain, Expression, Number, Variable
+from jaxgibbs.language.ranges import SAY_WHICH, both_readings
+from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Expression, Number, Variable
 from jaxgibbs.library.records import Function, Shape
 
 _T = TypeVar("_T")
@@ -81,6 +82,8 @@ class Expressions:
                 return Value(g.literal(expression.value))
             case Variable():
                 return self._variable(expression)
+            case AmbiguousRange():
+                return self._either_reading(expression)
             case Chain():
                 return self._chain(expression)
         if expression.name == ":":
@@ -102,7 +105,10 @@ class Expressions:
         value = self.aside(expression)
         if value.shape:
             raise ModelError(f"{what} {expression.span.text} is not a scalar", expression.span, "Give it a subscript.")
-        return subscripts.whole_numbers(Value(g.single(value.node)), what, expression.span, self.scope)[0]
+        return self._integers(value, what, expression.span)
+
+    def _integers(self, scalar: Value, what: str, span: Span) -> np.ndarray:
+        return subscripts.whole_numbers(Value(g.single(scalar.node)), what, span, self.scope)[0]
 
     def subscripts(self, variable: Variable, extents: Shape) -> list[Value]:
         subscripts.check_rank(variable, extents)
@@ -141,6 +147,23 @@ class Expressions:
             if operator == "/" and value.node.leaves and not self._guarded:
                 self._check_divisor(operand, syntax.span)
             value = self.call(operator, [value, operand], chain.span)
+        return value
+
+    def _either_reading(self, both: AmbiguousRange) -> Value:
+        """With no dialect to decide, a range has a value only if its two readings agree."""
+        value = self._chain(both)
+        summaries = symbolic.reduced("min", value), symbolic.reduced("max", value), arrays.length(value)
+        least, most, length, first, last = np.broadcast_arrays(
+            *(self._integers(summary, "a value of the range", both.span) for summary in summaries),
+            *(self.whole(end, "the range limit") for end in both.winbugs.arguments),
+        )
+        if (differ := (least != first) | (most != last) | (length != last - first + 1)).any():
+            row = int(differ.argmax())
+            jags, winbugs = both_readings(both)
+            steps = "" if length[row] == most[row] - least[row] + 1 else f"{length[row]} values from "
+            problem = f"JAGS reads {both.span.text} as {jags}, and WinBUGS as {winbugs}. That is "
+            problem += f"{steps}{least[row]} to {most[row]} against {first[row]} to {last[row]}{self.scope.when(row)}"
+            raise ModelError(problem, both.span, SAY_WHICH)
         return value
 
     def _check_divisor(self, divisor: Value, span: Span) -> None:

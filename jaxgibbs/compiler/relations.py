@@ -44,7 +44,10 @@ class _TooDeep(Exception):
 
 
 class Relations:
-    """After construction: `values` of the deterministic statements, and `laws` and `leaves` of the stochastic ones."""
+    """After construction: `values` of the deterministic statements, and `laws` and `leaves` of the stochastic ones.
+
+    `cells_read` marks the cells that some expression reads, for each variable that has both data and a `~`.
+    """
 
     def __init__(
         self,
@@ -63,6 +66,9 @@ class Relations:
         self.leaves: dict[Statement, Leaf] = {}
         self.choices: list[Choice] = []
         self._defined = {relation.target.name for relation, _ in walk.relations(body)}
+        self.cells_read = {
+            name: np.zeros(self.arrays[name].size, bool) for name in walk.stochastic_names(body) if name in self.arrays
+        }
         self._declared = {variable.name: variable for variable in declarations}
         self._unshaped: dict[str, Target | None] = {}
         self._open: dict[Statement, None] = {}  # each waits for the next
@@ -111,6 +117,9 @@ class Relations:
                 array.shape = (1,) * max(len(target.tables) for target in targets)
             for target in targets:
                 self._define(target.statement(array))
+            # Observed cells are read as data. Until now they had to show their statement, lest a second one claim them.
+            seen = np.flatnonzero(array.always_given)
+            array.source[seen], array.element[seen] = DATA, seen
         self.arrays = arrays
 
     def _define(self, statement: Statement) -> None:
@@ -131,8 +140,6 @@ class Relations:
                 self.leaves[part] = Leaf(array.name, part.cells.size, values)
                 if values.whole:
                     array.snap(part.cells)
-                seen = part.cells[array.always_given[part.cells]]
-                array.source[seen], array.element[seen] = DATA, seen
 
     def _array(self, name: str) -> Array:
         if name in self._unshaped and (target := self._unshaped[name]):
@@ -179,6 +186,8 @@ class Relations:
             problem = f"there is a directed cycle through {', '.join(n for n in self._unshaped if self._is_open(n))}"
             raise ModelError(problem, variable.span, "A node cannot be among its own ancestors.")
         array = self.arrays.get(name) or Array(name, self.extents(variable))
+        if name in self.cells_read:
+            self.cells_read[name][cells] = True
         parts = []
         for source, at in g.groups(array.source[cells]).items():
             if source == HOLE and not optional:

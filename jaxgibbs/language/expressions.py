@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from jaxgibbs import limits
 from jaxgibbs.errors import ModelSyntaxError, Source, Span
 from jaxgibbs.language.lexer import Token, tokens
-from jaxgibbs.language.syntax import Call, Chain, Expression, Number, Variable
+from jaxgibbs.language.ranges import Colon, ambiguous_range
+from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Dialect, Expression, Number, Variable
 from jaxgibbs.language.walk import children
 
 _OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _SPECIAL, _RANGE, _SIGN, _POWER = range(1, 11)
@@ -30,8 +32,11 @@ NO_IF = "BUGS has no if statement. Write x <- ifelse(condition, a, b), or loop o
 
 
 class ExpressionParser:
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, dialect: Dialect | None = None) -> None:
+        self.source, self.dialect = source, dialect
+        self.ambiguous: list[AmbiguousRange] = []
+        self._colons: list[Colon] = []  # those outside brackets in the subscript or loop range being read
+        self._index_depth = -1  # the depth of that subscript or range
         self._tokens = tokens(source)
         self._ahead: Token | None = None
         self.token = next(self._tokens)
@@ -89,8 +94,10 @@ class ExpressionParser:
                 exponent = self._nested(_SIGN)
                 left = Call("^", (left, exponent), self.since(first))
             elif level in (_COMPARE, _RANGE):
-                operator, right = self.advance().kind, self.expression(level + 1)
-                left = Call(operator, (left, right), self.since(first))
+                before, operator, after = self.last, self.advance().kind, self.token
+                left = Call(operator, (left, self.expression(level + 1)), self.since(first))
+                if level == _RANGE and self.depth == self._index_depth:
+                    self._colons.append(Colon(left, before.stop, after.start))
                 if _LEVELS.get(self.token.kind) == level:
                     remedy = "A range is from:to, in steps of 1." if level == _RANGE else "Write a < b && b < c."
                     raise self.error(f"'{self.token.text}' cannot follow '{operator}'", remedy)
@@ -104,19 +111,30 @@ class ExpressionParser:
             _check_height(left)
         return left
 
+    def index(self) -> Expression:
+        """A subscript or the values of a loop. WinBUGS has ranges only there, and its `:` binds last."""
+        outer = self._colons, self._index_depth
+        self._colons, self._index_depth = [], self.depth
+        value = self.expression()
+        colons, (self._colons, self._index_depth) = self._colons, outer
+        if len(colons) != 1 or not (both := ambiguous_range(value, colons[0])):
+            return value
+        self.ambiguous.append(both)
+        return {None: both, "jags": value, "winbugs": both.winbugs}[self.dialect]
+
     def variable(self, name: Token) -> Variable:
         """The variable whose name has just been read."""
-        subscripts = self.bracketed(blanks=True) if self.token.kind == "[" else None
+        subscripts = self.bracketed(self.index, blanks=True) if self.token.kind == "[" else None
         if self.token.kind == "[":
             raise self.error("unexpected second '['", f"Put all subscripts in one pair: {name.text[:40]}[i, j].")
         return Variable(name.text, subscripts, self.since(name))
 
     def call(self, name: Token) -> Call:
         """The call whose name has just been read."""
-        arguments = tuple(item for item in self.bracketed(blanks=False) if item is not None)
+        arguments = tuple(item for item in self.bracketed(self.expression, blanks=False) if item is not None)
         return Call(name.text, arguments, self.since(name))
 
-    def bracketed(self, *, blanks: bool) -> tuple[Expression | None, ...]:
+    def bracketed(self, item: Callable[[], Expression], *, blanks: bool) -> tuple[Expression | None, ...]:
         """The items between the bracket at the cursor and its partner. Empty brackets hold one blank."""
         opening = self.advance()
         closer = _CLOSER[opening.kind]
@@ -124,7 +142,7 @@ class ExpressionParser:
         items: list[Expression | None] = []
         while not items or self.accept(","):
             may_be_blank = blanks or (not items and self.token.kind == closer)
-            items.append(None if may_be_blank and self.token.kind in (",", closer) else self.expression())
+            items.append(None if may_be_blank and self.token.kind in (",", closer) else item())
         self.close(opening, f"',' or '{closer}'")
         self.depth -= 1
         return tuple(items)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from typing import get_args
 
 from jaxgibbs import limits
-from jaxgibbs.errors import ModelSyntaxError, Source
+from jaxgibbs.errors import ModelError, ModelSyntaxError, Source
 from jaxgibbs.language.expressions import NO_IF, ExpressionParser
 from jaxgibbs.language.lexer import Token
-from jaxgibbs.language.syntax import Bounds, Deterministic, Loop, Program, Relation, Stochastic, Variable
+from jaxgibbs.language.syntax import Bounds, Deterministic, Dialect, Loop, Program, Relation, Stochastic, Variable
 
 _LAYOUT = "A file holds an optional var list, an optional data { ... } block, and then model { ... }."
 _RELATION = "A relation reads x ~ distribution(...) or x <- value."
@@ -17,12 +18,15 @@ _SQUARE_BOUNDS = re.compile(r"T ?\[[^\[\]\n#]{1,80}\]\s*[;}A-Za-z]")  # no arrow
 _FILE_NAME = re.compile(r"[^{}~<\n]{1,300}\.(bugs?|jags?|txt|model|r)", re.IGNORECASE)
 
 
-def parse(text: str, name: str | None = None) -> Program:
+def parse(text: str, name: str | None = None, dialect: Dialect | None = None) -> Program:
     """The syntax tree of a model. `name` is what messages call the text, such as its file's name."""
     if not isinstance(text, str):
         raise ModelSyntaxError(
             f"a model is text, not {type(text).__name__}", remedy="To read a file, call Model.from_file(path)."
         )
+    if dialect is not None and (not isinstance(dialect, str) or dialect not in get_args(Dialect)):
+        known = " or ".join(f'"{known}"' for known in get_args(Dialect))
+        raise ModelError(f"dialect cannot be {dialect!r}", remedy=f"Give {known}, or leave it out.")
     if len(text) > limits.MODEL_BYTES:
         raise ModelSyntaxError(
             f"{name or 'the model'} is longer than the limit of {limits.MODEL_BYTES // 2**20} MiB",
@@ -31,14 +35,14 @@ def parse(text: str, name: str | None = None) -> Program:
     if name is None and _FILE_NAME.fullmatch(text):
         raise ModelSyntaxError(f"'{text}' is a file's name, not a model", remedy="Call Model.from_file(path).")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return _Parser(Source(text, name)).program()
+    return _Parser(Source(text, name), dialect).program()
 
 
 class _Parser(ExpressionParser):
     """Words such as `data`, `T` and `for` are keywords only where the next token says so."""
 
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
+    def __init__(self, source: Source, dialect: Dialect | None) -> None:
+        super().__init__(source, dialect)
         self._closed_loops: list[tuple[Token, Token]] = []
 
     def program(self) -> Program:
@@ -64,7 +68,7 @@ class _Parser(ExpressionParser):
             remedy = f"The model ends with the '}}' on line {self.span(closing).line}: is there one '}}' too many?"
             remedies = {"list": "Put data and initial values in files of their own.", "data": _LAYOUT, "model": _LAYOUT}
             raise self.unexpected("nothing after the model", remedies.get(self.token.text, remedy))
-        return Program(tuple(declarations), data, model, self.source)
+        return Program(tuple(declarations), data, model, self.source, self.dialect, tuple(self.ambiguous))
 
     def _word(self, word: str) -> bool:
         return self.token.text == word and self.accept("name")
@@ -112,7 +116,7 @@ class _Parser(ExpressionParser):
         counter = self.expect("name", "the name of a counter", _LOOP)
         if not self._word("in"):
             raise self.unexpected("'in'", _LOOP)
-        values = self.expression()
+        values = self.index()
         self.close(opening, "')'")
         header = self.since(keyword)
         self.descend()
@@ -183,7 +187,7 @@ class _Parser(ExpressionParser):
         if kind.text == "C":
             remedy = "For censored data, make the value NA and add censored[i] ~ dinterval(y[i], limit[i]). "
             raise self.error("C(,) is not supported", remedy + "For truncation, write T(lower, upper).", kind)
-        items = self.bracketed(blanks=True)
+        items = self.bracketed(self.expression, blanks=True)
         if len(items) != 2:
             raise ModelSyntaxError(
                 f"{kind.text}(,) takes a lower and an upper bound, not {len(items)}",

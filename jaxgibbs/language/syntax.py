@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jaxgibbs.errors import Source, Span
+
+Dialect = Literal["jags", "winbugs"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,17 @@ class Chain:
     first: Expression
     rest: tuple[tuple[str, Expression], ...]
     span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class AmbiguousRange(Chain):
+    """A range with arithmetic beside it, such as `1 : n + k`, in a program whose dialect is not settled.
+
+    As a chain it is JAGS's reading, `(1:n) + k`, and `inner` is the place of that `1:n`. `winbugs` is `1:(n + k)`.
+    """
+
+    inner: Span
+    winbugs: Call
 
 
 Expression = Number | Variable | Call | Chain
@@ -87,9 +101,19 @@ Relation = Stochastic | Deterministic
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A whole file. In a declaration the subscripts are the extents."""
+    """A whole file. In a declaration the subscripts are the extents.
+
+    `ambiguous` has the ranges that the dialects read differently, and `dialect` is the one in which they were read.
+    """
 
     declarations: tuple[Variable, ...]
     data: tuple[Relation | Loop, ...]
     model: tuple[Relation | Loop, ...]
     source: Source
+    dialect: Dialect | None = None
+    ambiguous: tuple[AmbiguousRange, ...] = ()
+
+    @property
+    def reading(self) -> str:
+        """What fixes the meaning besides the text: the dialect if it departs from JAGS's reading, and else nothing."""
+        return self.dialect if self.ambiguous and self.dialect and self.dialect != "jags" else ""

@@ -39,6 +39,11 @@ def relations(
             yield statement, loops
 
 
+def stochastic_names(body: Iterable[Relation | Loop]) -> list[str]:
+    """The variables that stand before a `~`."""
+    return list(dict.fromkeys(own.target.name for own, _ in relations(body) if isinstance(own, Stochastic)))
+
+
 def names(program: Program) -> set[str]:
     """Every name that a program uses as a variable or a counter."""
     found: list[Expression | None] = [*program.declarations]

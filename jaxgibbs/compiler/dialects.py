@@ -1,0 +1,108 @@
+"""Chooses between JAGS's and WinBUGS's reading of a program when the user names no dialect."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from jaxgibbs.compiler.relations import Relations
+from jaxgibbs.compiler.unread import modelled_cells
+from jaxgibbs.errors import ModelError
+from jaxgibbs.language.parser import parse
+from jaxgibbs.language.ranges import SAY_WHICH, both_readings
+from jaxgibbs.language.syntax import Program
+
+
+class _Built(Protocol):
+    relations: Relations
+
+
+_B = TypeVar("_B", bound=_Built)
+
+
+@dataclass(frozen=True)
+class _Trial(Generic[_B]):
+    """A reading that builds. Its warnings are held back, as they concern the user only if it is chosen."""
+
+    built: _B
+    held: list[warnings.WarningMessage]
+
+    def chosen(self) -> _B:
+        for warning in self.held:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        return self.built
+
+
+def choose_reading(program: Program, build: Callable[[Program], _B]) -> tuple[_B, list[str]]:
+    """What `build` makes of the program in the right dialect, and the warnings that the choice calls for.
+
+    The program that was built has that dialect. It has none if the readings agree on this data, so that nothing is
+    settled before there is a reason.
+    """
+    if program.dialect or not program.ambiguous:
+        return build(program), []
+    difference = _attempt(build, program)  # an `AmbiguousRange` compiles only if its readings agree
+    if isinstance(difference, _Trial):
+        return difference.chosen(), []
+    text, name = program.source.text, program.source.name
+    jags, winbugs = _attempt(build, parse(text, name, "jags")), _attempt(build, parse(text, name, "winbugs"))
+    if isinstance(jags, ModelError):
+        if isinstance(winbugs, ModelError):
+            raise _neither(program, jags, winbugs)
+        return winbugs.chosen(), []
+    if isinstance(winbugs, ModelError):
+        return jags.chosen(), []
+    if gained := _left_out(jags.built.relations, winbugs.built.relations):
+        trial, reason = winbugs, f"WinBUGS's reading is taken, as JAGS's leaves out observations such as {gained}."
+    else:
+        trial, reason = jags, "JAGS's reading is taken."
+    assert difference.span is not None
+    if others := sorted({both.span.line for both in program.ambiguous} - {difference.span.line}):
+        listed = ", ".join(map(str, others[:10])) + ", ..." * (len(others) > 10)
+        reason += f" It also applies on line{'s' * (len(others) > 1)} {listed}."
+    return trial.chosen(), [f"{difference.span.place}: {difference.problem}. {reason} {SAY_WHICH}"]
+
+
+def _attempt(build: Callable[[Program], _B], program: Program) -> _Trial[_B] | ModelError:
+    with warnings.catch_warnings(record=True) as held:
+        warnings.simplefilter("always")
+        try:
+            return _Trial(build(program), held)
+        except ModelError as fault:
+            return fault
+
+
+def _neither(program: Program, jags: ModelError, winbugs: ModelError) -> ModelError:
+    """Both faults, since the one in the reading that the user did not mean would mislead alone."""
+    if str(jags) == str(winbugs):
+        return jags
+    example = program.ambiguous[0]
+    tight, loose = both_readings(example)
+    note = f"That is with JAGS's reading of ranges, such as {tight} on line {example.span.line}. "
+    note += f"WinBUGS's reading, {loose}, fails too:\n{winbugs}"
+    return type(jags)(jags.problem, jags.span, f"{jags.remedy}\n{note}" if jags.remedy else note)
+
+
+def _left_out(narrow: Relations, wide: Relations) -> str | None:
+    """An observed cell that one reading models, or else reads, and the other does not."""
+    for reads_count in (False, True):
+        for name in wide.cells_read:
+            array, (used, shared) = wide.arrays[name], (_used(own, name, reads_count) for own in (wide, narrow))
+            if shared.ndim == used.ndim:  # an array from the data block may differ in its extents
+                common = tuple(slice(min(extents)) for extents in zip(used.shape, shared.shape, strict=True))
+                used[common] &= ~shared[common]
+            if used.any():
+                return array.label(int(used.argmax()))
+    return None
+
+
+def _used(relations: Relations, name: str, reads_count: bool) -> np.ndarray:
+    if name not in relations.cells_read:
+        return np.zeros(0, bool)
+    array = relations.arrays[name]
+    used = modelled_cells(array) | (relations.cells_read[name] & reads_count)
+    return (used & array.ever_given).reshape(array.extents)
