@@ -226,3 +226,48 @@ def test_the_reference_names_every_option_and_its_commands_run(run):
             done = run(line.removeprefix("jaxgibbs "))
             assert done.status == 0, (line, done.err)
     assert "data:image/png" in Path("report.html").read_text(encoding="utf-8")
+
+
+QUICK = f"sample {LINE} --draws 50 --warmup 10 --seed 1"
+
+
+@pytest.mark.parametrize("fault", [RuntimeError("broken"), MemoryError(), jg.ModelError("broken"), KeyboardInterrupt()])
+@pytest.mark.parametrize("broken", ["save", "write_coda", "summary", "report", "check"])
+def test_no_step_after_sampling_costs_the_others(run, monkeypatch, broken, fault):
+    from jaxgibbs.results import convergence
+
+    def step(name):
+        def call(*arguments):
+            called.append(name)
+            if name == broken:
+                raise fault
+            return pd.DataFrame({"r_hat": [1.0]}) if name == "summary" else []
+
+        return call
+
+    called, fit = [], make_fit({"posterior/a": np.ones((2, 5))}, {"stopped": "finished"})
+    owners = {"save": jg, "summary": jg, "write_coda": jg, "report": jg.Model, "check": convergence}
+    for name, owner in owners.items():
+        monkeypatch.setattr(owner, name, step(name))
+    monkeypatch.setattr(jg.Model, "sample", lambda *arguments, **options: fit)
+    done = run(f"{QUICK} --out fit.nc --coda coda --report r.html --csv")
+    assert called == list(owners) and ("r_hat" in done.out) == (broken != "summary")
+    status, message = (130, "Interrupted") if isinstance(fault, KeyboardInterrupt) else (1, "Error: cannot ")
+    assert done.status == status and done.err.count(message) == 1
+
+
+def test_a_full_disk_leaves_the_table_and_the_older_files(run):
+    pytest.importorskip("resource")
+    Path("fit.nc").write_text("older")
+    before = contents()
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))"
+    command = [sys.executable, "-B", "-c", f"{limit}; from jaxgibbs.cli import main; main()"]
+    options = shlex.split(f"{QUICK} --out fit.nc --coda new/coda")
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([*command, *options], capture_output=True, text=True, env=environment)
+    assert done.returncode == 1 and "r_hat" in done.stdout and "Traceback" not in done.stderr
+    assert re.findall(r"Error: cannot write (\S+): file too large", done.stderr) == [
+        "fit.nc",
+        "new/coda/CODAchain1.txt",
+    ]
+    assert contents() == before

@@ -25,12 +25,11 @@ from jaxgibbs.cli.arguments import (
     names,
 )
 from jaxgibbs.cli.console import application, fail, note, show
+from jaxgibbs.cli.finishing import INTERRUPTED, Steps
 from jaxgibbs.cli.outputs import check_outputs
 from jaxgibbs.io.text import read_text
 
 app = application("Fit BUGS and JAGS models. To start, try: jaxgibbs example line")
-
-_INTERRUPTED = 130  # as shells report Ctrl-C
 
 
 class Precision(enum.StrEnum):
@@ -83,6 +82,8 @@ def sample(
     csv: Csv = False,
 ) -> None:
     """Draw from the posterior and print its summary."""
+    from jaxgibbs.results.fit import group_names
+
     inits = inits or []
     check_outputs({"--out": out, "--report": report, "--checkpoint": checkpoint}, [model, *(data or ()), *inits], coda)
     loaded = load_model(model, data, given, plain)
@@ -104,23 +105,24 @@ def sample(
     )
     interrupted = fit.attrs["stopped"] == "interrupted"
     if interrupted and not fit["posterior"].sizes.get("draw"):
-        raise typer.Exit(_INTERRUPTED)  # an empty fit must not replace an earlier one
+        raise typer.Exit(INTERRUPTED)  # an empty fit must not replace an earlier one
     if seed is None:
         note(f"Repeat this run with --seed {fit.attrs['seed']}")
-    # Files come first, since a closed pipe ends the command. The table is printed even if a file fails.
-    try:
-        if out:
+    steps = Steps(interrupted)
+    if log_likelihood and "log_likelihood" not in group_names(fit):  # a warning has given the reason
+        steps.faults.append("the fit has no log-likelihood")
+    if out:
+        with steps.step(f"write {out}"):
             jg.save(fit, out)
             note(f"Wrote {out}")
-        if coda:
-            _write_coda(fit, coda)
-        if report:
+    _summarise(steps, fit, None, csv, coda)
+    if report:
+        with steps.step(f"write {report}"):
             loaded.report(fit, report)
             note(f"Wrote {report}")
-    finally:
-        _summarise(fit, None, csv, check_convergence)
-    if interrupted:
-        raise typer.Exit(_INTERRUPTED)
+    if check_convergence:
+        _check_convergence(steps, fit)
+    steps.finish()
 
 
 @app.command()
@@ -191,10 +193,10 @@ def summary(
 ) -> None:
     """Print the summary of a saved fit."""
     check_outputs({}, [fit], coda)
-    loaded = jg.load(fit)
-    if coda:
-        _write_coda(loaded, coda)
-    _summarise(loaded, names(variables), csv, True)
+    loaded, steps = jg.load(fit), Steps()
+    _summarise(steps, loaded, names(variables), csv, coda)
+    _check_convergence(steps, loaded)
+    steps.finish()
 
 
 @app.command()
@@ -215,13 +217,17 @@ def example(
     print(shlex.join(["jaxgibbs", "sample", models[0].as_posix(), *options, "--report", "report.html"]))
 
 
-def _write_coda(fit: object, folder: Path) -> None:
-    note(f"Wrote {', '.join(path.name for path in jg.write_coda(fit, folder))} in {folder}")
+def _summarise(steps: Steps, fit: object, variables: list[str] | None, csv: bool, coda: Path | None) -> None:
+    with steps.step("print the summary"):
+        show(jg.summary(fit, variables), csv)
+    if coda:
+        with steps.step(f"write the CODA files in {coda}"):
+            note(f"Wrote {', '.join(path.name for path in jg.write_coda(fit, coda))} in {coda}")
 
 
-def _summarise(fit: object, variables: list[str] | None, csv: bool, check_convergence: bool) -> None:
+def _check_convergence(steps: Steps, fit: object) -> None:
+    """It comes after the table, which would scroll its warning out of sight."""
     from jaxgibbs.results import convergence
 
-    show(jg.summary(fit, variables), csv)
-    if check_convergence:  # after the table, which would scroll the warning out of sight
+    with steps.step("check convergence"):
         convergence.check(fit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import sys
 import warnings
@@ -48,7 +49,8 @@ def fail(message: str) -> NoReturn:
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    with contextlib.suppress(OSError):  # a closed pipe or a full log must not end a run
+        print(message, file=sys.stderr)
 
 
 def show(table: pd.DataFrame, csv: bool = False) -> None:

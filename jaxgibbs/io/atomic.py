@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import secrets
 import shutil
@@ -39,7 +40,13 @@ def write_text(path: FilePath, text: str) -> None:
 
 def check_writable(path: FilePath) -> None:
     """Raise now the ModelError that writing `path` would raise after a long run."""
-    _reserve(path)[1].unlink()
+    trial = _reserve(path)[1]
+    try:
+        trial.write_bytes(b"0")  # a full disk still has room for an empty file
+    except OSError as fault:
+        raise unwritable(path, fault) from None
+    finally:
+        trial.unlink()
 
 
 def check_folder(folder: FilePath) -> None:
@@ -51,6 +58,8 @@ def check_folder(folder: FilePath) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=nearest) as trial:
             (trial / path.relative_to(nearest)).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=trial) as file:
+                file.write(b"0")
     except (OSError, ValueError) as fault:
         raise unwritable(folder, fault) from None
 
@@ -65,12 +74,27 @@ def make_folder(folder: FilePath) -> Path:
     return path
 
 
+@contextmanager
+def folder_to_fill(folder: FilePath) -> Iterator[Path]:
+    """The folder, which is created if it is missing, and then removed again if the block puts nothing in it."""
+    path = Path(os.path.abspath(os.path.expanduser(folder)))
+    missing = [place for place in (path, *path.parents) if not os.path.lexists(place)]
+    try:
+        yield make_folder(folder)
+    finally:
+        with suppress(OSError):
+            for place in missing:
+                place.rmdir()
+
+
 def unwritable(path: FilePath, fault: Exception) -> ModelError:
     """The error for a file that cannot be written."""
     if isinstance(fault, FileNotFoundError):
         return ModelError(f"cannot write {path}: the folder {Path(path).parent} does not exist", remedy="Create it.")
     reason = getattr(fault, "strerror", None) or str(fault)
-    return ModelError(f"cannot write {path}: {reason.lower()}")
+    full = getattr(fault, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Make room, or write to another disk." if full else None
+    return ModelError(f"cannot write {path}: {reason.lower()}", remedy=remedy)
 
 
 def _reserve(path: FilePath) -> tuple[Path, Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxgibbs.errors import ModelError
-from jaxgibbs.io.atomic import atomic, make_folder
+from jaxgibbs.io.atomic import atomic, folder_to_fill, unwritable
 from jaxgibbs.io.text import FilePath
 from jaxgibbs.results.fit import Fit, draws_of
 
@@ -33,17 +33,20 @@ def write_coda(fit: Fit, folder: FilePath) -> list[Path]:
     warmup, thin = int(fit.attrs.get("warmup", 0)), int(fit.attrs.get("thin", 1))
     # One format string per node is several times faster than a call per line; %r keeps every digit.
     template = "".join(f"{warmup + thin * draw} %r\n" for draw in range(1, length + 1))
-    folder = make_folder(folder)
-    paths = [folder / "CODAindex.txt", *(folder / f"CODAchain{chain + 1}.txt" for chain in range(chains))]
     with ExitStack() as stack:  # no file is replaced until all are written
+        folder = stack.enter_context(folder_to_fill(folder))
+        paths = [folder / "CODAindex.txt", *(folder / f"CODAchain{chain + 1}.txt" for chain in range(chains))]
         index, *outputs = (stack.enter_context(atomic(path)) for path in paths)
         lines = (f"{_quoted(name)} {k * length + 1} {(k + 1) * length}\n" for k, (name, _) in enumerate(nodes))
         index.write_text("".join(lines), encoding="utf-8")
         for chain, output in enumerate(outputs):
-            with output.open("w", encoding="utf-8") as file:
-                for _, values in nodes:
-                    text = template % tuple(values[chain].astype(np.float64).tolist())
-                    file.write(text.replace("nan", "NA").replace("inf", "Inf"))
+            try:
+                with output.open("w", encoding="utf-8") as file:
+                    for _, values in nodes:
+                        text = template % tuple(values[chain].astype(np.float64).tolist())
+                        file.write(text.replace("nan", "NA").replace("inf", "Inf"))
+            except OSError as fault:
+                raise unwritable(paths[chain + 1], fault) from None
     # The extra chains of an earlier fit would be read against the new index.
     for path in folder.iterdir():
         if (match := _CHAIN_FILE.fullmatch(path.name)) and int(match[1]) > chains:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 from pathlib import Path
+
+import numpy as np
 
 from jaxgibbs.errors import ModelError
 from jaxgibbs.io.atomic import atomic
@@ -20,7 +23,14 @@ def save(fit: Fit, path: FilePath) -> None:
     tree.attrs = {**tree.attrs, _VERSION_KEY: FORMAT_VERSION}
     with atomic(path) as temporary:
         try:
-            tree.to_netcdf(temporary, engine="h5netcdf")
+            # HDF5 crashes the process after a write that fails, so it writes to memory and Python writes the file.
+            np.empty(tree.nbytes, np.uint8)  # raises here if that memory is not to be had
+            image = io.BytesIO()
+            tree.to_netcdf(image, engine="h5netcdf")
+            temporary.write_bytes(image.getvalue())  # no copy; a memoryview held by a traceback can crash CPython
+        except MemoryError:
+            remedy = "Saving needs as much free memory as the fit takes. Save some variables or draws at a time."
+            raise ModelError(f"cannot write {path}: out of memory", remedy=remedy) from None
         except (TypeError, ValueError) as fault:
             remedy = "NetCDF holds arrays of numbers or text, and attributes that are numbers or text."
             raise ModelError(f"cannot write {path}: {fault}", remedy=remedy) from None
