@@ -65,8 +65,8 @@ class Kernel:
                 for array in dict.fromkeys(piece.statement.array for piece in joint.pieces)
             }
         count = int(np.clip(2_000_000 // max(self._sweep.work, 1), 4, _STARTS))
-        self._sweep.inits = [given_values(joint, read_inits(inits, 1)[0])] * count
-        self._starts, failures = self._sweep.start(np.arange(1), count, 0)
+        given = [given_values(joint, read_inits(inits, 1)[0])] * count
+        self._starts, failures = self._sweep.start(np.arange(1), count, 0, given)
         if failures:
             raise failures[0]
         self.init, self.step, self.monitor = _jitted(self._init), _jitted(self._step), _jitted(self._monitor)

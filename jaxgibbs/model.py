@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxgibbs import limits, sampling
-from jaxgibbs.batch import compile_batch
+from jaxgibbs import limits
 from jaxgibbs.compiled import Compiled
-from jaxgibbs.engine.settings import Precision
+from jaxgibbs.engine.settings import Precision, whole_number
 from jaxgibbs.errors import ModelError, ModelWarning, closest
 from jaxgibbs.extensions import make_library
 from jaxgibbs.io.data import Data, read_data
@@ -23,7 +22,9 @@ from jaxgibbs.language.syntax import Program
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
-from jaxgibbs.sampling import Names
+from jaxgibbs.sampling import runs
+from jaxgibbs.sampling.chains import Chains
+from jaxgibbs.sampling.job import Names, monitored_names
 
 if TYPE_CHECKING:
     from jaxgibbs.comparison import DIC
@@ -37,6 +38,7 @@ class Model:
     `data` is a mapping, a DataFrame, a path, or a list of them. `plain` names the variables that must get the plain
     scalar updates, or is True for all. `name` is what messages call the text. `functions` and `distributions` add to
     the language: each maps a name to JAX code, or to what `jaxgibbs.function` or `jaxgibbs.distribution` makes of it.
+    `seed` is for `~` in a data block.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Model:
         name: str | None = None,
         functions: Mapping[str, Any] | None = None,
         distributions: Mapping[str, Any] | None = None,
+        seed: int | None = None,
     ) -> None:
         if not isinstance(code, str):
             problem = f"the model must be text, not {type(code).__name__}"
@@ -56,12 +59,15 @@ class Model:
         used = walk.names(program)
         given = read_data(data, needed=used)
         held = _plain_names(program, plain)
-        self._compiled = Compiled(program, given, library, held)
+        self._compiled = Compiled(
+            program, given, library, held, seed=None if seed is None else whole_number("seed", seed, 0)
+        )
         self._rebuild = functools.partial(
             type(self),
             code,
             plain=held,
             name=name,
+            seed=seed,
             functions=dict(functions or {}),
             distributions=dict(distributions or {}),
         )
@@ -133,8 +139,8 @@ class Model:
         chain. With `checkpoint`, the same call resumes after a crash. Ctrl-C returns the draws so far.
         """
         run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
-        settings = sampling.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
-        return sampling.sample(self._compiled, settings, monitor, inits, check_convergence, log_likelihood)
+        settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
+        return runs.sample(self._compiled, settings, monitor, inits, check_convergence, log_likelihood)
 
     def sample_batch(
         self,
@@ -162,8 +168,8 @@ class Model:
         """
         run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
         run |= {"batch": True, "summary_only": summary_only}
-        settings = sampling.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
-        return sampling.sample(compile_batch(self._compiled, data)[0], settings, monitor, inits, check_convergence)
+        settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
+        return runs.sample_batch(self._compiled, data, settings, monitor, inits, check_convergence)
 
     def extend(
         self,
@@ -175,7 +181,19 @@ class Model:
         checkpoint: FilePath | None = None,
     ) -> Fit:
         """A new fit with `draws` more draws per chain and no new warm-up: exactly the draws of one longer run."""
-        return sampling.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
+        return runs.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
+
+    def chains(
+        self,
+        chains: int = 4,
+        seed: int | None = None,
+        inits: Any = None,
+        *,
+        progress: bool = True,
+        precision: Precision | None = None,
+    ) -> Chains:
+        """Chains at their starts, to `adapt`, `update` and `sample` step by step."""
+        return Chains(self._compiled, chains, seed, inits, progress, precision)
 
     def optimize(
         self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
@@ -242,7 +260,7 @@ class Model:
 
     def kernel(self, warmup: int = 1000, inits: Any = None, monitor: Names = None) -> Kernel:
         """Pure `init(key)`, `step(key, state)` and `monitor(key, state)`."""
-        return Kernel(self._compiled, warmup, inits, sampling.monitored_names(self._compiled, monitor))
+        return Kernel(self._compiled, warmup, inits, monitored_names([self._compiled], monitor))
 
 
 def _plain_names(program: Program, plain: bool | str | Iterable[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """Small samplers whose draws are known, for the engine's tests."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +18,7 @@ class Chain:
     """An AR(1) chain around each data set's `centre`, which also counts its sweeps and pools a value at each window.
 
     A data set with a NaN centre has no start. Its chain 1 faults in sweep `breaks`, and its report after `spoils`.
+    It is also the job that runs it.
     """
 
     work = 3
@@ -30,10 +32,20 @@ class Chain:
             "spoils": np.broadcast_to(spoils, self.datasets).astype(np.int32),
         }
         self.shapes = {"posterior/x": (2,), "stats/count": (), "stats/pooled": (), "predictive/u": (1, 2)}
-        self.fingerprint = repr((list(centres), rho))
+        self.numbers, self.cells, self.updates = np.arange(self.datasets), {}, [["ar1", 1]]
+        self.names = jax.tree.map_with_path(lambda path, _: jax.tree_util.keystr(path), self.blank())
+        self.identity, self.inits, self.rejected = {"model": repr((list(centres), rho))}, [None], {}
         self.traces, self.started, self.retuned = 0, [], []
 
-    def start(self, datasets, chains, seed):
+    @property
+    def samplers(self):
+        return [self]
+
+    def blank(self):
+        tuning = {"pooled": np.zeros(()), "second": np.zeros((), bool), "nothing": np.zeros(0)}
+        return {"x": np.zeros(2), "count": np.zeros((), np.int32), "tuning": tuning, "fault": np.zeros((), np.int32)}
+
+    def start(self, datasets, chains, seed, inits=None):
         self.started.append(len(datasets))
         centre = self.batched["centre"][datasets]
         lead = (len(datasets), chains)
@@ -77,6 +89,17 @@ class Chain:
     def diagnose_report(self, state, data, noise, dataset):
         again = self.report(state, data, noise)
         return SamplingError(f"report {state['count']} of data set {dataset} drew {again['predictive/u'][0, 0]:.6f}")
+
+
+class Groups:
+    """The job of a `Chain`, with its data sets dealt out to several samplers."""
+
+    def __init__(self, whole, *numbers):
+        self.datasets, self.identity, self.inits = whole.datasets, whole.identity, [None] * len(numbers)
+        self.samplers = [Chain(whole.batched["centre"][own], breaks=whole.batched["breaks"][own]) for own in numbers]
+        for sampler, own in zip(self.samplers, numbers, strict=True):
+            sampler.numbers = np.array(own)
+        self.rejected = {k: DataError("rejected") for k in set(range(self.datasets)).difference(*numbers)}
 
 
 def assert_same(one, other):

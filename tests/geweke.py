@@ -54,7 +54,7 @@ class Experiment:
             chosen = [update for update in plan.updates if only in update.title]
             plan = replace(plan, updates=tuple(u for update in chosen for u in (update, *update.partners)))
         assert plan.updates, self.plan
-        sweep = Sweep(plan, {}, None, LANES, "")
+        sweep = Sweep(plan, {}, None, np.arange(LANES))
         before = {piece.leaf: self.truth[piece.name].reshape(LANES, -1)[:, piece.cells] for piece in plan.joint.pieces}
         tuning = {f"{k:04}": update.initial_tuning() for k, update in enumerate(plan.updates)}
         for own in tuning.values():

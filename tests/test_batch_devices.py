@@ -54,7 +54,6 @@ def test_a_batch_lowers_without_a_device(case, platform):
     model, data = case
     (compiled,) = split_batch(model._compiled, {"y": np.stack([data["y"], data["y"][::-1]])}).groups
     sweep = compiled.monitoring(compiled.default_names)
-    sweep.inits = [compiled.no_inits] * 4
     exported = lower_for(sweep, platform)
     text = exported.mlir_module()
     assert exported.platforms == (platform,)

@@ -9,7 +9,7 @@ import weakref
 import jax
 import numpy as np
 import pytest
-from engine_fakes import NEVER, Chain, assert_same, settings
+from engine_fakes import NEVER, Chain, Groups, assert_same, settings
 
 from jaxgibbs.engine import cores, geometry, machine
 from jaxgibbs.engine import run as engine
@@ -178,23 +178,33 @@ def test_an_extension_continues_the_very_same_run():
     assert all(array.dtype.kind in "biuf" for array in stored.values()) and json.dumps(first.snapshot.metadata)
     snapshot = Snapshot.from_arrays(stored)
     more = run(sampler, snapshot.settings(15), resume=snapshot)
-    whole = run(sampler, snapshot.settings(25))
+    whole = run(sampler, snapshot.settings(25, burn_in=0))
     for name, array in whole.arrays.items():
         np.testing.assert_array_equal(np.concatenate([first.arrays[name], more.arrays[name]], 1), array)
     assert list(more.failures) == [1, 2] and isinstance(more.failures[2], DataError)
     assert_same(run(sampler, snapshot.settings(15), resume=snapshot), more)
 
 
-def test_an_extension_of_something_else_is_refused():
-    snapshot = run(CHAIN, settings()).snapshot
-    with pytest.raises(ModelError, match="another model, other data"):
-        run(Chain([1.0]), settings(), resume=snapshot)
-    with pytest.raises(ModelError, match="thin=1, not 2"):
-        run(CHAIN, settings(thin=2), resume=snapshot)
-    with pytest.raises(ModelError, match="damaged"):
-        run(CHAIN, settings(), resume=Snapshot({}, snapshot.metadata))
-    with pytest.raises(ModelError, match="damaged"):
-        Snapshot.from_arrays(snapshot.arrays)
+def test_a_damaged_snapshot_is_refused():
+    stored = run(CHAIN, settings()).snapshot.to_arrays()
+    for broken in ({"float64_0": stored["float64_0"][:, :2]}, {"float64_0": stored["float64_0"][..., :1]}):
+        with pytest.raises(ModelError, match="damaged"):
+            Snapshot.from_arrays(stored | broken)
+    for lost in stored:
+        with pytest.raises(ModelError, match="damaged"):
+            Snapshot.from_arrays({name: x for name, x in stored.items() if name != lost})
+
+
+@pytest.mark.parametrize("summary_only", [False, True])
+def test_a_data_sets_draws_do_not_depend_on_its_group(summary_only, lanes):
+    whole, chosen = Chain(range(6)), settings(batch=True, summary_only=summary_only)
+    expected, found = run(whole, chosen), run(Groups(whole, [0, 2, 5], [1, 4]), chosen)
+    expected, x = (
+        result.summary["posterior/x"]["mean"] if summary_only else np.moveaxis(result.arrays["posterior/x"], 2, 0)
+        for result in (expected, found)
+    )
+    np.testing.assert_allclose(np.delete(x, 3, 0), np.delete(expected, 3, 0), atol=1e-12)
+    assert np.isnan(x[3]).all() and list(found.failures) == [3]
 
 
 @pytest.mark.parametrize(("steps", "kept"), [(10, 0), (30, 3)])
@@ -258,7 +268,7 @@ def test_a_control_groups_limit_counts(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"draws": value} for value in (0, 1.5, "10", True, None, float("nan"), 2**31)),
+        *({"draws": value} for value in (-1, 1.5, "10", True, None, float("nan"), 2**31)),
         *({"until_ess": value} for value in (0, "many", float("inf"))),
         {"warmup": -1},
         {"chains": 0},

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engine_fakes import NEVER, Chain, assert_same, settings
+from engine_fakes import NEVER, Chain, Groups, assert_same, settings
 
 from jaxgibbs.engine import checkpoint
 from jaxgibbs.engine import run as engine
 from jaxgibbs.engine.block import Block
-from jaxgibbs.engine.run import run, stored_seed
+from jaxgibbs.engine.checkpoint import stored_header
+from jaxgibbs.engine.run import run
 from jaxgibbs.errors import ModelError, SamplingError
 
 CHAIN = Chain()
@@ -70,10 +71,10 @@ def steps(monkeypatch):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_killed_run_resumes_to_the_same_draws(path, steps):
-    assert stored_seed(path) is None
+    assert not stored_header(path)
     killed = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parent, check=False)
     assert killed.returncode == -signal.SIGKILL
-    resumed = run(CHAIN, settings(seed=stored_seed(path), checkpoint=path))
+    resumed = run(CHAIN, settings(seed=stored_header(path)["seed"], checkpoint=path))
     assert steps[0] == 40
     assert_same(resumed, run(CHAIN, settings(seed=2**80)))
 
@@ -85,6 +86,7 @@ def test_a_killed_run_resumes_to_the_same_draws(path, steps):
         (CHAIN, {"thin": 3}),
         (CHAIN, {"until_ess": 1_000, "max_draws": 30}),
         (BATCH, {"batch": True}),
+        (Groups(Chain(range(6)), [0, 2, 5], [1, 4]), {"batch": True, "until_ess": 1_000, "max_draws": 12}),
         (BATCH, {"batch": True, "summary_only": True}),
     ],
 )
@@ -107,6 +109,46 @@ def test_crashes_anywhere_lose_no_work_and_change_nothing(sampler, changes, rewr
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("summary_only", [False, True])
+def test_a_checkpoint_outlives_a_change_of_groups(summary_only, path, steps):
+    whole, chosen = Chain(range(6)), {"draws": 6, "warmup": 8, "batch": True, "summary_only": summary_only}
+    expected = run(whole, settings(**chosen))
+    steps.clear()
+    for job, most in ((Groups(whole, [0, 2, 5], [1, 3, 4]), 24), (Groups(whole, [0, 1], [2, 3], [4, 5]), 26)):
+        steps.most = most
+        with pytest.raises(Crash):
+            run(job, settings(checkpoint=path, **chosen))
+    steps.most = None
+    assert_same(run(whole, settings(checkpoint=path, **chosen)), expected)
+    assert min(steps[24:]) == 10  # nothing began again
+
+
+def test_a_full_disk_costs_the_checkpoint_and_not_the_draws(path, steps, monkeypatch):
+    expected, write, room = run(CHAIN, settings()), checkpoint.journal.write, iter(range(30, -(10**6), -1))
+
+    def filling(file, record):
+        if next(room) < 0:
+            file.write(b"torn")
+            raise OSError(28, "No space left on device")
+        write(file, record)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint.journal, "write", filling)
+        result = run(CHAIN, settings(checkpoint=path))
+    assert_same(result, expected)
+    assert "no space left" in result.notices[0] and list(path.parent.iterdir()) == [path]
+    steps.clear()
+    assert_same(run(CHAIN, settings(checkpoint=path)), expected)
+    assert steps[0] == 30
+
+
+def test_an_extension_refuses_the_checkpoint_of_another_start(path):
+    first, other = (run(Chain(rho=rho), settings()).snapshot for rho in (0.5, 0.6))
+    run(CHAIN, first.settings(5, checkpoint=path), first)
+    with pytest.raises(ModelError, match="from another starting point"):
+        run(CHAIN, first.settings(5, checkpoint=path), other)
+
+
 def test_a_torn_or_damaged_record_counts_as_never_written(path, steps):
     expected = run(CHAIN, settings(draws=5, checkpoint=path))
     whole = path.read_bytes()
@@ -127,7 +169,7 @@ def test_superseded_states_do_not_pile_up(path, steps, monkeypatch):
 @pytest.mark.parametrize(
     ("sampler", "changes", "message"),
     [
-        (Chain([1.0]), {}, "another model, other data"),
+        (Chain([1.0]), {}, "another model or other data"),
         (CHAIN, {"seed": 2}, "seed=1, not 2"),
         (CHAIN, {"draws": 51}, "draws=50, not 51"),
         (CHAIN, {"precision": "float32"}, "precision='float64', not 'float32'"),
@@ -146,7 +188,7 @@ def test_a_foreign_file_is_refused_and_kept(content, path):
     path.write_bytes(content)
     with pytest.raises(ModelError, match="not a jaxgibbs checkpoint"):
         run(CHAIN, settings(checkpoint=path))
-    assert path.read_bytes() == content and stored_seed(path) is None
+    assert path.read_bytes() == content and not stored_header(path)
 
 
 def test_an_unusable_path_is_refused_before_sampling(tmp_path, steps):

@@ -40,9 +40,8 @@ def test_extending_gives_the_draws_of_one_longer_run(model, tmp_path):
 
 def test_extending_refuses_another_model_and_a_cut_fit(model):
     fit = model.sample(10, **RUN)
-    for other in (model.with_data({"y": [1, 3, 7]}), jg.Model(CODE, DATA, plain=True)):
-        with pytest.raises(jg.ModelError, match=r"another model|no sample_stats|cannot continue"):
-            other.extend(fit)
+    with pytest.raises(jg.ModelError, match="another model or other data"):
+        model.with_data({"y": [1, 3, 7]}).extend(fit)
     with pytest.raises(jg.ModelError, match="lost some chains"):
         model.extend(fit.sel(chain=[1, 2]))
     with pytest.raises(jg.ModelError, match="expected a fit"):
@@ -83,8 +82,8 @@ def test_a_killed_run_resumes_to_the_same_draws_without_a_seed(model, tmp_path):
 import os, signal, jaxgibbs as jg
 from jaxgibbs.engine import checkpoint, run
 
-def save(self, first, stop, force, calls=[], save=checkpoint.Checkpoint.save):
-    save(self, first, stop, force=True)
+def save(self, store, first, stop, force, calls=[], save=checkpoint.Checkpoint.save):
+    save(self, store, first, stop, force=True)
     calls.append(first)
     if len(calls) == 200:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -14,9 +14,7 @@ import numpy as np
 
 from jaxgibbs.engine import chunk
 from jaxgibbs.engine.compile import cast, precision_scope
-from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.program import Program
-from jaxgibbs.engine.sampler import Sampler
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.store import Store
 from jaxgibbs.errors import ModelError
@@ -70,33 +68,26 @@ class Stretch:
 
 
 class Block:
-    """The data sets `first:stop`, all at one sweep. States and draws are written straight into the store."""
+    """The rows `first:stop`, all at one sweep. States and draws are written straight into the store."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        layout: Layout,
-        program: Program,
-        settings: Settings,
-        store: Store,
-        first: int,
-        stop: int,
-    ) -> None:
-        self._sampler, self._layout, self._program, self._settings = sampler, layout, program, settings
+    def __init__(self, store: Store, program: Program, settings: Settings, first: int, stop: int) -> None:
+        self._sampler, self._layout, self.program, self._settings = store.sampler, store.layout, program, settings
         self._first, self._failures = first, store.failures
         self._words = chunk.seed_words(settings.seed)
-        self._data = program.data(sampler, first)
+        self._data = program.data(store.sampler, first)
         self._states, draws = store.views(first, stop)
         lanes = (stop - first) * settings.chains
         self._lane_states = {dtype: cells.reshape(lanes, cells.shape[2]) for dtype, cells in self._states.items()}
         self._draws = {name: array.reshape(lanes, *array.shape[2:]) for name, array in draws.items()}
         slots, chains = np.divmod(np.arange(lanes), settings.chains)
-        self._table = np.stack([first + slots, chains, slots, np.ones_like(slots)], 1).astype(np.int32)
-        self._healthy = np.array([dataset not in self._failures for dataset in range(first, stop)])
+        self._table = np.stack([store.sampler.numbers[first + slots], chains, slots, np.ones_like(slots)], 1).astype(
+            np.int32
+        )
+        self._healthy = np.array([row not in self._failures for row in range(first, stop)])
         self.lanes = np.flatnonzero(self._healthy[slots])  # those that still move
 
     def advance(self, stretch: Stretch, workers: Workers) -> None:
-        geometry = self._program.geometry
+        geometry = self.program.geometry
         size = geometry.width
         if geometry.threaded:
             size = max(1, min(size, -(-len(self.lanes) // workers.count), geometry.rows // stretch.count))
@@ -133,7 +124,7 @@ class Block:
             self._states[dtype][healthy] = cells
 
     def _call(self, lanes: np.ndarray, stretch: Stretch, done: int, count: int) -> np.ndarray:
-        geometry, active = self._program.geometry, len(lanes)
+        geometry, active = self.program.geometry, len(lanes)
         pitch = count if geometry.threaded else geometry.rows // geometry.width
         first, keeping = stretch.first + done * stretch.stride, stretch.draw is not None
         order = chunk.Order(*self._words, self._settings.warmup, first, stretch.stride, count, keeping, pitch)
@@ -149,7 +140,7 @@ class Block:
             cells = kept.shape[2]
             kept[where, at : at + count] = flat[: active * pitch * cells].reshape(active, pitch, cells)[:, :count]
 
-        packed, outcomes = self._program(order, table, packed, self._data, take)
+        packed, outcomes = self.program(order, table, packed, self._data, take)
         for dtype, cells in packed.items():
             self._lane_states[dtype][where] = cells[:active]
         return outcomes[:active]
@@ -164,11 +155,12 @@ class Block:
             self._healthy[slot] = False
             self.lanes = self.lanes[self.lanes // self._settings.chains != slot]
 
-    def _diagnose(self, lane: int, dataset: int, chain: int, done: int, status: int) -> ModelError:
+    def _diagnose(self, lane: int, row: int, chain: int, done: int, status: int) -> ModelError:
         sampler = self._sampler
         state = self._layout.unpack({dtype: cells[lane].copy() for dtype, cells in self._lane_states.items()})
         if status == chunk.STATE_FAULT:
-            return sampler.diagnose(state, dataset)
-        data = jax.tree.map(cast, {**sampler.shared, **{name: rows[dataset] for name, rows in sampler.batched.items()}})
-        noise = chunk.noise_of(np.array(self._words, np.uint32), dataset, chain, chunk.REPORT_STREAM).at(done - 1)
-        return sampler.diagnose_report(state, data, noise, dataset)
+            return sampler.diagnose(state, row)
+        data = jax.tree.map(cast, {**sampler.shared, **{name: x[row] for name, x in sampler.batched.items()}})
+        number = int(sampler.numbers[row])
+        noise = chunk.noise_of(np.array(self._words, np.uint32), number, chain, chunk.REPORT_STREAM).at(done - 1)
+        return sampler.diagnose_report(state, data, noise, row)

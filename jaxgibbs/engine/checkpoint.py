@@ -1,87 +1,86 @@
 """A run's journal on disk, from which the same call resumes after a crash.
 
-The file is a magic line and then records, each `length, JSON, arrays, CRC-32`. The first record identifies the run; the
-others are appended, and one that is torn counts as never written. Whenever the file has doubled it is replaced by one
-without superseded states, so both its size and the cost of writing it are linear in the draws.
+The first record identifies the run. The others are appended, and one that is torn counts as never written. Whenever the
+file has doubled it is replaced by one without superseded states, so its size and its cost are linear in the draws.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
-import math
 import os
-import struct
 import sys
 import time
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
-from jaxgibbs.engine import hosts
-from jaxgibbs.engine.snapshot import difference
-from jaxgibbs.engine.store import UNSTARTED, Record, Store
+from jaxgibbs.engine import format_1, hosts, journal
+from jaxgibbs.engine.identity import difference
+from jaxgibbs.engine.saved import FORMAT, Record
+from jaxgibbs.engine.store import UNSTARTED, Progress, Store
 from jaxgibbs.errors import ModelError
 from jaxgibbs.io.atomic import atomic, check_writable, unwritable
 
 INTERVAL = 2.0  # least seconds between two saves within a block
 _PATIENCE = 20  # times the duration of a save until the next, so that a slow disk gets fewer
-_MAGIC = b"jaxgibbs checkpoint\n"
-_WORD = struct.Struct("<I")
 _LEAST_REWRITE = 2**24
 _ELSEWHERE = "It is left as it was. Choose another path, or delete it to start afresh."
 
 
-def stored_seed(path: str | os.PathLike[str]) -> int | None:
-    """The seed of the run in a checkpoint, or None if there is none at this path."""
+def stored_header(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The identity and settings of the run in a checkpoint. Empty if there is none at this path."""
     header = None
     with contextlib.suppress(OSError, TypeError, ValueError):  # the run itself says what is wrong with the path
         if (found := Path(path).expanduser()).is_file():
             with found.open("rb") as file:
-                header = _header(file)
-    return None if header is None else header.get("seed")
+                header = journal.header(file)
+    return header or {}
 
 
 class Checkpoint(contextlib.AbstractContextManager):
-    """Opening it restores the store. Of several processes all read it and the first writes it."""
+    """Opening it restores the stores, each given with its block size. Of several processes the first writes it."""
 
-    def __init__(self, path: Path, identity: dict[str, Any], store: Store, block: int) -> None:
-        self._path, self._identity, self._store, self._block = Path(os.path.realpath(path)), identity, store, block
+    def __init__(self, path: Path, identity: Mapping[str, Any], stores: Mapping[Store, int]) -> None:
+        self._path, self._identity, self._stores = Path(os.path.realpath(path)), identity, stores
         self._file: IO[bytes] | None = None
-        self._writes = hosts.is_first()
+        self._writes, self._has_work = hosts.is_first(), False
+        self.format = FORMAT  # as it was found
+        self.fault: ModelError | None = None  # why the latest save failed
+        self._rewrite = False  # whether the next save must replace the file
         try:
-            with self._reporting():
-                self._open()
-        except BaseException:
+            self._open()
+        except BaseException as error:
             self._close()
+            if isinstance(error, OSError):
+                raise unwritable(self._path, error) from error
             raise
-        self._saved = store.sweeps.copy()
+        self._saved = {store: store.sweeps.copy() for store in stores}
         self._next_save = time.monotonic() + INTERVAL
 
-    def save(self, first: int, stop: int, force: bool) -> None:
-        """Appends what a block has added, if that is due or forced."""
-        began, store = time.monotonic(), self._store
+    def save(self, store: Store, first: int, stop: int, force: bool) -> None:
+        """Adds what a block has added, if that is due or forced. A full disk sets `fault`, and the run goes on."""
+        began, since = time.monotonic(), int(self._saved[store][first])
         due = began >= self._next_save
-        if not self._writes or not (due or force) or self._saved[first] == store.sweeps[first]:
+        if not self._writes or not (due or (force and (stop == len(store.sweeps) or not self.fault))):
             return
-        assert self._file is not None
-        with self._reporting():
-            _write(self._file, store.record(first, stop, int(self._saved[first])))
-            self._file.flush()
-            if due or stop == len(store.sweeps):
-                os.fsync(self._file.fileno())
-                self._next_save = began + max(INTERVAL, _PATIENCE * (time.monotonic() - began))
-            self._saved[first:stop] = store.sweeps[first]
-            if self._file.tell() > max(_LEAST_REWRITE, 2 * self._base_size):
-                self._replace(self._live_records())
+        try:
+            if not self._rewrite:
+                self._append(store.progress(first, stop, since), sync=due or stop == len(store.sweeps))
+                self._saved[store][first:stop] = store.sweeps[first]
+            if self._rewrite:
+                self._replace()
+                self._saved = {own: own.sweeps.copy() for own in self._stores}
+            self.fault = None
+        except (OSError, ModelError) as error:
+            self.fault = unwritable(self._path, error) if isinstance(error, OSError) else error
+            self._rewrite = True
+        if due:
+            self._next_save = began + max(INTERVAL, _PATIENCE * (time.monotonic() - began))
 
     def __exit__(self, kind: object, *details: object) -> None:
         self._close()
-        if kind is not None and self._writes and (self._saved == UNSTARTED).all():
-            # It holds no work, and would only refuse the call that corrects the fault.
+        if kind is not None and self._writes and not self._has_work:
+            # It would only refuse the call that corrects the fault.
             with contextlib.suppress(OSError):
                 self._path.unlink()
 
@@ -94,39 +93,63 @@ class Checkpoint(contextlib.AbstractContextManager):
         check_writable(self._path)
         if not self._path.exists() or not self._path.stat().st_size:
             if self._writes:
-                self._replace([])
+                self._replace(empty=True)
             return
         self._file = self._path.open("r+b" if self._writes else "rb")
-        header = _header(self._file)
+        header = journal.header(self._file)
         if header is None:
             raise ModelError(f"{self._path} is not a jaxgibbs checkpoint, or is damaged", remedy=_ELSEWHERE)
+        self.format = header["version"]
+        if self.format > FORMAT:
+            problem = f"the checkpoint {self._path} has format {self.format}, and this jaxgibbs reads up to {FORMAT}"
+            raise ModelError(problem, remedy="Upgrade jaxgibbs.")
         if how := difference(header, self._identity):
-            raise ModelError(f"the checkpoint {self._path} was written {how}", remedy=_ELSEWHERE)
+            raise self._refusal(how)
         if self._writes:
             self._lock(self._file)
-        self._base_size = self._file.tell()
-        while (record := _read(self._file)) is not None:
-            self._store.restore(record)
-            self._base_size = self._file.tell()
-        if self._writes:
+        records = self._records(self._file)
+        for progress in format_1.progress(header, records) if self.format == 1 else map(Progress.from_record, records):
+            self._has_work = True
+            for store in self._stores:
+                try:
+                    store.restore(progress)
+                except ModelError as error:
+                    raise self._refusal(error.problem) from None
+        # The file of another format or plan stays as it is until there is progress to save.
+        self._rewrite = self.format < FORMAT or not all(store.tuned.all() for store in self._stores)
+        if self._writes and not self._rewrite:
             self._file.seek(self._base_size)
             self._file.truncate()
 
-    def _live_records(self) -> Iterator[Record]:
-        for first, stop in self._store.blocks(self._block):
-            if self._store.sweeps[first] != UNSTARTED:
-                yield self._store.record(first, stop, 0)
+    def _refusal(self, how: str) -> ModelError:
+        return ModelError(f"the checkpoint {self._path} was written {how}", remedy=_ELSEWHERE)
 
-    def _replace(self, records: Iterable[Record]) -> None:
+    def _records(self, file: IO[bytes]) -> Iterator[Record]:
+        self._base_size = file.tell()
+        while (record := journal.read(file)) is not None:
+            self._base_size = file.tell()
+            yield record
+
+    def _append(self, progress: Progress, sync: bool) -> None:
+        assert self._file is not None
+        journal.write(self._file, progress.to_record())
+        self._file.flush()
+        if sync:
+            os.fsync(self._file.fileno())
+        self._has_work, self._rewrite = True, self._file.tell() > max(_LEAST_REWRITE, 2 * self._base_size)
+
+    def _replace(self, empty: bool = False) -> None:
         with atomic(self._path) as partial, partial.open("wb") as file:
-            file.write(_MAGIC)
-            _write(file, (self._identity, {}))
-            for record in records:
-                _write(file, record)
+            file.write(journal.MAGIC)
+            journal.write(file, ({"version": FORMAT, **self._identity}, {}))
+            for store, size in () if empty else self._stores.items():
+                for first, stop in store.blocks(size):
+                    if store.sweeps[first] != UNSTARTED:
+                        journal.write(file, store.progress(first, stop, 0).to_record())
             self._close()  # Windows cannot replace an open file
         self._file = self._path.open("r+b")
         self._lock(self._file)
-        self._base_size = self._file.seek(0, os.SEEK_END)
+        self._base_size, self._rewrite, self._has_work = self._file.seek(0, os.SEEK_END), False, not empty
 
     def _lock(self, file: IO[bytes]) -> None:
         if sys.platform != "win32":
@@ -139,58 +162,3 @@ class Checkpoint(contextlib.AbstractContextManager):
                 raise ModelError(f"another run is writing the checkpoint {self._path}", remedy=remedy) from None
             except OSError:
                 return  # some cluster file systems have no locks
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise unwritable(self._path, error) from error
-
-
-def _write(file: IO[bytes], record: Record) -> None:
-    facts, arrays = record
-    text = json.dumps([facts, [(name, array.dtype.str, array.shape) for name, array in arrays.items()]]).encode()
-    file.write(_WORD.pack(len(text)) + text)
-    checksum = zlib.crc32(text)
-    for array in arrays.values():
-        for piece in _pieces(array):
-            checksum = zlib.crc32(piece, checksum)
-            file.write(piece)
-    file.write(_WORD.pack(checksum))
-
-
-def _pieces(array: np.ndarray) -> Iterator[memoryview]:
-    """The array's bytes in order, without a copy of the whole."""
-    if array.nbytes > 2**20 and not array.flags.c_contiguous and array.ndim > 1:
-        for part in array:
-            yield from _pieces(part)
-    else:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
-def _header(file: IO[bytes]) -> dict[str, Any] | None:
-    record = _read(file) if file.read(len(_MAGIC)) == _MAGIC else None
-    return None if record is None else record[0]
-
-
-def _read(file: IO[bytes]) -> Record | None:
-    """The next record, or None if it is missing, torn or damaged. Its arrays map the file, and take no memory."""
-    size = os.fstat(file.fileno()).st_size
-    try:
-        (length,) = _WORD.unpack(file.read(_WORD.size))
-        text = file.read(min(length, size))
-        facts, listing = json.loads(text)
-        checksum, arrays = zlib.crc32(text), {}
-        for name, code, shape in listing:
-            dtype, at = np.dtype(code), file.tell()
-            end = at + dtype.itemsize * math.prod(shape)
-            if dtype.kind not in "biuf" or not at <= end <= size:
-                return None
-            arrays[name] = np.memmap(file, dtype, "r", at, tuple(shape)) if end > at else np.empty(shape, dtype)
-            checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
-            file.seek(end)
-        intact = file.read(_WORD.size) == _WORD.pack(checksum) and isinstance(facts, dict)
-    except (struct.error, ValueError, TypeError):
-        return None
-    return (facts, arrays) if intact else None

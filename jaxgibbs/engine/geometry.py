@@ -46,7 +46,7 @@ class Geometry:
 
 def draw_bytes(sampler: Sampler, settings: Settings) -> int:
     """Of one kept draw of one chain."""
-    return sum(math.prod(shape) for shape in sampler.shapes.values()) * (4 if settings.precision == "float32" else 8)
+    return sum(math.prod(shape) for shape in sampler.shapes.values()) * settings.itemsize
 
 
 def choose(sampler: Sampler, layout: Layout, settings: Settings, devices: list[Any]) -> tuple[Geometry, int]:

@@ -125,7 +125,7 @@ def lower_for(sampler: Sampler, platform: str, chains: int = 4, precision: Preci
     precision = precision or ("float32" if platform == "tpu" else "float64")
     settings = Settings(draws=1, warmup=0, chains=chains, thin=1, seed=0, precision=precision)
     with precision_scope(precision):
-        layout = Layout(sampler.start(np.arange(1), chains, settings.seed)[0])
+        layout = Layout(sampler)
         geometry, _ = for_devices(sampler, layout, settings, devices()[:1], vmap=True)
         shared = {name: cast(array) for name, array in sampler.shared.items()}
         export = jax.export.export(jax.jit(_function(sampler, layout, geometry)), platforms=[platform])

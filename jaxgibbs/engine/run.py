@@ -1,4 +1,4 @@
-"""Runs a sampler from its start, a snapshot or a checkpoint to its results."""
+"""Runs a job from its start, a snapshot or a checkpoint to its results."""
 
 from __future__ import annotations
 
@@ -8,197 +8,223 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import numpy as np
 
 from jaxgibbs.engine import geometry, hosts
 from jaxgibbs.engine.block import Block, Stretch, Workers
-from jaxgibbs.engine.checkpoint import Checkpoint, stored_seed
+from jaxgibbs.engine.checkpoint import Checkpoint
 from jaxgibbs.engine.compile import default_precision, devices, precision_scope
 from jaxgibbs.engine.console import Bar, Interrupt
 from jaxgibbs.engine.hosts import fresh_seed
 from jaxgibbs.engine.machine import cores
+from jaxgibbs.engine.memory import check_memory
 from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.program import Program, lower_for, memo
-from jaxgibbs.engine.sampler import Sampler, State
-from jaxgibbs.engine.settings import MOST_SWEEPS, Settings, check_sweeps
-from jaxgibbs.engine.snapshot import Snapshot, failures_from_json, failures_to_json, identity
+from jaxgibbs.engine.result import Result, Stopped, collect
+from jaxgibbs.engine.sampler import Failures, Job, Sampler, State
+from jaxgibbs.engine.saved import failures_from_json
+from jaxgibbs.engine.settings import CHAIN_SETTINGS, MOST_SWEEPS, Settings, check_sweeps
+from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.engine.statistics import LEAST_DRAWS, STATISTICS, summarise
-from jaxgibbs.engine.store import UNSTARTED, Store, check_memory
-from jaxgibbs.errors import ModelError, SamplingError
+from jaxgibbs.engine.store import UNSTARTED, Progress, Store
+from jaxgibbs.errors import ModelError
 
-__all__ = ["Result", "Settings", "Snapshot", "fresh_seed", "lower_for", "run", "stored_seed"]
-
-Stopped = Literal["complete", "interrupted", "ess_reached", "cap_reached"]
+__all__ = ["Result", "Settings", "Snapshot", "fresh_seed", "lower_for", "run"]
 
 STEP_SECONDS = 0.3  # between two looks at the bar, Ctrl-C and the checkpoint
 _R_HAT = 1.01
 
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """An interrupted run has the draws that all chains reached, which may be none.
-
-    A batch that is interrupted while its data sets stand at different sweeps lists the unfinished ones as failures.
-    """
-
-    arrays: dict[str, np.ndarray]  # (chain, draw, data set, *shape); empty in summary-only mode
-    summary: dict[str, dict[str, np.ndarray]]  # by name and statistic, (data set, *shape); only in summary-only mode
-    failures: dict[int, ModelError]  # by data set; their results are NaN
-    stopped: Stopped
-    snapshot: Snapshot | None  # None in summary-only mode, and for such a batch
-    draws: int  # per chain
+ADAPTED_AGAIN = (
+    "The stored chains were tuned for another plan. They keep their draws and values, and were tuned again before they "
+    "went on, so the new draws have the same posterior as those of an unbroken run but are other numbers."
+)
+_UNVERIFIED = (
+    "The checkpoint has format 1, which does not tell its model and data. It matches this call in its settings, its "
+    "variables and what can be recomputed of its last draw. If you have changed the model or the data since, delete it."
+)
 
 
 def run(
-    sampler: Sampler,
-    settings: Settings,
-    resume: Snapshot | None = None,
-    while_compiling: Callable[[], None] | None = None,
+    job: Job, settings: Settings, resume: Snapshot | None = None, while_compiling: Callable[[], None] | None = None
 ) -> Result:
     """With `resume`, the result holds the `settings.draws` draws that follow those of the run that left it."""
     if settings.precision is None:
         precision = default_precision() if resume is None else resume.metadata["precision"]
         settings = dataclasses.replace(settings, precision=precision)
-    check_memory(sampler, settings, settings.max_draws or settings.draws)
+    check_memory(job, settings, settings.max_draws or settings.draws)
     with precision_scope(settings.precision), contextlib.ExitStack() as stack:
-        return _Run(sampler, settings, resume, while_compiling, stack).finish()
+        return _Run(job, settings, resume, while_compiling, stack).finish()
+
+
+def _remembered(sampler: Sampler, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+    built = memo(sampler)
+    if key not in built:
+        built[key] = make()
+    return built[key]
 
 
 class _Run:
     def __init__(
         self,
-        sampler: Sampler,
+        job: Job,
         settings: Settings,
         resume: Snapshot | None,
         while_compiling: Callable[[], None] | None,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._sampler, self._settings, self._resume = sampler, settings, resume
-        self._windows = tuple(sampler.windows(settings.warmup))
+        self._job, self._settings, self._while_compiling = job, settings, while_compiling
         self._workers = stack.enter_context(Workers(cores()))
-        self._first_start: State | None = None
-        self._layout = self._find_layout()
-        check_memory(sampler, settings, settings.draws, self._layout.bytes)
-        self._identity = identity(sampler.fingerprint, sampler.datasets, self._layout.signature, settings)
-        if resume is not None:
-            resume.check(self._identity, self._layout.sizes)
+        layouts = [_remembered(s, ("layout", settings.precision), lambda s=s: Layout(s)) for s in job.samplers]  # type: ignore[misc]
+        check_memory(job, settings, settings.draws, max(layout.bytes for layout in layouts))
+        self._stores = [Store(s, layout, settings) for s, layout in zip(job.samplers, layouts, strict=True)]
+        self._inits = dict(zip(self._stores, job.inits, strict=True))
+        self._sizes = {s: geometry.choose(s.sampler, s.layout, settings, devices()) for s in self._stores}
+        check_sweeps(self._stores[0].last_sweep)
+        chosen = {name: getattr(settings, name) for name in CHAIN_SETTINGS}
+        self._identity = {**job.identity, "datasets": job.datasets, **chosen}
+        self._notices: list[str] = []
         self._origin = 0 if resume is None else resume.sweeps
-        self._store = Store(sampler, self._layout, settings, self._origin)
-        check_sweeps(self._store.last_sweep)
-        sizes, self._block_size = geometry.choose(sampler, self._layout, settings, devices())
-        self._checkpoint = self._open_checkpoint(stack)
-
-        built, key = memo(sampler), (settings.precision, sizes)
-        if key not in built:
-            built[key] = Program(sampler, self._layout, sizes, while_compiling)
-        self._program: Program = built[key]
+        self._checkpoint = self._open_checkpoint(stack, resume)
+        if resume is not None:
+            self._continue(resume)
         self._bar = stack.enter_context(Bar(settings.progress and hosts.is_first()))
         self._interrupt = stack.enter_context(Interrupt())
         self._interrupted = False
 
     def finish(self) -> Result:
-        store, settings = self._store, self._settings
+        stopped = self._until_stopped()
+        if self._checkpoint is not None and self._checkpoint.fault:
+            self._notices.append(f"The checkpoint lacks some of the draws in the fit: {self._checkpoint.fault}")
+        notices = list(dict.fromkeys(self._notices))
+        return collect(self._job, self._stores, self._settings, self._identity, stopped, notices)
+
+    def _until_stopped(self) -> Stopped:
+        stores, settings = self._stores, self._settings
         while True:
-            self._done = int(np.maximum(store.sweeps - self._origin, 0).sum())
-            for first, stop in list(store.blocks(self._block_size)):
-                if store.sweeps[first] < store.last_sweep and not self._interrupted:
-                    self._sample(first, stop)
-            if (store.sweeps < store.last_sweep).any():
-                return self._result("interrupted")
+            self._done = sum(int(np.maximum(store.sweeps - self._origin, 0).sum()) for store in stores)
+            for store in stores:
+                for first, stop in list(store.blocks(self._sizes[store][1])):
+                    if store.sweeps[first] < store.last_sweep and not self._interrupted:
+                        self._sample(store, first, stop)
+            if any((store.sweeps < store.last_sweep).any() for store in stores):
+                return "interrupted"
             if settings.until_ess is None:
-                return self._result("complete")
-            wanted = self._draws_wanted(settings.until_ess)
-            if wanted == store.target:
-                return self._result("ess_reached")
-            wanted = min(wanted, settings.cap, store.drawn(MOST_SWEEPS))
-            if wanted == store.target or not self._fits(wanted):
-                return self._result("cap_reached")
-            store.grow(wanted)
+                return "complete"
+            target, wanted = stores[0].target, self._draws_wanted(settings.until_ess)
+            if wanted == target:
+                return "ess_reached"
+            wanted = min(wanted, settings.cap, stores[0].drawn(MOST_SWEEPS))
+            if wanted == target or not self._fits(wanted):
+                return "cap_reached"
+            for store in stores:
+                store.grow(wanted)
 
-    def _find_layout(self) -> Layout:
-        """Only a start shows the shape of a state. That of a single data set is then used, and fails at once."""
-        built, key = memo(self._sampler), ("layout", self._settings.precision)
-        if key not in built:
-            settings = self._settings
-            states, failures = self._sampler.start(np.arange(1), settings.chains, settings.seed)
-            if failures and not settings.batch:
-                raise failures[0]
-            if self._sampler.datasets == 1 and not failures:
-                self._first_start = states
-            built[key] = Layout(states)
-        return built[key]
-
-    def _open_checkpoint(self, stack: contextlib.ExitStack) -> Checkpoint | None:
-        settings = self._settings
+    def _open_checkpoint(self, stack: contextlib.ExitStack, resume: Snapshot | None) -> Checkpoint | None:
+        settings, blocks = self._settings, {store: block for store, (_, block) in self._sizes.items()}
         facts = {name: getattr(settings, name) for name in ("draws", "until_ess", "max_draws", "summary_only")}
         facts = self._identity | facts | {"resume": self._origin}
-        if settings.summary_only:
-            facts["block"] = self._block_size  # an unfinished block is stored whole
         # This also waits for the first process to finish writing the checkpoint of an earlier call.
-        if not hosts.agree((facts, self._block_size, settings.checkpoint is None)):
+        if not hosts.agree((facts, list(blocks.values()), settings.checkpoint is None)):
             problem = "the processes of this distributed run differ in their model, data, settings or devices"
             raise ModelError(problem, remedy="Make the same call in each.")
         if settings.checkpoint is None:
             return None
-        checkpoint = stack.enter_context(Checkpoint(settings.checkpoint, facts, self._store, self._block_size))
-        if not hosts.agree(self._store.sweeps.tobytes()):
+        checkpoint = stack.enter_context(
+            Checkpoint(settings.checkpoint, facts | {"start": resume and resume.digest}, blocks)
+        )
+        if not hosts.agree([store.sweeps.tobytes() for store in self._stores]):
             problem = f"the processes of this distributed run do not see the same checkpoint {settings.checkpoint}"
             raise ModelError(problem, remedy="Keep it on a file system that all of them share.")
+        if checkpoint.format == 1:
+            self._notices.append(_UNVERIFIED)
         return checkpoint
 
-    def _begin(self, first: int, stop: int) -> None:
-        settings, store = self._settings, self._store
-        if self._resume is not None:
-            packed = {dtype: self._resume.arrays[dtype][first:stop] for dtype in self._layout.sizes}
-            rows = [row for row in self._resume.metadata["failures"] if first <= row[0] < stop]
-            failures = failures_from_json(rows)
-        elif self._first_start is not None:
-            packed, failures = self._layout.pack(self._first_start), {}
-        else:
-            states, failures = self._sampler.start(np.arange(first, stop), settings.chains, settings.seed)
-            if failures and not settings.batch:
-                raise failures[min(failures)]
-            packed = self._layout.pack(states)
-        store.failures.update({int(dataset): error for dataset, error in failures.items()})
-        for dtype, cells in store.views(first, stop)[0].items():
-            cells[...] = packed[dtype]
-        store.sweeps[first:stop] = self._origin
+    def _continue(self, resume: Snapshot) -> None:
+        """The data sets that no checkpoint has taken further begin where the snapshot left them."""
+        failures = failures_from_json(resume.metadata["failures"])
+        for store in self._stores:
+            waiting = store.sampler.numbers[store.sweeps == UNSTARTED]
+            for part in resume.parts:
+                wanted = np.isin(part.numbers, waiting)
+                own = part if wanted.all() else part.select(np.flatnonzero(wanted))
+                store.restore(Progress(own.numbers, resume.sweeps, store.target, failures, own))
+            for row in np.flatnonzero(store.sweeps == UNSTARTED).tolist():  # the earlier run had rejected it
+                store.failures[row], store.sweeps[row] = failures[store.sampler.numbers[row]], resume.sweeps
 
-    def _sample(self, first: int, stop: int) -> None:
+    def _program(self, store: Store) -> Program:
+        sampler, sizes = store.sampler, self._sizes[store][0]
+        key = (self._settings.precision, sizes)
+        return _remembered(sampler, key, lambda: Program(sampler, store.layout, sizes, self._while_compiling))
+
+    def _place(self, store: Store, first: int, stop: int, states: State, failures: Failures) -> None:
+        if failures and not self._settings.batch:
+            raise failures[min(failures)]
+        store.failures = {int(row): error for row, error in failures.items()} | store.failures
+        store.put(first, stop, store.layout.pack(states))
+
+    def _sample(self, store: Store, first: int, stop: int) -> None:
         """Takes a block to the last sweep, or as far as it gets before Ctrl-C."""
-        store, settings = self._store, self._settings
-        fresh = store.sweeps[first] == UNSTARTED
-        if fresh:
-            self._begin(first, stop)
-        block = Block(self._sampler, self._layout, self._program, settings, store, first, stop)
-        if fresh and self._resume is None and 0 in self._windows:
-            block.retune(0)
-        at = int(store.sweeps[first])
+        settings, rows = self._settings, np.arange(first, stop)
+        if store.sweeps[first] == UNSTARTED:
+            self._place(
+                store, first, stop, *store.sampler.start(rows, settings.chains, settings.seed, self._inits[store])
+            )
+            store.sweeps[first:stop] = 0
+        elif not store.tuned[first] and not self._adapt_again(store, first, stop):
+            return
+        block, at = Block(store, self._program(store), settings, first, stop), int(store.sweeps[first])
         while at < store.last_sweep and not self._interrupted:
-            reached = self._step(block, at) if len(block.lanes) else store.last_sweep
-            if reached in self._windows:
-                block.retune(reached)
+            reached = self._step(store, block, at) if len(block.lanes) else store.last_sweep
             self._done += (reached - at) * (stop - first)
             store.sweeps[first:stop] = at = reached
             if settings.summary_only and at == store.last_sweep:
-                self._summarise(first, stop)
-            if self._checkpoint is not None:
-                self._checkpoint.save(first, stop, force=at == store.last_sweep or self._interrupted)
-            label = "warm-up" if at < settings.warmup and self._sampler.datasets == 1 else "sampling"
-            self._bar.show(label, self._done, (store.last_sweep - self._origin) * self._sampler.datasets)
+                store.summarise(first, stop, self._summaries(store.views(first, stop)[1]))
+            self._save(store, first, stop, force=at == store.last_sweep or self._interrupted)
+            self._show("warm-up" if at < settings.warmup and self._job.datasets == 1 else "sampling")
 
-    def _step(self, block: Block, at: int) -> int:
+    def _adapt_again(self, store: Store, first: int, stop: int) -> bool:
+        """Gives values from another plan a whole warm-up. False after Ctrl-C, which leaves them as they were."""
+        settings, sweeps = self._settings, int(store.sweeps[first])
+        before = {dtype: cells.copy() for dtype, cells in store.views(first, stop)[0].items()}
+        states = store.layout.unpack(before)
+        self._place(store, first, stop, *store.sampler.complete(states, np.arange(first, stop), settings.seed))
+        self._notices.append(ADAPTED_AGAIN)
+        if sweeps < settings.warmup:  # no draw is kept yet, so the run's own warm-up can begin again
+            store.sweeps[first:stop] = 0
+        else:
+            # These sweeps are not counted, so they need random numbers of their own.
+            apart = dataclasses.replace(settings, seed=(settings.seed << 32) + sweeps + 1)
+            block, at = Block(store, self._program(store), apart, first, stop), 0
+            while at < settings.warmup and len(block.lanes):
+                if self._interrupted:
+                    store.put(first, stop, before)
+                    return False
+                at = self._step(store, block, at)
+                self._show("adapting")
+        store.tuned[first:stop] = True
+        return True
+
+    def _save(self, store: Store, first: int, stop: int, force: bool) -> None:
+        if self._checkpoint is not None:
+            self._checkpoint.save(store, first, stop, force)
+
+    def _show(self, label: str) -> None:
+        total = (self._stores[0].last_sweep - self._origin) * sum(store.sampler.datasets for store in self._stores)
+        failing = self._checkpoint is not None and self._checkpoint.fault
+        self._bar.show(f"{label}, CHECKPOINT NOT SAVED" if failing else label, min(self._done, total), total)
+
+    def _step(self, store: Store, block: Block, at: int) -> int:
         """Advances for about `STEP_SECONDS`. The clock decides where steps end, which no draw depends on."""
-        program, phase = self._program, self._settings.thin if at >= self._settings.warmup else 0
+        sampler, program, settings = store.sampler, block.program, self._settings
+        windows, phase = sampler.windows(settings.warmup), settings.thin if at >= settings.unkept else 0
         if phase not in program.pace:
-            row = geometry.draw_bytes(self._sampler, self._settings) if phase else 0
-            program.pace[phase] = max(1e-4, 1e-7 * (self._sampler.work + row), 4 * program.pace.get(0, 0))
+            row = geometry.draw_bytes(sampler, settings) if phase else 0
+            program.pace[phase] = max(1e-4, 1e-7 * (sampler.work + row), 4 * program.pace.get(0, 0))
         together = self._workers.count if program.geometry.threaded else program.geometry.width
         turns = -(-len(block.lanes) // together)
-        stretch = self._stretch(at, max(1, int(STEP_SECONDS / (program.pace[phase] * turns))))
+        stretch = self._stretch(store, windows, at, max(1, int(STEP_SECONDS / (program.pace[phase] * turns))))
         began = time.perf_counter()
         block.advance(stretch, self._workers)
         seconds, interrupted = hosts.largest(time.perf_counter() - began, self._interrupt.requested)
@@ -206,16 +232,20 @@ class _Run:
         pace = max(seconds, 1e-6) / ((stretch.stop - at) * turns)
         # A short step is mostly overhead, and says only that sweeps are no slower than this.
         program.pace[phase] = pace if seconds > STEP_SECONDS / 10 else min(pace, program.pace[phase])
+        if stretch.stop in windows:
+            block.retune(stretch.stop)
         return stretch.stop
 
-    def _stretch(self, at: int, most: int) -> Stretch:
-        warmup, thin = self._settings.warmup, self._settings.thin
-        if at < warmup:
-            return Stretch(at, min(most, next((end for end in self._windows if end > at), warmup) - at))
-        to_draw, drawn = thin - (at - warmup) % thin, self._store.drawn(at)
+    def _stretch(self, store: Store, windows: tuple[int, ...], at: int, most: int) -> Stretch:
+        unkept, thin = self._settings.unkept, self._settings.thin
+        if at < unkept:
+            return Stretch(
+                at, min(most, min(end for end in (*windows, self._settings.warmup, unkept) if end > at) - at)
+            )
+        to_draw, drawn = thin - (at - unkept) % thin, store.drawn(at)
         if most < to_draw:
             return Stretch(at, most)
-        count = min(most // thin, self._store.target - drawn) if to_draw == thin else 1
+        count = min(most // thin, store.target - drawn) if to_draw == thin else 1
         return Stretch(at, to_draw, count, drawn)
 
     def _summaries(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -233,57 +263,24 @@ class _Run:
         self._workers.drain(queue, fill)
         return tables
 
-    def _summarise(self, first: int, stop: int) -> None:
-        for name, table in self._summaries(self._store.views(first, stop)[1]).items():
-            table[[dataset in self._store.failures for dataset in range(first, stop)]] = np.nan
-            self._store.summary[name][first:stop] = table
-
     def _draws_wanted(self, target: float) -> int:
         """The present number of draws if they suffice, else a guess at a number that does."""
-        store = self._store
-        healthy = np.ones(self._sampler.datasets, bool)
-        healthy[list(store.failures)] = False
-        ess, r_hat = math.inf, 1.0
-        for table in self._summaries({n: a for n, a in store.draws.items() if n.startswith("posterior/")}).values():
-            ess = np.fmin.reduce(table[healthy, STATISTICS.index("ess_bulk")], None, initial=ess)
-            r_hat = np.fmax.reduce(table[healthy, STATISTICS.index("r_hat")], None, initial=r_hat)
-        ess = min(ess, store.target * self._settings.chains) if math.isinf(ess) else ess
-        if ess >= target and r_hat <= _R_HAT and store.target >= LEAST_DRAWS:
-            return store.target
-        return math.ceil(store.target * min(max(1.1 * target / ess, 1.25 if r_hat <= _R_HAT else 1.5), 4))
+        ess, r_hat, draws = math.inf, 1.0, self._stores[0].target
+        for store in self._stores:
+            healthy = np.ones(store.sampler.datasets, bool)
+            healthy[list(store.failures)] = False
+            for table in self._summaries({n: a for n, a in store.draws.items() if n.startswith("posterior/")}).values():
+                ess = np.fmin.reduce(table[healthy, STATISTICS.index("ess_bulk")], None, initial=ess)
+                r_hat = np.fmax.reduce(table[healthy, STATISTICS.index("r_hat")], None, initial=r_hat)
+        ess = min(ess, draws * self._settings.chains) if math.isinf(ess) else ess
+        if ess >= target and r_hat <= _R_HAT and draws >= LEAST_DRAWS:
+            return draws
+        return math.ceil(draws * min(max(1.1 * target / ess, 1.25 if r_hat <= _R_HAT else 1.5), 4))
 
     def _fits(self, draws: int) -> bool:
         refused = False
         try:
-            check_memory(self._sampler, self._settings, draws)
+            check_memory(self._job, self._settings, draws)
         except ModelError:
             refused = True
         return not hosts.largest(refused)[0]
-
-    def _result(self, stopped: Stopped) -> Result:
-        store, shapes = self._store, self._sampler.shapes
-        sweeps = int(store.sweeps.max())
-        level = bool((store.sweeps == sweeps).all()) and not self._settings.summary_only
-        # Once `until_ess` extends a batch, every data set has at least the draws of the round before.
-        draws = store.drawn(int(store.sweeps.min()) if store.target > self._settings.draws else sweeps)
-        needed = store.target if self._settings.summary_only else draws
-        unfinished = SamplingError("the run was interrupted before this data set was finished")
-        failures = store.failures.copy()
-        if not level:
-            for first, stop in store.blocks(len(store.sweeps)):
-                if store.drawn(int(store.sweeps[first])) < max(needed, 1):
-                    failures = dict.fromkeys(range(first, stop), unfinished) | failures
-        failures = dict(sorted(failures.items()))
-        if self._settings.summary_only:
-            summary = {
-                name: {s: table[:, i].reshape(len(table), *shapes[name]) for i, s in enumerate(STATISTICS)}
-                for name, table in store.summary.items()
-            }
-            return Result({}, summary, failures, stopped, None, store.target)
-        arrays = {}
-        for name, array in store.draws.items():
-            if failures:
-                array[list(failures), :, :draws] = np.nan
-            arrays[name] = np.moveaxis(array.reshape(*array.shape[:3], *shapes[name])[:, :, :draws], 0, 2)
-        metadata = self._identity | {"sweeps": sweeps, "failures": failures_to_json(failures)}
-        return Result(arrays, {}, failures, stopped, Snapshot(store.states, metadata) if level else None, draws)

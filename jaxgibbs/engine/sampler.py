@@ -1,31 +1,51 @@
-"""What the engine needs from a sampler. It knows nothing else about the model."""
+"""What the engine needs to be told. It knows nothing else about the model."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from jaxgibbs.errors import ModelError
 from jaxgibbs.kernels.noise import Noise
 
+if TYPE_CHECKING:
+    from jaxgibbs.engine.saved import SavedChains
+
 State = dict[str, Any]  # a pytree of arrays; "fault" is an integer that stays nonzero once a value has turned invalid
 Data = Mapping[str, Any]
+Failures = dict[int, ModelError]
 
 
 class Sampler(Protocol):
-    """A Markov chain on one or more data sets. The traced methods see one chain of one data set."""
+    """A Markov chain on data sets that share one program. The traced methods see one chain of one data set.
+
+    A *row* is a data set's position in this sampler, and its *number* is its position in the whole batch.
+    """
 
     datasets: int
+    numbers: np.ndarray  # of the rows, increasing
     work: int  # rough count of array elements that one sweep of one chain touches
     shared: Mapping[str, np.ndarray]  # float64 values and int32 tables of all data sets
     batched: Mapping[str, np.ndarray]  # those with a leading data-set axis; `data` below is the union of the two
     shapes: Mapping[str, tuple[int, ...]]  # of the results of `report`
-    fingerprint: str  # changes with the model, data, initial values, plan or monitors
 
-    def start(self, datasets: np.ndarray, chains: int, seed: int) -> tuple[State, dict[int, ModelError]]:
-        """NumPy states with leading (data set, chain) axes, and why any data set has no start."""
+    names: State  # a state with, in place of each array, the name under which it is stored
+    cells: Mapping[str, np.ndarray]  # for the arrays that hold unknowns, by name: the cells of their variable
+    updates: list[Any]  # JSON that changes whenever the other arrays change their meaning
+
+    def blank(self) -> State:
+        """The NumPy state of one chain before tuning, with no values yet."""
+
+    def start(self, rows: np.ndarray, chains: int, seed: int, inits: Any = None) -> tuple[State, Failures]:
+        """NumPy states with leading (data set, chain) axes, and why any row has no start."""
+
+    def adopt(self, saved: SavedChains, rows: np.ndarray) -> State:
+        """Blank states with the values that another plan saved, as far as it had them."""
+
+    def complete(self, states: State, rows: np.ndarray, seed: int) -> tuple[State, Failures]:
+        """Finds the values that `adopt` left open."""
 
     def sweep(self, state: State, data: Data, noise: Noise, number: Any, warmup: Any) -> State:
         """Traced. `number` counts sweeps from 0; it and `warmup` are int32 scalars that all chains share."""
@@ -39,8 +59,30 @@ class Sampler(Protocol):
     def report(self, state: State, data: Data, noise: Noise) -> dict[str, Any]:
         """Traced. One kept draw, named "group/variable". The result "fault" is nonzero if one of them is invalid."""
 
-    def diagnose(self, state: State, dataset: int) -> ModelError:
+    def diagnose(self, state: State, row: int) -> ModelError:
         """Explains the fault in one chain's NumPy state."""
 
-    def diagnose_report(self, state: State, data: Data, noise: Noise, dataset: int) -> ModelError:
+    def diagnose_report(self, state: State, data: Data, noise: Noise, row: int) -> ModelError:
         """Explains the fault of the call of `report` that had these arguments."""
+
+
+class Job(Protocol):
+    """All the data sets of a run. Each belongs to one of the samplers, or is rejected."""
+
+    @property
+    def datasets(self) -> int: ...
+
+    @property
+    def samplers(self) -> Sequence[Sampler]: ...
+
+    @property
+    def inits(self) -> Sequence[Any]:
+        """For each sampler's `start`."""
+
+    @property
+    def rejected(self) -> Mapping[int, ModelError]:
+        """By number."""
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        """JSON that tells the model, the data, the monitors and the initial values from all others."""

@@ -16,12 +16,16 @@ from jaxgibbs.errors import ModelError
 Precision = Literal["float64", "float32"]
 
 MOST_SWEEPS = 2**31 - 2  # sweeps are counted in int32
+CHAIN_SETTINGS = ("seed", "chains", "warmup", "thin", "precision", "batch")  # those that a longer run keeps
 _DEFAULT_CAP = 100  # times `draws`
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`draws` are kept per chain, one in `thin` sweeps. With `until_ess` they are the least that are kept."""
+    """`draws` are kept per chain, one in `thin` sweeps. With `until_ess` they are the least that are kept.
+
+    The first `warmup` sweeps adapt. Draws are counted from there, or from `burn_in` sweeps if that is later.
+    """
 
     draws: int
     warmup: int
@@ -35,10 +39,11 @@ class Settings:
     max_draws: int | None = None
     summary_only: bool = False
     batch: bool = False
+    burn_in: int = 0
 
     def __post_init__(self) -> None:
-        for name, least in (("draws", 1), ("warmup", 0), ("chains", 1), ("thin", 1), ("seed", 0)):
-            self._set(name, _whole(name, getattr(self, name), least))
+        for name, least in (("draws", 0), ("warmup", 0), ("chains", 1), ("thin", 1), ("seed", 0)):
+            self._set(name, whole_number(name, getattr(self, name), least))
         for name in ("progress", "summary_only", "batch"):
             self._set(name, bool(getattr(self, name)))
         if self.precision not in (None, "float64", "float32"):
@@ -48,14 +53,23 @@ class Settings:
                 raise ModelError(f"checkpoint must be the path of a file, not {self.checkpoint!r}")
             self._set("checkpoint", Path(self.checkpoint).expanduser())
         self._check_target()
-        check_sweeps(self.warmup + (self.max_draws or self.draws) * self.thin)
+        check_sweeps(self.unkept + (self.max_draws or self.draws) * self.thin)
+
+    @property
+    def unkept(self) -> int:
+        """The sweeps before the first one that can be kept."""
+        return max(self.warmup, self.burn_in)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.precision == "float32" else 8
 
     @property
     def cap(self) -> int:
         """The most draws per chain that the run may keep."""
         if self.until_ess is None:
             return self.draws
-        return self.max_draws or min(_DEFAULT_CAP * self.draws, (MOST_SWEEPS - self.warmup) // self.thin)
+        return self.max_draws or min(_DEFAULT_CAP * self.draws, (MOST_SWEEPS - self.unkept) // self.thin)
 
     def _check_target(self) -> None:
         target: Any = self.until_ess
@@ -69,7 +83,7 @@ class Settings:
         if self.summary_only:
             raise ModelError("until_ess needs the draws, which summary_only drops", remedy="Use one of the two.")
         if self.max_draws is not None:
-            self._set("max_draws", _whole("max_draws", self.max_draws, self.draws))
+            self._set("max_draws", whole_number("max_draws", self.max_draws, self.draws))
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -83,7 +97,7 @@ def check_sweeps(sweeps: int) -> None:
         )
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     """Takes 1e4 too, as R users write it."""
     whole = isinstance(value, int | np.integer) or (
         isinstance(value, float | np.floating) and float(value).is_integer()

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxgibbs import errors
-from jaxgibbs.engine.settings import Settings
+from jaxgibbs.engine import format_1
+from jaxgibbs.engine.saved import FORMAT, SavedChains
+from jaxgibbs.engine.settings import CHAIN_SETTINGS, Settings
 from jaxgibbs.errors import ModelError
 
-VERSION = 1
 _DAMAGED = "the stored state of the chains is damaged, so the run cannot be continued"
-_CHAIN_SETTINGS = ("seed", "chains", "warmup", "thin", "precision", "batch")
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """`arrays` are the packed states, (data set, chain, cell) by dtype. `metadata` is plain JSON."""
+    """`metadata` is plain JSON: the run's identity and settings, its `failures`, and how far it got."""
 
-    arrays: dict[str, np.ndarray]
+    parts: Sequence[SavedChains]
     metadata: dict[str, Any]
 
     @property
@@ -30,60 +31,45 @@ class Snapshot:
         """Those that every chain has done, warm-up included."""
         return self.metadata["sweeps"]
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """Tells these states from those of any other run."""
+        digest = hashlib.sha256()
+        for part in self.parts:
+            for dtype in sorted(part.packed):
+                digest.update(np.ascontiguousarray(part.packed[dtype]).data)
+        return digest.hexdigest()
+
     def settings(self, draws: int, **others: Any) -> Settings:
         """The settings that continue the run for `draws` more draws."""
-        return Settings(draws=draws, **{name: self.metadata[name] for name in _CHAIN_SETTINGS} | others)
-
-    def check(self, wanted: Mapping[str, Any], cells: Mapping[str, int]) -> None:
-        """Refuses to continue as a run of another identity, whose states have so many cells of each dtype."""
-        if how := difference(self.metadata, wanted):
-            raise ModelError(f"this run cannot continue one that was made {how}")
-        for dtype, size in cells.items():
-            if np.shape(self.arrays.get(dtype, ())) != (wanted["datasets"], wanted["chains"], size):
-                raise ModelError(_DAMAGED)
+        return Settings(draws=draws, **{name: self.metadata[name] for name in (*CHAIN_SETTINGS, "burn_in")} | others)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        return {**self.arrays, "metadata": np.frombuffer(json.dumps(self.metadata).encode(), np.uint8)}
+        records = [part.to_record() for part in self.parts]
+        arrays = {f"{name}_{k}": x for k, (_, own) in enumerate(records) for name, x in own.items()}
+        text = json.dumps(self.metadata | {"version": FORMAT, "parts": [facts for facts, _ in records]})
+        return arrays | {"metadata": np.frombuffer(text.encode(), np.uint8)}
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Any]) -> Snapshot:
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, np.ndarray]) -> Snapshot:
         try:
             metadata = json.loads(np.asarray(arrays["metadata"], np.uint8).tobytes())
-            version = metadata["version"]
-        except (KeyError, TypeError, ValueError):
-            raise ModelError(_DAMAGED) from None
-        if version != VERSION:
-            raise ModelError(f"the stored state of the chains has format {version}, and this jaxgibbs reads {VERSION}")
-        return cls({name: np.asarray(arrays[name]) for name in arrays if name != "metadata"}, metadata)
+            if (version := metadata["version"]) > FORMAT:
+                problem = f"the stored state of the chains has format {version}, and this jaxgibbs reads up to {FORMAT}"
+                raise ModelError(problem, remedy="Upgrade jaxgibbs.")
+            if version == 1:
+                return Snapshot(*format_1.snapshot(metadata, arrays))._checked()
+            parts: list[dict[str, np.ndarray]] = [{} for _ in metadata["parts"]]
+            for key in arrays.keys() - {"metadata"}:
+                name, _, k = key.rpartition("_")
+                parts[int(k)][name] = np.asarray(arrays[key])
+            return Snapshot(list(map(SavedChains.from_record, metadata.pop("parts"), parts)), metadata)._checked()
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise error if isinstance(error, ModelError) else ModelError(_DAMAGED) from None
 
-
-def identity(fingerprint: str, datasets: int, layout: str, settings: Settings) -> dict[str, Any]:
-    """All that must stay the same for a run to continue another."""
-    chosen = {name: getattr(settings, name) for name in _CHAIN_SETTINGS}
-    return {"version": VERSION, "fingerprint": fingerprint, "datasets": datasets, **chosen, "layout": layout}
-
-
-def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
-    """How a stored identity departs from the wanted one, as the end of a sentence."""
-    for name, value in wanted.items():
-        if stored.get(name) == value:
-            continue
-        if name in ("fingerprint", "datasets"):
-            return "with another model, other data, other initial values or other monitors"
-        if name in ("version", "layout"):
-            return "by another version of jaxgibbs"
-        if name == "block":
-            return "on other devices"
-        if name == "resume":
-            return "from another starting point"
-        return f"with {name}={stored.get(name)!r}, not {value!r}"
-    return None
-
-
-def failures_to_json(failures: Mapping[int, ModelError]) -> list[list[Any]]:
-    return [[int(dataset), type(error).__name__, str(error)] for dataset, error in failures.items()]
-
-
-def failures_from_json(rows: list[list[Any]]) -> dict[int, ModelError]:
-    kinds = {kind.__name__: kind for kind in (errors.DataError, errors.SamplingError)}
-    return {dataset: kinds.get(kind, ModelError)(text) for dataset, kind, text in rows}
+    def _checked(self) -> Snapshot:
+        for part in self.parts:
+            if {x.shape[:2] for x in part.packed.values()} != {(len(part.numbers), self.metadata["chains"])}:
+                raise ModelError(_DAMAGED)
+            part.named()
+        return self

@@ -1,136 +1,214 @@
-"""Everything that a run has produced so far, on the host."""
+"""Everything that a run has produced so far for one sampler's data sets, on the host."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxgibbs.engine import machine
-from jaxgibbs.engine.geometry import draw_bytes
 from jaxgibbs.engine.packing import Layout, Packed
-from jaxgibbs.engine.sampler import Sampler
+from jaxgibbs.engine.sampler import Failures, Sampler
+from jaxgibbs.engine.saved import Record, SavedChains, failures_from_json, failures_to_json
 from jaxgibbs.engine.settings import Settings
-from jaxgibbs.engine.snapshot import failures_from_json, failures_to_json
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.errors import ModelError
 
 UNSTARTED = -1
-Record = tuple[dict[str, Any], dict[str, np.ndarray]]  # JSON and arrays
-
-_SURELY_FREE = 2**26  # below this, asking the system takes longer than it is worth
+OF_THE_PLAN = "sample_stats/"  # results that another plan may lack, and that then count as 0
 
 
-def check_memory(sampler: Sampler, settings: Settings, draws: int, state_bytes: int = 0) -> None:
-    """Refuses a run whose results cannot fit."""
-    row = draw_bytes(sampler, settings)
-    size = settings.chains * (draws * row + state_bytes)
-    size = size + sampler.datasets * len(STATISTICS) * row if settings.summary_only else size * sampler.datasets
-    if size < _SURELY_FREE or size < (free := machine.free_memory()):
-        return
-    cells = {name: math.prod(shape) for name, shape in sampler.shapes.items()}
-    counts = f"{settings.chains:,} chains x {draws:,} draws x {sum(cells.values()):,} values"
-    remedies = ["keep fewer draws (raise thin to run as long)", "run fewer chains"]
-    if cells:
-        largest = max(cells, key=cells.__getitem__)
-        remedies.append(f"monitor less (the largest is {largest.split('/')[-1]}, with {cells[largest]:,} values)")
-    if sampler.datasets > 1 and not settings.summary_only:
-        counts = f"{sampler.datasets:,} data sets x {counts}"
-        remedies.append("set summary_only=True")
-    raise ModelError(
-        f"the results need {machine.size_text(size)} of memory ({counts}), and {machine.size_text(free)} is free",
-        remedy=f"To make them fit, {', '.join(remedies[:-1])} or {remedies[-1]}.",
-    )
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """What some data sets have reached. Once a summary-only run has finished them, only their `summary` is left."""
+
+    numbers: np.ndarray
+    sweeps: int
+    target: int  # the draws per chain at which the run aimed
+    failures: Failures  # by number
+    chains: SavedChains | None
+    first_draw: int = 0
+    draws: Mapping[str, np.ndarray] = field(default_factory=dict)  # from the first one on
+    summary: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def to_record(self) -> Record:
+        chains, arrays = self.chains.to_record() if self.chains else (None, {"numbers": self.numbers})
+        arrays |= {f"draws:{name}": x for name, x in self.draws.items()}
+        arrays |= {f"summary:{name}": x for name, x in self.summary.items()}
+        facts = {"sweeps": self.sweeps, "target": self.target, "first_draw": self.first_draw, "chains": chains}
+        return facts | {"failures": failures_to_json(self.failures)}, arrays
+
+    @staticmethod
+    def from_record(record: Record) -> Progress:
+        facts, arrays = record
+        chains = facts["chains"] and SavedChains.from_record(facts["chains"], arrays)
+        draws, summary = (
+            {name.removeprefix(kind): x for name, x in arrays.items() if name.startswith(kind)}
+            for kind in ("draws:", "summary:")
+        )
+        numbers, failures = np.asarray(arrays["numbers"]), failures_from_json(facts["failures"])
+        return Progress(
+            numbers, facts["sweeps"], facts["target"], failures, chains, facts["first_draw"], draws, summary
+        )
+
+
+@dataclass(eq=False)
+class _Held:
+    """The states (data set, chain, cell) and draws (data set, chain, draw, cell) of the rows `first:stop`."""
+
+    first: int
+    stop: int
+    states: Packed
+    draws: dict[str, np.ndarray]
 
 
 class Store:
-    """States are (data set, chain, cell) and draws (data set, chain, draw, cell).
+    """It holds all rows at once, except in summary-only mode, where it holds only the unfinished blocks."""
 
-    In summary-only mode both are held for the current block alone, which begins at data set `_base`.
-    """
-
-    def __init__(self, sampler: Sampler, layout: Layout, settings: Settings, origin: int) -> None:
-        """`origin` is the sweep at which this run takes over from an earlier one."""
-        self._layout, self._settings = layout, settings
-        self._cells = {name: math.prod(shape) for name, shape in sampler.shapes.items()}
-        self._earlier = max(0, origin - settings.warmup) // settings.thin
+    def __init__(self, sampler: Sampler, layout: Layout, settings: Settings) -> None:
+        self.sampler, self.layout, self._settings = sampler, layout, settings
+        self.shapes = dict(sampler.shapes)
         self.target = settings.draws
         self.sweeps = np.full(sampler.datasets, UNSTARTED)
-        self.failures: dict[int, ModelError] = {}
+        self.tuned = np.ones(sampler.datasets, bool)  # false where the values came from another plan
+        self.failures: Failures = {}  # by row
         self.summary: dict[str, np.ndarray] = {}  # (data set, statistic, cell)
-        if settings.summary_only:
-            for name, cells in self._cells.items():
-                self.summary[name] = np.full((sampler.datasets, len(STATISTICS), cells), np.nan, settings.precision)
-        self._hold(0, 0 if settings.summary_only else sampler.datasets)
+        self._held: list[_Held] = []
+        for name in self.shapes if settings.summary_only else ():
+            self.summary[name] = self._no_summary(name)
+        if not settings.summary_only:
+            self._hold(0, sampler.datasets)
+
+    @property
+    def draws(self) -> dict[str, np.ndarray]:
+        """Of all rows."""
+        return self._held[0].draws
 
     @property
     def last_sweep(self) -> int:
-        return self._settings.warmup + (self._earlier + self.target) * self._settings.thin
+        return self._settings.unkept + self.target * self._settings.thin
 
     def drawn(self, sweeps: int) -> int:
         """The draws of this run that a chain has kept after so many sweeps."""
-        return max(0, max(0, sweeps - self._settings.warmup) // self._settings.thin - self._earlier)
+        return max(0, sweeps - self._settings.unkept) // self._settings.thin
 
     def views(self, first: int, stop: int) -> tuple[Packed, dict[str, np.ndarray]]:
-        """The states and draws of these data sets."""
-        if not self._base <= first < stop <= self._end:
-            self._hold(first, stop)
-        rows = slice(first - self._base, stop - self._base)
-        return {d: cells[rows] for d, cells in self.states.items()}, {n: a[rows] for n, a in self.draws.items()}
+        """The states and draws of these rows."""
+        held = next((own for own in self._held if own.first <= first < stop <= own.stop), None)
+        held = held or self._hold(first, stop)
+        rows = slice(first - held.first, stop - held.first)
+        return {d: cells[rows] for d, cells in held.states.items()}, {n: a[rows] for n, a in held.draws.items()}
+
+    def put(self, first: int, stop: int, packed: Packed) -> None:
+        for dtype, cells in self.views(first, stop)[0].items():
+            cells[...] = packed[dtype]
+
+    def summarise(self, first: int, stop: int, tables: Mapping[str, np.ndarray]) -> None:
+        """Keeps the statistics of finished rows in place of their draws."""
+        for name, table in self.summary.items():
+            table[first:stop] = tables.get(name, 0)
+            table[[row for row in range(first, stop) if row in self.failures]] = np.nan
+        self._held = [own for own in self._held if (self.sweeps[own.first : own.stop] < self.last_sweep).any()]
 
     def grow(self, target: int) -> None:
         """Makes room for more draws, one result at a time so that few are held twice."""
         kept, self.target = self.target, target
         for name, old in self.draws.items():
-            self.draws[name] = np.empty((*old.shape[:2], target, old.shape[3]), old.dtype)
+            self.draws[name] = np.zeros((*old.shape[:2], target, old.shape[3]), old.dtype)
             self.draws[name][:, :, :kept] = old
 
-    def blocks(self, most: int) -> Iterator[tuple[int, int]]:
-        """Ranges of data sets that stand at one sweep."""
-        edges = [0, *(np.flatnonzero(np.diff(self.sweeps)) + 1).tolist(), len(self.sweeps)]
-        for begin, end in itertools.pairwise(edges):
-            for first in range(begin, end, most):
-                yield first, min(first + most, end)
+    def blocks(self, most: int | None = None) -> Iterator[tuple[int, int]]:
+        """Ranges of rows that stand at one sweep, are tuned alike and are held together."""
+        changes = np.flatnonzero((np.diff(self.sweeps) != 0) | np.diff(self.tuned)) + 1
+        edges = {0, *changes.tolist(), *(end for own in self._held for end in (own.first, own.stop)), len(self.sweeps)}
+        for begin, end in itertools.pairwise(sorted(edges)):
+            for first in range(begin, end, most or end):
+                yield first, min(first + (most or end), end)
 
-    def record(self, first: int, stop: int, since: int) -> Record:
+    def saved(self, first: int, stop: int) -> SavedChains:
+        sampler, states = self.sampler, self.views(first, stop)[0]
+        updates = sampler.updates if self.tuned[first] else None
+        return SavedChains(sampler.numbers[first:stop], states, self.layout.places, sampler.cells, updates)
+
+    def progress(self, first: int, stop: int, since: int) -> Progress:
         """What a block has added since it stood at sweep `since`."""
-        sweeps, draw = int(self.sweeps[first]), self.drawn(since)
-        failures = failures_to_json({d: self.failures[d] for d in range(first, stop) if d in self.failures})
-        facts = {"first": first, "stop": stop, "sweeps": sweeps, "draw": draw, "target": self.target}
-        if self._summarised(sweeps):
-            arrays = {f"summary:{name}": array[first:stop] for name, array in self.summary.items()}
-        else:
-            states, draws = self.views(first, stop)
-            arrays = {f"state:{dtype}": cells for dtype, cells in states.items()}
-            arrays |= {f"draws:{name}": array[:, :, draw : self.drawn(sweeps)] for name, array in draws.items()}
-        return facts | {"failures": failures}, arrays
+        numbers, sweeps, draw = self.sampler.numbers, int(self.sweeps[first]), self.drawn(since)
+        failures = {int(numbers[row]): self.failures[row] for row in range(first, stop) if row in self.failures}
+        if self._settings.summary_only and sweeps == self.last_sweep:
+            summary = {name: table[first:stop] for name, table in self.summary.items()}
+            return Progress(numbers[first:stop], sweeps, self.target, failures, None, summary=summary)
+        draws = {name: x[:, :, draw : self.drawn(sweeps)] for name, x in self.views(first, stop)[1].items()}
+        return Progress(numbers[first:stop], sweeps, self.target, failures, self.saved(first, stop), draw, draws)
 
-    def restore(self, record: Record) -> None:
-        facts, arrays = record
-        first, stop, sweeps = facts["first"], facts["stop"], facts["sweeps"]
-        if facts["target"] > self.target:
-            self.grow(facts["target"])
-        self.sweeps[first:stop] = sweeps
-        self.failures.update(failures_from_json(facts["failures"]))
-        if self._summarised(sweeps):
-            for name, array in self.summary.items():
-                array[first:stop] = arrays[f"summary:{name}"]
+    def restore(self, progress: Progress) -> None:
+        """Takes those of its data sets that are this sampler's, however they were grouped and planned before."""
+        if progress.target > self.target:
+            self.grow(progress.target)
+        numbers = self.sampler.numbers
+        rows = np.minimum(np.searchsorted(numbers, progress.numbers), len(numbers) - 1)
+        mine = np.flatnonzero(numbers[rows] == progress.numbers)
+        if not mine.size:
             return
-        states, draws = self.views(first, stop)
-        for dtype, cells in states.items():
-            cells[...] = arrays[f"state:{dtype}"]
-        for name, array in draws.items():
-            array[:, :, facts["draw"] : self.drawn(sweeps)] = arrays[f"draws:{name}"]
+        self._match(progress.draws or progress.summary)
+        for at in np.split(mine, np.flatnonzero(np.diff(rows[mine]) > 1) + 1):
+            first, stop = int(rows[at[0]]), int(rows[at[-1]]) + 1
+            own = slice(at[0], at[-1] + 1) if at[-1] - at[0] < at.size else at
+            self.sweeps[first:stop] = progress.sweeps
+            failed = (row for row in range(first, stop) if numbers[row] in progress.failures)
+            self.failures |= {row: progress.failures[numbers[row]] for row in failed}
+            if progress.chains is None:
+                self.summarise(first, stop, {name: table[own] for name, table in progress.summary.items()})
+                continue
+            self._restore_states(first, stop, progress.chains.select(own))
+            draws = self.views(first, stop)[1]
+            for name, x in progress.draws.items():
+                draws[name][:, :, progress.first_draw : self.drawn(progress.sweeps)] = x[own]
 
-    def _summarised(self, sweeps: int) -> bool:
-        return self._settings.summary_only and sweeps == self.last_sweep
+    def _restore_states(self, first: int, stop: int, saved: SavedChains) -> None:
+        sampler, layout = self.sampler, self.layout
+        same = (
+            saved.updates == sampler.updates
+            and {(p.name, p.shape) for p in saved.places} == {(p.name, p.shape) for p in layout.places}
+            and all(np.array_equal(cells, saved.cells[name]) for name, cells in sampler.cells.items())
+        )
+        self.tuned[first:stop] = same
+        if same:
+            packed = saved.packed if saved.places == layout.places else layout.pack(layout.from_named(saved.named()))
+            return self.put(first, stop, packed)
+        healthy = np.flatnonzero([row not in self.failures for row in range(first, stop)])
+        if healthy.size:
+            packed = layout.pack(sampler.adopt(saved.select(healthy), first + healthy))
+            for dtype, cells in self.views(first, stop)[0].items():
+                cells[healthy] = packed[dtype]
 
-    def _hold(self, first: int, stop: int) -> None:
-        self._base, self._end = first, stop
-        lead = (stop - first, self._settings.chains)
-        self.states = self._layout.zeros(*lead)
-        # Left untouched, so that the threads that fill the pages also pay for them.
-        self.draws = {n: np.empty((*lead, self.target, c), self._settings.precision) for n, c in self._cells.items()}
+    def _match(self, results: Mapping[str, np.ndarray]) -> None:
+        """Refuses stored results of other variables or sizes, and makes room for those of an earlier plan."""
+        stored = {name: x.shape[-1] for name, x in results.items()}
+        wanted = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        for name in sorted(stored.keys() | wanted.keys()) if results else ():
+            if not name.startswith(OF_THE_PLAN):
+                if stored.get(name) != wanted.get(name):
+                    counts = f"{stored.get(name, 'no')} cells of {name.split('/')[-1]}, not {wanted.get(name, 'none')}"
+                    raise ModelError(f"with another model or other monitors: it has {counts}")
+            elif name not in wanted:
+                self.shapes[name] = ()
+                for held in self._held:
+                    held.draws[name] = self._no_draws(held.stop - held.first, name)
+                if self._settings.summary_only:
+                    self.summary[name] = self._no_summary(name)
+
+    def _no_summary(self, name: str) -> np.ndarray:
+        shape = (self.sampler.datasets, len(STATISTICS), math.prod(self.shapes[name]))
+        return np.full(shape, np.nan, self._settings.precision)
+
+    def _no_draws(self, rows: int, name: str) -> np.ndarray:
+        """Fresh zeros leave their pages untouched, so that the threads that fill them also pay for them."""
+        shape = (rows, self._settings.chains, self.target, math.prod(self.shapes[name]))
+        return np.zeros(shape, self._settings.precision)
+
+    def _hold(self, first: int, stop: int) -> _Held:
+        draws = {name: self._no_draws(stop - first, name) for name in self.shapes}
+        self._held.append(_Held(first, stop, self.layout.zeros(stop - first, self._settings.chains), draws))
+        return self._held[-1]

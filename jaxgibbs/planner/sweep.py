@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from jaxgibbs.compiler.joint import Piece
-from jaxgibbs.engine.sampler import Data, State
+from jaxgibbs.engine.sampler import Data, Failures, State
+from jaxgibbs.engine.saved import SavedChains
 from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf
@@ -21,8 +21,11 @@ from jaxgibbs.kernels import schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.planner.plan import Plan
+from jaxgibbs.planner.stored_values import Values, stored_values, value_names
 from jaxgibbs.program.outputs import Output, explain_invalid
 from jaxgibbs.program.starts import Starter
+
+Inits = Sequence[dict[Piece, np.ndarray]]  # for each chain, with NaN where there is none
 
 
 @functools.cache
@@ -33,17 +36,9 @@ def _thread_pools() -> ThreadpoolController:
 class Sweep:
     """A state holds the pieces' `values` and the updates' `tuning` by number, and the `fault` of the first to fail."""
 
-    def __init__(
-        self, plan: Plan, outputs: Mapping[str, Output], starter: Starter, datasets: int, identity: str
-    ) -> None:
-        self.plan, self.outputs, self.datasets, self._starter, self._identity = (
-            plan,
-            outputs,
-            datasets,
-            starter,
-            identity,
-        )
-        self.inits: Sequence[dict[Piece, np.ndarray]] = ()
+    def __init__(self, plan: Plan, outputs: Mapping[str, Output], starter: Starter, numbers: np.ndarray) -> None:
+        self.plan, self.outputs, self._starter = plan, outputs, starter
+        self.numbers, self.datasets = numbers, len(numbers)
         self._keys = {piece.leaf: f"{k:04}" for k, piece in enumerate(plan.joint.pieces)}
         self._updates = {update: f"{k:04}" for k, update in enumerate(plan.updates)}
         reported = [node for output in outputs.values() for node in (output.node, output.defined)]
@@ -53,25 +48,51 @@ class Sweep:
             f"sample_stats/{name}": (key, name) for u, key in self._updates.items() for name in u.statistics
         }
         self.shapes = {name: output.shape for name, output in outputs.items()} | dict.fromkeys(self._statistics, ())
-
-    @property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256("\n".join([self._identity, str(self.plan), *self.shapes]).encode())
-        for chain in self.inits:
-            for x in chain.values():
-                digest.update(np.ascontiguousarray(x).data)
-        return digest.hexdigest()
+        stored = value_names(plan.joint.pieces)
+        self.cells = {name: piece.cells for piece, name in stored.items()}
+        self.updates = [[u.name, u.version, [stored[piece] for piece in u.pieces]] for u in plan.updates]
+        self._value_names = {self._keys[piece.leaf]: name for piece, name in stored.items()}
 
     @functools.cached_property
     def _tuning(self) -> dict[str, Any]:
         return {key: update.initial_tuning() for update, key in self._updates.items()}
 
-    def start(self, datasets: np.ndarray, chains: int, seed: int) -> tuple[State, dict[int, ModelError]]:
-        values, failures = self._starter(self.inits, datasets, seed)
-        lead = len(datasets), chains
+    @property
+    def names(self) -> State:
+        tuning = {
+            key: {entry: f"parameters/{k}.{update.name}.{update.version}/{entry}" for entry in self._tuning[key]}
+            for k, (update, key) in enumerate(self._updates.items(), 1)
+        }
+        return {"values": self._value_names, "tuning": tuning, "fault": "fault"}
+
+    def blank(self) -> State:
+        return self._untuned({piece: np.full(piece.cells.size, np.nan) for piece in self.plan.joint.pieces}, ())
+
+    def _untuned(self, values: Values, lead: tuple[int, ...]) -> State:
         tuning = jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape), self._tuning)
-        state = {"values": {self._keys[piece.leaf]: x for piece, x in values.items()}, "tuning": tuning}
-        return state | {"fault": np.zeros(lead, np.int32)}, failures
+        keyed = {self._keys[piece.leaf]: x for piece, x in values.items()}
+        return {"values": keyed, "tuning": tuning, "fault": np.zeros(lead, np.int32)}
+
+    def start(self, rows: np.ndarray, chains: int, seed: int, inits: Inits | None = None) -> tuple[State, Failures]:
+        none = {piece: np.full(piece.cells.size, np.nan) for piece in self.plan.joint.pieces}
+        values, failures = self._starter(inits or [none] * chains, rows, seed)
+        return self._untuned(values, (len(rows), chains)), failures
+
+    def adopt(self, saved: SavedChains, rows: np.ndarray) -> State:
+        lead = next(iter(saved.packed.values())).shape[:2]
+        return self._untuned(stored_values(self.plan.joint, saved, rows), lead)
+
+    def complete(self, states: State, rows: np.ndarray, seed: int) -> tuple[State, Failures]:
+        lead, failures = states["fault"].shape, Failures()
+        values = {piece: np.array(states["values"][self._keys[piece.leaf]], float) for piece in self.plan.joint.pieces}
+        for k in range(len(rows)):
+            if any(np.isnan(x[k]).any() for x in values.values()):
+                inits = [{piece: x[k, chain] for piece, x in values.items()} for chain in range(lead[1])]
+                found, failed = self._starter(inits, rows[k : k + 1], seed)
+                failures |= failed
+                for piece, x in found.items():
+                    values[piece][k] = x[0]
+        return self._untuned(values, lead), failures
 
     def values(self, state: State) -> dict[Leaf, Any]:
         return {leaf: state["values"][key] for leaf, key in self._keys.items()}
@@ -137,8 +158,8 @@ class Sweep:
         statistics = {name: state["tuning"][key][entry] for name, (key, entry) in self._statistics.items()}
         return shaped | statistics | {"fault": fault.astype(jnp.int32)}
 
-    def diagnose(self, state: State, dataset: int) -> ModelError:
-        ev = Evaluator.on_host({leaf: np.asarray(x, float) for leaf, x in self.values(state).items()}, dataset)
+    def diagnose(self, state: State, row: int) -> ModelError:
+        ev = Evaluator.on_host({leaf: np.asarray(x, float) for leaf, x in self.values(state).items()}, row)
         for factor in self.plan.joint.sampled:
             if (bad := ~np.isfinite(ev(factor.checked))).any():
                 return factor.explain(ev, int(bad.argmax()), SamplingError, ", during sampling")
@@ -149,5 +170,5 @@ class Sweep:
             f"the update of {labels} {update.failure}", update.pieces[0].statement.relation.span, remedy
         )
 
-    def diagnose_report(self, state: State, data: Data, noise: Noise, dataset: int) -> ModelError:
+    def diagnose_report(self, state: State, data: Data, noise: Noise, row: int) -> ModelError:
         return explain_invalid(self.plan.joint, self._reporter(state, data, noise)[0])

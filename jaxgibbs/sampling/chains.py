@@ -1,0 +1,154 @@
+"""A run that can be paused, steered and sampled again with other monitors."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgibbs.compiled import Compiled, building
+from jaxgibbs.engine.compile import default_precision, precision_scope
+from jaxgibbs.engine.packing import Layout
+from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed
+from jaxgibbs.engine.saved import SavedChains
+from jaxgibbs.engine.settings import Precision, whole_number
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.planner.stored_values import stored_values, value_names
+from jaxgibbs.results.fit import Fit
+from jaxgibbs.sampling.finishing import finish
+from jaxgibbs.sampling.job import Job, Names, initial_values
+from jaxgibbs.sampling.runs import advance, given_inits, recorded_names
+
+_WARMUP = 1000  # as in `Model.sample`
+
+
+class Chains:
+    """Markov chains that keep their state between calls. `Model.chains` makes them, for one thread at a time."""
+
+    def __init__(
+        self, model: Compiled, chains: int, seed: int | None, inits: Any, progress: bool, precision: Precision | None
+    ) -> None:
+        seed = fresh_seed() if seed is None else seed
+        self._model, self._adapted = model, False
+        self._settings = Settings(0, 0, chains, 1, seed, progress, precision or default_precision())
+        self._job = Job(model, model.default_names, given_inits(inits, self._settings.chains))
+        self._snapshot = self._started()
+
+    def __repr__(self) -> str:
+        return f"<{self._settings.chains} chains at sweep {self.sweeps:,}>"
+
+    @property
+    def seed(self) -> int:
+        return self._settings.seed
+
+    @property
+    def sweeps(self) -> int:
+        """Those that each chain has done, adaptation included."""
+        return self._snapshot.sweeps
+
+    def adapt(self, sweeps: int = _WARMUP) -> None:
+        """Tunes the updates and keeps no draws. `adapt(0)` runs on with no tuning at all.
+
+        A further call tunes afresh from the present values, for as many sweeps as all calls have asked for.
+        """
+        sweeps, self._adapted = whole_number("sweeps", sweeps, 0), True
+        if sweeps:
+            if self.sweeps:
+                parts = [dataclasses.replace(part, updates=None) for part in self._snapshot.parts]
+                self._snapshot = Snapshot(parts, self._snapshot.metadata)
+            self._settings = dataclasses.replace(self._settings, warmup=self._settings.warmup + sweeps)
+            self._skip(self.sweeps + sweeps)
+
+    def update(self, sweeps: int) -> None:
+        """Moves on and keeps no draws. Chains that have not adapted do that first, for the default 1,000 sweeps."""
+        sweeps = whole_number("sweeps", sweeps, 0)
+        self._skip(self._after_warm_up() + sweeps)
+
+    def sample(
+        self,
+        draws: int = 1000,
+        monitor: Names = None,
+        thin: int = 1,
+        *,
+        check_convergence: bool = True,
+        log_likelihood: bool = False,
+    ) -> Fit:
+        """The next draws, as a fit of their own. Chains that have not adapted do that first."""
+        asked = dataclasses.replace(self._settings, draws=whole_number("draws", draws, 1), thin=thin)
+        self._job = Job(self._model, recorded_names(self._model, monitor, asked, log_likelihood), None)
+        burn_in = self._after_warm_up()
+        settings = dataclasses.replace(asked, warmup=self._settings.warmup, burn_in=burn_in)
+        return finish(self._job, settings, self._advance(settings), check_convergence, log_likelihood)
+
+    def state(self) -> list[dict[str, np.ndarray]]:
+        """Each chain's unknowns, with NaN in all other cells: initial values for jaxgibbs or for JAGS.
+
+        Those that the sweep leaves out, such as missing and censored responses, are drawn given the rest.
+        """
+        joint, chains = self._model.joint, self._settings.chains
+        values = stored_values(joint, self._snapshot.parts[0], np.arange(1))
+        with building():
+            nodes = [joint.simulated(own.leaf) for own in joint.simulations]
+
+        def simulate(leaves: list[Any], chain: Any) -> list[Any]:
+            ev = Evaluator.traced({piece.leaf: x for piece, x in zip(values, leaves, strict=True)})
+            words = np.random.SeedSequence([self.seed, self.sweeps]).generate_state(2)
+            ev.stream = Noise.from_words(words).at(chain)
+            return [ev(node) for node in nodes]
+
+        parts = [(piece.statement.array, piece.cells, x[0]) for piece, x in values.items()]
+        if nodes:
+            with precision_scope("float64"):
+                drawn = jax.jit(jax.vmap(simulate))([x[0] for x in values.values()], np.arange(chains, dtype=np.int32))
+            for own, x in zip(joint.simulations, drawn, strict=True):
+                cells = own.statement.cells.reshape(own.statement.width, -1)[:, own.rows].ravel()
+                parts.append((own.statement.array, cells, np.asarray(x)))
+        whole = {array: np.full((chains, array.size), np.nan) for array, _, _ in parts}
+        for array, cells, x in parts:
+            whole[array][:, cells] = x
+        return [{array.name: x[chain].reshape(array.shape) for array, x in whole.items()} for chain in range(chains)]
+
+    def set_state(self, values: Any) -> None:
+        """Moves the chains to values that are given as `inits` are. Other cells, and the tuning, stay as they are."""
+        joint, part = self._model.joint, self._snapshot.parts[0]
+        given = initial_values(self._model, given_inits(values, self._settings.chains)) or []
+        now = stored_values(joint, part, np.arange(1))
+        wanted = [{p: np.where(np.isnan(x), now[p][0, k], x) for p, x in own.items()} for k, own in enumerate(given)]
+        if wanted:
+            _, failures = self._model.starter(wanted, np.arange(1), self.seed)
+            if failures:
+                raise failures[0]
+            part = dataclasses.replace(part, packed={dtype: x.copy() for dtype, x in part.packed.items()})
+            named = part.named()
+            for piece, name in value_names(joint.pieces).items():
+                named[name][0] = [own[piece] for own in wanted]
+            self._snapshot = Snapshot([part], self._snapshot.metadata)
+
+    def _started(self) -> Snapshot:
+        sweep, settings = self._job.samplers[0], self._settings
+        states, failures = sweep.start(np.arange(1), settings.chains, settings.seed, self._job.inits[0])
+        if failures:
+            raise failures[0]
+        with precision_scope(settings.precision):
+            layout = Layout(sweep)
+        part = SavedChains(sweep.numbers, layout.pack(states), layout.places, sweep.cells, sweep.updates)
+        return Snapshot([part], {"sweeps": 0, "failures": []})
+
+    def _after_warm_up(self) -> int:
+        """The sweep from which the next call counts."""
+        if not self._adapted:
+            self._adapted, self._settings = True, dataclasses.replace(self._settings, warmup=_WARMUP)
+        return max(self.sweeps, self._settings.warmup)
+
+    def _skip(self, until: int) -> None:
+        if self._advance(dataclasses.replace(self._settings, burn_in=until)).stopped == "interrupted":
+            raise KeyboardInterrupt  # the chains keep what they have done
+
+    def _advance(self, settings: Settings) -> Result:
+        result = advance(self._job, settings, self._snapshot)
+        assert result.snapshot is not None
+        self._snapshot = result.snapshot
+        return dataclasses.replace(result, notices=())  # any new tuning was asked for

@@ -1,0 +1,74 @@
+"""What follows a run: its warnings, its log-likelihood and its check. None of them can lose the draws."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxgibbs.engine.result import Result
+from jaxgibbs.engine.settings import Settings
+from jaxgibbs.errors import ConvergenceWarning, ModelError, ModelWarning
+from jaxgibbs.results import convergence
+from jaxgibbs.results.convergence import warn
+from jaxgibbs.results.fit import Fit
+from jaxgibbs.sampling.fits import as_fit
+from jaxgibbs.sampling.job import Job
+
+_NAMED = 10  # failed data sets that a warning lists
+
+
+def finish(job: Job, settings: Settings, result: Result, check: bool, log_likelihood: bool = False) -> Fit:
+    """Where the user has turned warnings into errors, the one that is raised carries the fit as `.fit`."""
+    fit = as_fit(job, settings, result)
+    try:
+        report(job, settings, result)
+        if result.draws and log_likelihood:
+            from jaxgibbs.comparison import add_log_likelihood
+
+            with _keeping_the_fit("The log-likelihood", "model.log_likelihood(fit) tries again."):
+                fit = add_log_likelihood(job.model, fit)
+        if result.draws and check:
+            pieces = (piece for group in job.groups for piece in group.joint.pieces)
+            improper = dict.fromkeys(piece.name for piece in pieces if piece.prior.law.distribution.draw is None)
+            with _keeping_the_fit("The convergence check", "Look at jaxgibbs.summary(fit) before you trust it."):
+                convergence.check(fit, list(improper))
+    except Warning as raised:
+        raised.fit = fit  # type: ignore[attr-defined]
+        raise
+    return fit
+
+
+@contextlib.contextmanager
+def _keeping_the_fit(step: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Warning:
+        raise
+    except KeyboardInterrupt:
+        warn(f"{step} was interrupted. The fit has all its draws. {remedy}", ModelWarning)
+    except Exception as error:
+        why = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
+        warn(f"{step} failed. The fit has all its draws. {remedy}\n{why}", ModelWarning)
+
+
+def report(job: Job, settings: Settings, result: Result) -> None:
+    """Warns of whatever makes a fit less than was asked for."""
+    for notice in result.notices:
+        warn(notice, ModelWarning)
+    if result.stopped == "interrupted":
+        kept = "its finished data sets" if result.snapshot is None else f"{result.draws:,} draws per chain"
+        resume = " model.extend(fit, draws) continues it." if result.snapshot is not None else ""
+        resume = " The same call resumes from the checkpoint." if settings.checkpoint else resume
+        warn(f"The run was interrupted, and the fit has {kept}.{resume}", ModelWarning)
+    if result.stopped == "cap_reached":
+        text = f"The run stopped at its cap, with {result.draws:,} draws per chain, before every node had an ESS of "
+        text += (
+            f"{settings.until_ess:g} and an R-hat of at most {convergence.RHAT}. Raise max_draws, or extend the fit."
+        )
+        warn(text, ConvergenceWarning)
+    if result.failures:
+        failed = [dataset + 1 for dataset in result.failures]
+        listed = ", ".join(map(str, failed[:_NAMED])) + ", ..." * (len(failed) > _NAMED)
+        text = f"{len(failed):,} of {job.datasets:,} data sets failed, and their results are NaN: {listed} "
+        text += f"(counted from 1). jaxgibbs.failures(fit) has every reason.\nData set {failed[0]}: "
+        warn(text + str(result.failures[failed[0] - 1]), ModelWarning)

@@ -1,0 +1,99 @@
+"""The engine's result as a fit, with the data, the chains' states and the settings beside the draws."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxgibbs
+from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiler.layout import Array
+from jaxgibbs.engine.result import Result, padded
+from jaxgibbs.engine.settings import Settings
+from jaxgibbs.engine.snapshot import Snapshot
+from jaxgibbs.engine.statistics import STATISTICS
+from jaxgibbs.language import walk
+from jaxgibbs.language.syntax import Stochastic
+from jaxgibbs.results.fit import FAILURES, Fit, make_fit
+from jaxgibbs.results.observed import as_counts
+from jaxgibbs.sampling.job import Job
+
+STATE = "sampler_state"  # the group that holds the snapshot
+_WHOLE = {"sample_stats/diverging": bool, "sample_stats/n_steps": np.int32}
+
+
+def as_fit(job: Job, settings: Settings, result: Result) -> Fit:
+    import xarray as xr
+
+    arrays = {key: x if settings.batch else x[:, :, 0] for key, x in result.arrays.items()}
+    attrs = _attributes(job.model, settings, result)
+    for key in _WHOLE.keys() & arrays.keys():
+        arrays[key] = np.fmax(arrays[key], 0).astype(_WHOLE[key])  # a failed data set has NaN
+    for key in list(result.summary):  # one at a time, so that few are held twice
+        arrays[key.replace("/", "_summary/")] = np.stack(list(result.summary.pop(key).values()))
+    others = {}
+    if result.failures:
+        messages = np.array([str(error) for error in result.failures.values()], object)
+        others[FAILURES] = xr.Dataset({"message": ("failed", messages)}, {"failed": np.add(list(result.failures), 1)})
+    if result.snapshot is not None:
+        given, names = (job.batch.given, job.batch.batched) if job.batch else (job.model.data, ())
+        batched = {name: (given.values[name].shape, given.levels.get(name)) for name in names}
+        stored = Snapshot(result.snapshot.parts, result.snapshot.metadata | {"batched": batched}).to_arrays()
+        # Its axes are its own, so that nothing takes it for draws, and a selection of chains leaves it whole.
+        others[STATE] = xr.Dataset(
+            {name: xr.Variable([f"{name}_{k}" for k in range(x.ndim)], x) for name, x in stored.items()}
+        )
+    constants, by_dataset = _constants(job)
+    return make_fit(
+        arrays,
+        attrs,
+        batch=settings.batch,
+        labels=job.groups[0].labels,
+        constants=constants,
+        batched=by_dataset,
+        leading={"statistic": STATISTICS, "dataset": ()} if settings.summary_only else None,
+        others=others,
+    )
+
+
+def _constants(job: Job) -> tuple[dict[str, np.ndarray], set[str]]:
+    """The groups `observed_data` and `constant_data` as `make_fit` takes them, and the keys that are batched."""
+    used, batch = walk.names(job.model.program), job.batch
+    holders: dict[str, list[tuple[Compiled, Array, np.ndarray]]] = {}
+    for group in job.groups:
+        for name, array in group.joint.arrays.items():
+            if array.data is not None and name in used:
+                holders.setdefault(name, []).append((group, array, array.data))
+    found, batched = {}, set()
+    for name, own in holders.items():
+        group, array, data = own[0]
+        observed = any(isinstance(s.relation, Stochastic) for _, array, _ in own for s in array.statements)
+        key = f"{'observed' if observed else 'constant'}_data/{name}"
+        if batch and name in batch.batched:
+            values = batch.given.values[name].reshape(batch.size, *array.shape)
+        elif data.ndim > 1:  # from the data block
+            values = padded([(g.numbers, x.reshape(-1, *a.shape)) for g, a, x in own], job.datasets, np.nan)
+        else:
+            values = data.reshape(array.shape)
+        values.flags.writeable = False  # every fit shares it with the model
+        found[key] = as_counts(group.relations, name, values) if observed else values
+        if values.ndim > len(array.shape):
+            batched.add(key)
+    return found, batched
+
+
+def _attributes(model: Compiled, settings: Settings, result: Result) -> dict[str, Any]:
+    example = next(iter(result.arrays.values() or next(iter(result.summary.values())).values()))
+    return {
+        "model": model.program.source.text,
+        "draws": result.draws,
+        **{name: getattr(settings, name) for name in ("warmup", "chains", "thin", "seed", "until_ess", "max_draws")},
+        "precision": example.dtype.name,
+        "stopped": result.stopped,
+        "inference_library": "jaxgibbs",
+        "inference_library_version": jaxgibbs.__version__,
+        "jax_version": jax.__version__,
+        "numpy_version": np.__version__,
+    }

@@ -1,0 +1,81 @@
+"""A model's data sets, monitors and initial values, as the job that the engine runs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxgibbs
+from jaxgibbs.batch import Batch
+from jaxgibbs.compiled import Compiled
+from jaxgibbs.errors import ModelError
+from jaxgibbs.planner.sweep import Inits
+from jaxgibbs.program import outputs
+from jaxgibbs.program.inits import given_values
+
+Names = str | Iterable[str] | None
+GivenInits = Sequence[Mapping[str, np.ndarray]] | None  # for each chain, by variable
+
+
+def monitored_names(groups: Sequence[Compiled], monitor: Names, draws: int = 1) -> list[str]:
+    """By default, as many variables as the budget has room for at so many draws."""
+    if monitor is None:
+        largest = max(groups, key=lambda group: sum(group.joint.arrays[name].size for name in group.default_names))
+        names = list(dict.fromkeys(name for group in groups for name in group.default_names))
+        known = [name for name in names if name in largest.joint.arrays]
+        dropped = set(known) - set(outputs.within_budget(largest.joint, known, draws))
+        return [name for name in names if name not in dropped]
+    names = [monitor] if isinstance(monitor, str) else list(monitor) if isinstance(monitor, Iterable) else []
+    if not names:
+        raise ModelError(f"monitor cannot be {monitor!r}", None, "Give a list of names, or None for the default.")
+    return list(dict.fromkeys(map(str, names)))
+
+
+def initial_values(group: Compiled, inits: GivenInits) -> Inits | None:
+    return None if inits is None else [given_values(group.joint, own) for own in inits]
+
+
+class Job:
+    """The sweeps that record `names`: one for the model, or one for each group of a batch."""
+
+    def __init__(self, model: Compiled, names: Sequence[str], inits: GivenInits, batch: Batch | None = None) -> None:
+        self.model, self.names, self.batch = model, list(names), batch
+        self.groups = [model] if batch is None else batch.groups
+        self.datasets, self.rejected = (1, {}) if batch is None else (batch.size, batch.rejected)
+        defined = {name for group in self.groups for name in group.joint.arrays}
+        self.samplers = [
+            group.monitoring([name for name in names if name in group.joint.arrays or name not in defined])
+            for group in self.groups
+        ]
+        self.inits = [initial_values(group, inits) for group in self.groups]
+        code = self.groups[0].user_code(self.samplers[0])
+        self.identity: dict[str, Any] = {
+            "model": model.identity if batch is None else model.identity_with(batch.given),
+            "user_code": code and {"software": _software(), "digest": code},
+            "monitor": self.names,
+            "inits": _digest(inits or ()),
+        }
+
+
+def _digest(inits: Sequence[Mapping[str, np.ndarray]]) -> str:
+    digest = hashlib.sha256()
+    for chain, own in enumerate(inits):
+        for name in sorted(own):
+            digest.update(f"{chain} {name}".encode(errors="replace"))
+            digest.update(np.where(np.isnan(own[name]), np.nan, own[name]).ravel().data)
+    return digest.hexdigest()
+
+
+@functools.cache
+def _software() -> str:
+    """Changes with anything but the user's code that decides how that code is traced."""
+    digest = hashlib.sha256(jax.__version__.encode())
+    for path in sorted(Path(jaxgibbs.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,141 @@
+"""Whole runs in one call: of one data set, of a batch, and the continuation of a fit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.batch import split_batch
+from jaxgibbs.compiled import Compiled
+from jaxgibbs.engine.checkpoint import stored_header
+from jaxgibbs.engine.identity import difference
+from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed, run
+from jaxgibbs.engine.saved import UnnamedChains
+from jaxgibbs.engine.settings import whole_number
+from jaxgibbs.engine.statistics import STATISTICS
+from jaxgibbs.errors import ModelError
+from jaxgibbs.io.cells import Coded
+from jaxgibbs.io.data import read_inits
+from jaxgibbs.results.fit import Fit, draws_of, group_names, make_fit
+from jaxgibbs.sampling.finishing import finish
+from jaxgibbs.sampling.fits import STATE
+from jaxgibbs.sampling.job import GivenInits, Job, Names, monitored_names
+
+
+def settings_for(seed: int | None, checkpoint: Any, draws: int, **others: Any) -> Settings:
+    if seed is None and checkpoint is not None:
+        seed = stored_header(checkpoint).get("seed")
+    seed = fresh_seed() if seed is None else seed
+    return Settings(whole_number("draws", draws, 1), seed=seed, checkpoint=checkpoint, **others)
+
+
+def recorded_names(model: Compiled, monitor: Names, settings: Settings, log_likelihood: bool) -> list[str]:
+    """The monitored variables, and those that the log-likelihood needs, which is refused here if it cannot be had."""
+    draws = settings.draws * settings.chains
+    names = monitored_names([model], monitor, draws)
+    if log_likelihood:
+        from jaxgibbs.comparison import needed_names
+
+        names += needed_names(model, draws)
+    return list(dict.fromkeys(names))
+
+
+def given_inits(inits: Any, chains: int) -> GivenInits:
+    return None if inits is None else read_inits(inits, chains)
+
+
+def advance(job: Job, settings: Settings, resume: Snapshot | None = None) -> Result:
+    return run(job, settings, resume, while_compiling=_load_results)
+
+
+def _load_results() -> None:
+    """Imports all that a fit needs, while the other thread waits for XLA."""
+    make_fit({"posterior/x": np.zeros((1, 1))}, {})
+
+
+def sample(model: Compiled, settings: Settings, monitor: Names, inits: Any, check: bool, log_likelihood: bool) -> Fit:
+    job = Job(model, recorded_names(model, monitor, settings, log_likelihood), given_inits(inits, settings.chains))
+    return finish(job, settings, advance(job, settings), check, log_likelihood)
+
+
+def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names, inits: Any, check: bool) -> Fit:
+    given = given_inits(inits, settings.chains)
+    batch = split_batch(model, data)
+    held = len(STATISTICS) if settings.summary_only else settings.draws * settings.chains
+    job = Job(model, monitored_names(batch.groups, monitor, held * batch.size), given, batch)
+    return finish(job, settings, advance(job, settings), check)
+
+
+def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -> Fit:
+    """The fit with `draws` more draws per chain. `options` are the settings that do not define the chains."""
+    groups = group_names(fit)
+    if STATE not in groups:
+        remedy = "A summary-only fit keeps none, nor does an interrupted batch. Use checkpoint for those."
+        raise ModelError("the fit holds no state of its chains, so it cannot be extended", None, remedy)
+    snapshot = Snapshot.from_arrays({name: x.values for name, x in fit[STATE].variables.items()})
+    stored, settings = snapshot.metadata, snapshot.settings(whole_number("draws", draws, 1), **options)
+    batch = split_batch(model, _stored_batch(fit, stored["batched"])) if settings.batch else None
+    _check_identity(stored, {"model": model.identity if batch is None else model.identity_with(batch.given)})
+    job = Job(model, stored["monitor"], None, batch)
+    _check_identity(stored, {"user_code": job.identity["user_code"]})
+    earlier, scored = _earlier_draws(fit, job, settings), "log_likelihood" in groups
+    kept = next(iter(earlier.values())).shape[1]
+    if scored:
+        recorded_names(model, job.names, dataclasses.replace(settings, draws=kept + settings.draws), scored)
+    result = advance(job, settings, _with_last_draw(snapshot, earlier, fit.attrs.get("draws") == kept > 0))
+    arrays = result.arrays
+    for key in dict.fromkeys([*earlier, *arrays]):
+        # A statistic that only one of two plans reports is 0 under the other.
+        old = earlier.get(key, np.zeros((settings.chains, kept, job.datasets)))
+        new = arrays.get(key, np.zeros((settings.chains, result.draws, job.datasets)))
+        arrays[key] = np.concatenate([old, new], axis=1, dtype=settings.precision)
+        arrays[key][:, :, list(result.failures)] = np.nan
+    return finish(job, settings, dataclasses.replace(result, draws=kept + result.draws), check, scored)
+
+
+def _check_identity(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    if how := difference(stored, wanted):
+        remedy = "Build the Model from the same text and data as the fit."
+        raise ModelError(f"the fit cannot be extended, as it was made {how}", None, remedy)
+
+
+def _with_last_draw(snapshot: Snapshot, earlier: Mapping[str, np.ndarray], uncut: bool) -> Snapshot:
+    """States of format 1 are told apart with the help of the last draw, if the fit still ends with it."""
+    if not (uncut and isinstance(chains := snapshot.parts[0], UnnamedChains)):
+        return snapshot
+    last = {key: x[:, -1].reshape(len(x), x.shape[2], -1).swapaxes(0, 1) for key, x in earlier.items()}
+    return Snapshot([dataclasses.replace(chains, last_draw=last)], snapshot.metadata)
+
+
+def _stored_batch(fit: Fit, batched: Mapping[str, Any]) -> dict[str, Any]:
+    """The data that `sample_batch` was given, whose shapes and labels are in `batched`."""
+    groups = [fit[group] for group in ("observed_data", "constant_data") if group in group_names(fit)]
+    held = {x.attrs.get("model_name", name): x.values for group in groups for name, x in group.data_vars.items()}
+    batch: dict[str, Any] = {}
+    for name, (shape, levels) in batched.items():
+        if name not in held or held[name].size != np.prod(shape):
+            raise ModelError(f"the fit has lost some of the data {name}", None, "Extend the fit as it was returned.")
+        values = held[name].reshape(shape).astype(float)
+        batch[name] = Coded(values, tuple(levels)) if levels else values
+    return batch
+
+
+def _earlier_draws(fit: Fit, job: Job, settings: Settings) -> dict[str, np.ndarray]:
+    """With the axes that the engine gives."""
+    found = {"posterior": list(draws_of(fit, job.names, "posterior"))}
+    if "sample_stats" in group_names(fit):
+        found["sample_stats"] = list(draws_of(fit, None, "sample_stats"))
+    earlier = {}
+    for group, variables in found.items():
+        for draws in variables:
+            key, (chains, length, datasets, _) = f"{group}/{draws.name}", draws.values.shape
+            shapes = [sweep.shapes[key] for sweep in job.samplers if key in sweep.shapes]
+            shape = tuple(map(max, zip(*shapes, strict=True)))
+            if (chains, datasets, draws.shape) != (settings.chains, job.datasets, shape):
+                problem = f"the fit has lost some chains, data sets or cells of {draws.name}"
+                raise ModelError(problem, None, "Extend the fit as it was returned, and select afterwards.")
+            earlier[key] = draws.values.reshape(chains, length, datasets, *shape)
+    return earlier
