@@ -72,6 +72,10 @@ class SamplingError(ModelError):
     """No valid start exists, or a value turned invalid during a run."""
 
 
+class ForkError(ModelError):
+    """JAX cannot run in this process, because it was forked."""
+
+
 class ModelWarning(UserWarning):
     """Something in the input was ignored or left out."""
 

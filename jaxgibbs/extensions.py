@@ -5,6 +5,9 @@ The user's code handles one node. It is mapped over the nodes of a statement her
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import hashlib
 import inspect
 import math
@@ -12,15 +15,18 @@ import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
+from jax.extend.core import jaxpr_as_fun
 
 from jaxgibbs.compiler.arrays import ARRAY_FUNCTIONS
 from jaxgibbs.compiler.relations import Library
-from jaxgibbs.engine.compile import precision_scope
+from jaxgibbs.engine.compile import compiled, forget_lowerings, precision_scope
+from jaxgibbs.engine.guard import guarded
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
@@ -31,6 +37,7 @@ from jaxgibbs.library.registry import DISTRIBUTIONS, FUNCTIONS, derived_function
 
 Code = Callable[..., Any]
 End = float | Code | None
+_Record = TypeVar("_Record", Function, Distribution)
 
 _DOMAINS = {
     "real": records.REAL,
@@ -40,21 +47,52 @@ _DOMAINS = {
     "count": records.COUNT,
 }
 _RESERVED = frozenset([*FUNCTIONS, *ARRAY_FUNCTIONS, *DISTRIBUTIONS, "length", "dim"])
+_TRIAL_LENGTH = 3  # of each axis, when code of arrays is tried for a gradient
 _LEAST_ROWS = 256  # on the host, rows are padded to a power of two from here, so that few sizes are compiled
 
 
 class _Mapped:
-    """A formula from JAX code for one node, whose arguments have these ranks."""
+    """A formula from JAX code for one node, whose arguments have these ranks.
+
+    The code is traced once for each set of shapes, so that data and unknowns meet the same version of it. A deep copy
+    traces it anew, and each model takes one.
+    """
 
     def __init__(self, code: Code, ranks: Sequence[int]) -> None:
         self._code, self._ranks = code, tuple(ranks)
-        self._on_host = jax.jit(jax.vmap(self._one))
+        self._traced: dict[tuple[tuple[Shape, ...], bool], Code] = {}
+        self._on_host: dict[tuple[Shape, ...], Code] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return _Mapped, (self._code, self._ranks)
 
+    def __deepcopy__(self, memo: object) -> _Mapped:
+        fresh = _Mapped(self._code, self._ranks)
+        for shapes in {shapes for shapes, _ in list(self._traced)}:
+            with contextlib.suppress(ValueError):  # it is reported if these shapes are used
+                fresh.shape(*shapes)
+        return fresh
+
+    def _version(self, shapes: tuple[Shape, ...], wide: bool) -> Code:
+        """The code as it was first traced, in float64 if `wide`."""
+        if (shapes, wide) not in self._traced:
+            example = [jax.ShapeDtypeStruct(shape, np.float64 if wide else np.float32) for shape in shapes]
+            try:
+                with precision_scope("float64" if wide else "float32"):
+                    self._traced[shapes, wide] = _frozen(self._code, example)
+            except ModelError:
+                raise
+            except Exception as fault:
+                first_line = str(fault).partition("\n")[0]
+                raise ValueError(f"JAX cannot trace it ({type(fault).__name__}: {first_line})") from fault
+        return self._traced[shapes, wide]
+
     def _one(self, *arguments: Array) -> Array:
-        return jnp.asarray(self._code(*arguments), float)
+        try:
+            version = self._version(tuple(x.shape for x in arguments), arguments[0].dtype == np.float64)
+        except ValueError as fault:
+            raise _unusable(getattr(self._code, "__name__", "one of your functions"), fault) from fault.__cause__
+        return version(*arguments)
 
     def __call__(self, xp: Any, *arguments: Array) -> Array:
         arrays = [xp.asarray(x, dtype=float) for x in arguments]
@@ -62,25 +100,26 @@ class _Mapped:
         lead = np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in zip(arrays, self._ranks, strict=True)))
         count = math.prod(lead)
         rows = [xp.broadcast_to(x, lead + s).reshape(count, *s) for x, s in zip(arrays, cores, strict=True)]
-        if xp.is_jax:
-            values = jax.vmap(self._one)(*rows)
-        else:
-            spare = max(_LEAST_ROWS, 1 << (count - 1).bit_length()) - count
-            rows = [np.concatenate([x, np.ones((spare, *x.shape[1:]))]) for x in rows]
-            # The host also computes while the caller is tracing, and where the default device has no float64.
-            cpu = jax.local_devices(backend="cpu")[0]
-            with precision_scope("float64"), jax.ensure_compile_time_eval(), jax.default_device(cpu):
-                values = np.array(self._on_host(*rows))[:count]
+        values = jax.vmap(self._one)(*rows) if xp.is_jax else self._host_values(rows)
         return values.reshape(lead + values.shape[1:])
+
+    def _host_values(self, rows: list[np.ndarray]) -> np.ndarray:
+        """The host also computes while the caller is tracing, and where the default device has no float64."""
+        count = len(rows[0])
+        padded = [np.resize(x, (max(_LEAST_ROWS, 1 << (count - 1).bit_length()), *x.shape[1:])) for x in rows]
+        shapes = tuple(x.shape for x in padded)
+        with precision_scope("float64"), jax.default_device(jax.local_devices(backend="cpu")[0]), guarded():
+            if shapes not in self._on_host:
+                self._on_host[shapes] = compiled(jax.vmap(self._one), *padded)
+            return np.array(self._on_host[shapes](*padded))[:count]
 
     def shape(self, *shapes: Shape) -> Shape:
         """Of the result. This is where code that JAX cannot trace is found out."""
-        try:
-            with precision_scope("float64"):
-                return jax.eval_shape(self._one, *(jax.ShapeDtypeStruct(s, np.float64) for s in shapes)).shape
-        except Exception as fault:
-            first_line = str(fault).partition("\n")[0]
-            raise ValueError(f"JAX cannot trace it ({type(fault).__name__}: {first_line})") from fault
+        version = self._version(shapes, True)
+        with contextlib.suppress(ValueError):
+            self._version(shapes, False)
+        with precision_scope("float64"):
+            return jax.eval_shape(version, *(jax.ShapeDtypeStruct(s, np.float64) for s in shapes)).shape
 
     def scalar(self, *shapes: Shape) -> Shape:
         if shape := self.shape(*shapes):
@@ -88,20 +127,39 @@ class _Mapped:
         return shape
 
     def verify(self, what: str) -> bool:
-        """Tries code of scalars at once, and says whether it has a gradient. Other code waits for its shapes."""
-        if any(self._ranks):
-            return True
+        """Tries the code at once, and says whether it has a gradient. Code of arrays may need other shapes."""
+        shapes = [(_TRIAL_LENGTH,) * rank for rank in self._ranks]
         try:
-            self.scalar(*[()] * len(self._ranks))
+            self.shape(*shapes) if any(self._ranks) else self.scalar(*shapes)
         except ValueError as fault:
-            remedy = "Write it with jax.numpy, and jnp.where in place of if. For arguments that are arrays, set ranks."
-            raise ModelError(f"{what} cannot be used: {fault}", None, remedy) from fault.__cause__
+            if any(self._ranks):
+                return True
+            raise _unusable(what, fault) from fault.__cause__
         try:
             with precision_scope("float64"):
-                jax.eval_shape(jax.grad(lambda x: self._one(*x)), (0.5,) * len(self._ranks))
+                jax.eval_shape(jax.grad(lambda x: self._one(*x).sum()), [np.ones(shape) for shape in shapes])
         except (TypeError, ValueError, NotImplementedError):
             return False
         return True
+
+
+def _frozen(code: Code, example: Sequence[jax.ShapeDtypeStruct]) -> Code:
+    """The operations that the code performs now, as a function that `vmap` takes."""
+    program = jax.make_jaxpr(lambda *arguments: jnp.asarray(code(*arguments), float))(*example)
+
+    def version(*arguments: Array) -> Array:
+        return jaxpr_as_fun(program)(*arguments)[0]
+
+    try:
+        jax.eval_shape(jax.vmap(version), *(x.update(shape=(2, *x.shape)) for x in example))
+    except NotImplementedError:  # as for a callback that names no vmap_method
+        return sequential_vmap(version)
+    return version
+
+
+def _unusable(what: str, fault: ValueError) -> ModelError:
+    remedy = "Write it with jax.numpy, and jnp.where in place of if. For arguments that are arrays, set ranks."
+    return ModelError(f"{what} cannot be used: {fault}", None, remedy)
 
 
 def _arguments(code: Code, what: str, ranks: Sequence[int] | None, lead: int = 0) -> list[tuple[str, int]]:
@@ -144,7 +202,7 @@ class _Law:
     ends: tuple[_Mapped | None, ...]
     values: Domain
     ranks: tuple[int, ...]
-    user_draw: Code | None
+    user_draw: _Mapped | None  # of four uniforms and the parameters
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.density.scalar((), *shapes)
@@ -172,12 +230,12 @@ class _Law:
             problem = "a node must be simulated from a distribution that was given neither a draw nor a log_cdf"
             raise ModelError(problem, None, "Pass one to jaxgibbs.distribution, or leave that node out of monitor.")
         lead = parameters[0].shape[: parameters[0].ndim - self.ranks[0]]
-        return _Mapped(self.draw_one, (1, *self.ranks))(xp, noise.uniform((*lead, 4)), *parameters)
+        return self.user_draw(xp, noise.uniform((*lead, 4)), *parameters)
 
-    def draw_one(self, uniforms: Array, *parameters: Array) -> Array:
-        halves = (uniforms * 2**16).astype(np.uint32)  # a float32 uniform has only 23 random bits
-        key = jax.random.wrap_key_data(halves[:2] << 16 | halves[2:], impl="threefry2x32")
-        return self.user_draw(key, *parameters)  # type: ignore[misc]
+
+def _draw_from_uniforms(draw: Code, uniforms: Array, *parameters: Array) -> Array:
+    halves = (uniforms * 2**16).astype(np.uint32)  # a float32 uniform has only 23 random bits
+    return draw(jax.random.wrap_key_data(halves[:2] << 16 | halves[2:], impl="threefry2x32"), *parameters)
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,12 +293,16 @@ def distribution(
     if discrete and not values.whole:
         values = Domain(float(np.ceil(values.lower + values.open_lower)), float(np.floor(values.upper)), whole=True)
     density, cdf = _Mapped(log_density, (0, *ranks)), log_cdf and _Mapped(log_cdf, (0, *ranks))
-    law = _Law(density, tuple(end and _Mapped(end, ranks) for end in moving), values, ranks, draw)
+    drawn = None if draw is None else _Mapped(functools.partial(_draw_from_uniforms, draw), (1, *ranks))
+    law = _Law(density, tuple(end and _Mapped(end, ranks) for end in moving), values, ranks, drawn)
     smooth = density.verify(name) and smooth
     for end in filter(None, law.ends):
         end.verify(f"a bound of {name}")
-    if draw is not None and not any(ranks):
-        _Mapped(lambda u, *rest: law.draw_one(jnp.full(4, u), *rest), (0, *ranks)).verify(f"the draw of {name}")
+    if drawn is not None and not any(ranks):
+        try:
+            drawn.scalar((4,), *[()] * len(ranks))
+        except ValueError as fault:
+            raise _unusable(f"the draw of {name}", fault) from fault.__cause__
     every = tuple(range(len(ranks)))
     record = Distribution(
         name,
@@ -269,15 +331,21 @@ def _named(given: Any, keyword: str, pattern: str, rule: str) -> Mapping[str, An
     return given or {}
 
 
+def _current(record: _Record) -> _Record:
+    """A record that runs the user's code as it is now, with the values that it now reads."""
+    formula = record.compute if isinstance(record, Function) else record.log_density
+    return copy.deepcopy(record) if isinstance(formula, _Mapped) else record
+
+
 def make_library(functions: Mapping[str, Any] | None, distributions: Mapping[str, Any] | None) -> Library:
     """The built-in records and the user's, each of which is a record or JAX code."""
     laws = {
-        name: replace(own if isinstance(own, Distribution) else distribution(own), name=name, aliases=())
+        name: replace(_current(own) if isinstance(own, Distribution) else distribution(own), name=name, aliases=())
         for name, own in _named(distributions, "distributions", "d[A-Za-z0-9._]", "d, as dnorm does").items()
     }
     added = {own.name: own for law in laws.values() for own in derived_functions(law) if own.name not in _RESERVED}
     for name, own in _named(functions, "functions", "[A-Za-z]", "a letter").items():
-        added[name] = own if isinstance(own, Function) else function(own)
+        added[name] = _current(own) if isinstance(own, Function) else function(own)
     # The algebra knows its own operations by name, and must not take a user's function for one.
     added = {name: replace(own, name=f"{name}()") for name, own in added.items()}
     return Library(FUNCTIONS | added, DISTRIBUTIONS | laws)
@@ -300,6 +368,7 @@ def traced_digest(nodes: list[Node]) -> str:
 
     with precision_scope("float64"):
         lowered = jax.jit(program).lower([np.zeros(leaf.size) for leaf in leaves], data, np.zeros(2, np.uint32))
+    forget_lowerings()
     digest = hashlib.sha256(lowered.as_text().encode())
     # A function of data alone has already become data. Single precision hides how processors differ in rounding.
     with np.errstate(over="ignore"):

@@ -18,6 +18,7 @@ from jax import lax
 from jaxgibbs.engine import cache, one_kernel
 from jaxgibbs.engine.settings import Precision
 from jaxgibbs.kernels import padding
+from jaxgibbs.kernels.forks import refuse_fork
 
 CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -34,6 +35,7 @@ _lock = threading.Lock()
 
 def devices() -> list[Any]:
     """All of JAX's devices, on all hosts, unless the user has set a default one."""
+    refuse_fork()
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.devices(chosen) if chosen is None or isinstance(chosen, str) else [chosen]
 
@@ -103,7 +105,32 @@ def _lower(traced: Any, rules: Rules) -> Any:
         inspect.signature(lower)
     except (ImportError, TypeError, ValueError):
         lower = traced.lower
-    return lower()
+    lowered = lower()
+    forget_lowerings()
+    return lowered
+
+
+def forget_lowerings() -> None:
+    """In JAX 0.12, an entry of this private cache keeps its own weak key alive, and with it a whole traced program."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from jax._src.interpreters import pxla
+
+        pxla._dce_jaxpr.cache_clear()
+
+
+def _scope_callbacks(lowered: Any) -> None:
+    """XLA calls back on its own threads, where JAX would round to the default precision and then refuse the result."""
+    wide = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+    def scoped(callback: Callable[..., Any], *arguments: Any) -> Any:
+        with jax.enable_x64(wide):
+            return callback(*arguments)
+
+    with contextlib.suppress(AttributeError, KeyError):  # private to JAX
+        given = lowered._lowering.compile_args
+        given["host_callbacks"] = [
+            functools.partial(scoped, own) if callable(own) else own for own in given["host_callbacks"]
+        ]
 
 
 def _compile(lowered: Any, options: dict[str, Any]) -> Any:
@@ -129,8 +156,12 @@ def _is_known(name: str, value: Any) -> bool:
 def _executable(lowered: Any, text: str, options: dict[str, Any], meanwhile: Callable[[], None] | None) -> Any:
     digest = hashlib.sha256(text.encode()).digest()
     key = (digest, lowered.in_tree, lowered.out_tree, tuple(devices()), tuple(options.items()))
-    # JAX may pass the arrays that a function closes over as hidden arguments, whose values the text leaves out.
-    reusable = "jax.const" not in text
+    # The text leaves out which Python functions are called back, and the values of arrays that a function closes over
+    # if JAX passes them as hidden arguments.
+    calls_back = "callback" in text
+    reusable = not calls_back and "jax.const" not in text
+    if calls_back:
+        _scope_callbacks(lowered)
     with _lock:
         if key in _executables:
             _executables.move_to_end(key)

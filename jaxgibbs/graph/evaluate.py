@@ -14,6 +14,7 @@ from jaxgibbs.graph.index import Index, gather, scatter_add
 from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
 from jaxgibbs.graph.stepwise import run_levels
 from jaxgibbs.kernels import padding
+from jaxgibbs.kernels.forks import refuse_fork
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.backend import JAX, NUMPY, Backend
 from jaxgibbs.library.records import Array
@@ -67,6 +68,7 @@ class Evaluator:
         values: Mapping[Leaf, Array], arguments: Arguments | None = None, data: Mapping[str, Array] | None = None
     ) -> Evaluator:
         """Data that is not among the arguments becomes a constant of the program."""
+        refuse_fork()
         ev = Evaluator(JAX, values)
         if arguments is not None and data is not None:
             ev._names, ev._data = arguments.names, data

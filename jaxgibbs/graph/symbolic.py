@@ -15,7 +15,7 @@ from jaxgibbs.graph import ranges
 from jaxgibbs.graph.index import Index, distinct, elements_of
 from jaxgibbs.graph.nodes import Node, Signature
 from jaxgibbs.library.backend import Backend
-from jaxgibbs.library.records import REAL, Domain, Formula, Function, Shape
+from jaxgibbs.library.records import REAL, Domain, Formula, Function, Shape, weakly_cached
 
 
 class Ragged(Exception):
@@ -188,7 +188,7 @@ def reduced(operation: str, value: Value) -> Value:
     return make(g.reduce(operation, padded.node, value.width), (), value.rows)
 
 
-@functools.cache
+@weakly_cached
 def _as_function(name: str, compute: Formula, count: int, values: Domain, continuous: bool) -> Function:
     return Function(name, compute, (0,) * count, values=values, continuous=continuous)
 

@@ -7,14 +7,30 @@ leading axes broadcast.
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 Array = Any  # a NumPy array, a JAX array or a symbolic value, as the backend has it
 Shape = tuple[int, ...]
 Formula = Callable[..., Any]
+
+
+_Made = TypeVar("_Made")
+
+
+def weakly_cached(make: Callable[..., _Made]) -> Callable[..., _Made]:
+    """Equal arguments give one object for as long as it is in use. A plain cache would keep users' records for ever."""
+    made: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+    @functools.wraps(make)
+    def cached(*arguments: Any) -> _Made:
+        return made.get(arguments) or made.setdefault(arguments, make(*arguments))
+
+    return cached
 
 
 @dataclass(frozen=True)
