@@ -76,7 +76,7 @@ def _terms(joint: Joint, given: Mapping[str, Array], vectors: Vectors) -> Iterat
     owners = {piece.prior: piece for piece in joint.pieces}
     for factor in joint.factors:
         term = Term(factor, factor.rows, g.spread(factor.checked, factor.rows.size), False, owners.get(factor))
-        seen = given[term.name].ever_given[term.cells].any(axis=0) | (factor.x is None)
+        seen = (given[term.name].ever_given[term.cells].any(axis=0) & factor.observed) | (factor.x is None)
         partial = term.piece if seen.all() and vectors != "whole" else None
         if partial and ((unread := _is_unread(joint, partial)) or vectors == "split"):
             marginal = _without_missing(term, partial)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.errors import ConvergenceWarning
 from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
+from jaxgibbs.results.frozen import STATES, frozen_cells, still_cells
 from jaxgibbs.results.mixing import Screen, rank_diagnostics, screen
 
 RHAT = 1.01
@@ -19,6 +21,7 @@ MANY_NODES = 100
 ESS = 400
 DRIFT = 6.0  # standard errors
 
+_FROZEN = "frozen"  # the attribute that names the unknowns which should have moved and did not
 _SUPERCHAINS = 4
 _NAMED = 5  # nodes or data sets that a sentence names
 _SCREENED = 2**20  # values screened at once
@@ -48,15 +51,55 @@ def warn(text: str, category: type[Warning]) -> None:
 def problems(fit: Fit) -> list[str]:
     """What is wrong with a fit, each with its worst nodes and a remedy. Empty if nothing is found."""
     groups = group_names(fit)
+    frozen = [_never_moved(fit.attrs[_FROZEN])] if _FROZEN in fit.attrs else []
     if SUMMARY in groups:
-        return _summarised(fit)
+        return frozen + _summarised(fit)
     variables = [draws for draws in draws_of(fit) if draws.values.size] if "posterior" in groups else []
-    found = _mixing(_Nodes(variables)) if variables else []
+    found = frozen + (_mixing(_Nodes(variables)) if variables else [])
     if "sample_stats" in groups and "diverging" in fit["sample_stats"].data_vars:
         diverging = next(draws_of(fit, "diverging", "sample_stats"))
         counts = (diverging.values > 0).any(axis=3).sum(axis=(0, 1))
         found += _divergences(counts, diverging.values[:, :, 0, 0].size, diverging.datasets)
     return found
+
+
+def note_frozen(fit: Fit, groups: Iterable[tuple[Joint, np.ndarray, Mapping[Piece, np.ndarray]]]) -> None:
+    """Records in a new fit the monitored unknowns that should have moved and did not, for `problems` to report.
+
+    Each group is a model, the positions of its data sets in the fit, and the chains' last values of its pieces, with
+    the axes (data set, chain, cell). Those are read only for what the fit has no draws of.
+    """
+    chains, length, summarised = fit.attrs["chains"], fit.attrs["draws"], SUMMARY in group_names(fit)
+    if length < 4:
+        return
+    nodes = _Nodes(list(statistics_of(fit) if summarised else draws_of(fit)))
+    held = {draws.name: (draws.values, start) for draws, start in zip(nodes.variables, nodes.starts, strict=False)}
+    bad = np.zeros((nodes.variables[0].values.shape[2], nodes.starts[-1]), bool)
+    for joint, numbers, last in groups:
+        watched = [piece for piece in joint.pieces if piece.name in held]
+        if summarised:
+            sd = fit[SUMMARY]["statistic"].values.tolist().index("sd")
+            known = (piece for piece in watched if piece in last)
+            still = {piece: held[piece.name][0][0, sd][np.ix_(numbers, piece.cells)] == 0 for piece in known}
+        else:
+            still = {piece: still_cells(held[piece.name][0], numbers, piece.cells) for piece in watched}
+        if not any(mask.any() for mask in still.values()):
+            continue
+        states = {piece: x.swapaxes(0, 1)[:STATES].astype(float) for piece, x in last.items()}
+        for piece in () if summarised else watched:
+            states[piece] = held[piece.name][0][:STATES, -1][:, numbers[:, None], piece.cells].astype(float)
+        for piece, mask in frozen_cells(joint, still, states, chains * length).items():
+            if mask.any():
+                bad[np.ix_(numbers, held[piece.name][1] + piece.cells)] = mask
+    if bad.any():
+        fit.attrs[_FROZEN] = nodes.describe(bad, bad, lambda *_: "")
+
+
+def _never_moved(nodes: str) -> str:
+    return (
+        f"The chains never moved from one value of {nodes}, although the posterior has others. If a constraint ties "
+        "unknowns together, compute one from the others, or write a fixed total with dsum. Otherwise try other inits."
+    )
 
 
 def _summarised(fit: Fit) -> list[str]:

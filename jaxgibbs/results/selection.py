@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgibbs.errors import ModelError, closest
 from jaxgibbs.results.fit import Draws, Fit, draws_of
+from jaxgibbs.results.observed import observed_cells
 
 Names = str | Sequence[str] | None
 
@@ -34,7 +35,8 @@ def single(fit: Fit, variables: Names = None) -> list[Draws]:
 def select(fit: Fit, variables: Names, most: int, *, constants: bool = False, broken: bool = False) -> Selection:
     """At most `most` nodes. A name is a variable or one node, such as `beta[2]`. Holes are never selected.
 
-    Small variables come before large ones when not all fit, since they tend to be the parameters of interest.
+    Nor are observed cells, unless they are named. Small variables come before large ones when not all fit, since they
+    tend to be the parameters of interest.
     """
     if not isinstance(most, int | np.integer) or most < 1:
         raise ModelError(f"most must be a whole number of at least 1, not {most!r}")
@@ -48,7 +50,8 @@ def select(fit: Fit, variables: Names, most: int, *, constants: bool = False, br
         finite = np.isfinite(low) & np.isfinite(high)
         odd = ~finite & ~np.isnan(np.fmax.reduce(values, axis=(0, 1)))
         infinite += [] if broken else [draws.node(c) for c in cells[odd][:4]]
-        usable.append(cells[(finite & ((low < high) | constants | (cell is not None))) | (odd & broken)])
+        steady = cell is not None or (constants and ~observed_cells(fit, draws)[0])
+        usable.append(cells[(finite & ((low < high) | steady)) | (odd & broken)])
     room = most
     shown = list(usable)
     for k in sorted(range(len(usable)), key=lambda k: len(usable[k])):

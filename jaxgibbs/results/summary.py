@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
+from jaxgibbs.results.observed import observed_cells
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,11 +18,14 @@ STORED_COLUMNS = ("mean", "sd", "median", "2.5%", "25%", "75%", "97.5%", "mcse",
 _BLOCK = 2**22  # values summarised at once, which bounds the working memory
 
 
-def summary(fit: Fit, variables: str | Sequence[str] | None = None, *, group: str | None = None) -> pd.DataFrame:
+def summary(
+    fit: Fit, variables: str | Sequence[str] | None = None, *, group: str | None = None, observed: bool = False
+) -> pd.DataFrame:
     """One row per node: mean, sd, median, central 95% interval, MCSE of the mean, ESS and R-hat.
 
-    Holes are left out, and constant nodes have no diagnostics. A batch is indexed by (dataset, node), and its failed
-    data sets have NaN. A summary-only fit has quartiles, and no tail ESS.
+    Holes are left out, and so are the posterior's observed cells unless `observed` is set. Constant nodes have no
+    diagnostics. A batch is indexed by (dataset, node), and its failed data sets have NaN. A summary-only fit has
+    quartiles, and no tail ESS.
     """
     import pandas as pd
 
@@ -32,9 +36,12 @@ def summary(fit: Fit, variables: str | Sequence[str] | None = None, *, group: st
     else:
         columns, parts = COLUMNS, [(own, _computed(own)) for own in draws_of(fit, variables, group) if own.values.size]
     nodes: list[str] = []
-    tables = []
+    tables, shown = [], []
+    hides = not observed and group in (None, "posterior", SUMMARY) and {"posterior", SUMMARY} & set(group_names(fit))
     for draws, table in parts:
-        present = np.flatnonzero(table[:, :, -1].any(axis=0))
+        unknown = ~observed_cells(fit, draws) if hides else np.ones(table.shape[:2], bool)
+        present = np.flatnonzero((unknown & (table[:, :, -1] != 0)).any(axis=0))
+        shown.append(unknown[:, present])
         nodes += [draws.node(cell) for cell in present.tolist()]
         tables.append(table[:, present, :-1])
     rows = np.concatenate(tables, axis=1).reshape(-1, len(columns)) if tables else np.empty((0, len(columns)))
@@ -42,7 +49,8 @@ def summary(fit: Fit, variables: str | Sequence[str] | None = None, *, group: st
         index = pd.MultiIndex.from_product([datasets, nodes], names=["dataset", "node"])
     else:
         index = pd.Index(nodes, name="node")
-    return pd.DataFrame(rows, index=index, columns=list(columns), copy=False)
+    frame = pd.DataFrame(rows, index=index, columns=list(columns), copy=False)
+    return frame if all(own.all() for own in shown) else frame[np.concatenate(shown, axis=1).ravel()]
 
 
 def _stored(statistics: Draws, names: list[str]) -> np.ndarray:
