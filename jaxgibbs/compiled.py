@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxgibbs.compiler.build import compile_relations, deep_recursion
+from jaxgibbs.compiler.build import compile_joint, deep_recursion
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.relations import Library
 from jaxgibbs.errors import ModelError
@@ -59,8 +59,8 @@ class Compiled:
         self.rejected: Mapping[int, ModelError] = {}
         self.given = data
         with building():
-            self.relations = compile_relations(program, data.values, batched, library)
-            self.joint = Joint(self.relations)
+            self.joint = compile_joint(program, data.values, batched, library, self.numbers, seed)
+        self.relations = self.joint.relations
         self._joints: dict[frozenset[str], Joint] = {frozenset(): self.joint}
         self._densities: dict[Joint, LogDensity] = {}
         self._sweeps: dict[tuple[str, ...], Sweep] = {}

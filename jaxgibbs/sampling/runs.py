@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,13 +17,13 @@ from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed, run
 from jaxgibbs.engine.saved import UnnamedChains
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.engine.statistics import STATISTICS
-from jaxgibbs.errors import ModelError
+from jaxgibbs.errors import ModelError, ModelWarning
 from jaxgibbs.io.cells import Coded
 from jaxgibbs.io.data import read_inits
 from jaxgibbs.results.fit import Fit, draws_of, group_names, make_fit
 from jaxgibbs.sampling.finishing import finish
 from jaxgibbs.sampling.fits import STATE
-from jaxgibbs.sampling.job import GivenInits, Job, Names, monitored_names
+from jaxgibbs.sampling.job import GivenInits, Job, Names, initial_values, monitored_names
 
 
 def settings_for(seed: int | None, checkpoint: Any, draws: int, **others: Any) -> Settings:
@@ -63,7 +64,13 @@ def sample(model: Compiled, settings: Settings, monitor: Names, inits: Any, chec
 
 def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names, inits: Any, check: bool) -> Fit:
     given = given_inits(inits, settings.chains)
-    batch = split_batch(model, data)
+
+    def prepare(group: Compiled) -> None:
+        group.monitoring(group.default_names if monitor is None else [])
+        with warnings.catch_warnings(action="ignore", category=ModelWarning):  # the job warns, once
+            initial_values(group, given)
+
+    batch = split_batch(model, data, prepare)
     held = len(STATISTICS) if settings.summary_only else settings.draws * settings.chains
     job = Job(model, monitored_names(batch.groups, monitor, held * batch.size), given, batch)
     return finish(job, settings, advance(job, settings), check)
