@@ -25,12 +25,14 @@ class Dense:
     Row k of `axes` is one standard error along eigenvector k, the flattest first: `axes' axes` inverts the Hessian.
     """
 
-    def __init__(self, surface: Surface, q: np.ndarray) -> None:
+    def __init__(self, surface: Surface, q: np.ndarray, live: np.ndarray) -> None:
         hessian = surface.curvature(q, np.broadcast_to(np.eye(q.shape[1]), (*q.shape, q.shape[1])))
         hessian = np.nan_to_num(0.5 * (hessian + hessian.swapaxes(1, 2)), posinf=0.0, neginf=0.0)
         scale = np.sqrt(np.abs(np.diagonal(hessian, axis1=1, axis2=2)))
         self.scale = np.where(scale > 1e-100, scale, 1.0)
-        values, vectors = np.linalg.eigh(np.clip(hessian / self.scale[:, :, None] / self.scale[:, None], -1e50, 1e50))
+        scaled = np.clip(hessian / self.scale[:, :, None] / self.scale[:, None], -1e50, 1e50)
+        values, vectors = np.ones_like(q), np.zeros_like(hessian)
+        values[live], vectors[live] = np.linalg.eigh(scaled[live])
         floor = _RESOLUTION * np.maximum(np.abs(values).max(axis=1, keepdims=True), 1.0)
         self.flat, self.concave = np.abs(values) <= floor, values[:, 0] < -1e-6
         self.vectors = vectors.swapaxes(1, 2)
@@ -43,8 +45,8 @@ class Dense:
 class Implicit:
     """Only products with the Hessian. Its diagonal, estimated from a few of them, preconditions the solves."""
 
-    def __init__(self, surface: Surface, q: np.ndarray) -> None:
-        self._surface, self._q, self.concave = surface, q, np.zeros(len(q), bool)
+    def __init__(self, surface: Surface, q: np.ndarray, live: np.ndarray) -> None:
+        self._surface, self._q, self._live, self.concave = surface, q, live, np.zeros(len(q), bool)
         products = [surface.along(q, np.broadcast_to(row, q.shape)) for row in signs(8, q.shape[1])]
         scale = np.mean(np.square(products), axis=0) ** 0.25
         self.scale = np.where((scale > 1e-100) & (scale < np.inf), scale, 1.0)
@@ -53,7 +55,7 @@ class Implicit:
         """Stops at a direction without positive curvature, and at the first one gives the scaled vector itself."""
         residual = vector / self.scale
         x, direction, size = np.zeros_like(vector), residual, dot(residual, residual)
-        goal, live = 1e-20 * size, size > 0
+        goal, live = 1e-20 * size, self._live & (size > 0)
         for turn in range(_MOST_PRODUCTS):
             product = self._surface.along(self._q, direction / self.scale) / self.scale
             bend = dot(direction, product)
@@ -73,5 +75,6 @@ class Implicit:
 Curvature = Dense | Implicit
 
 
-def curvature_at(surface: Surface, q: np.ndarray) -> Curvature:
-    return Dense(surface, q) if q.shape[1] <= DENSE else Implicit(surface, q)
+def curvature_at(surface: Surface, q: np.ndarray, live: np.ndarray) -> Curvature:
+    """It means nothing in the lanes that are not `live`."""
+    return (Dense if q.shape[1] <= DENSE else Implicit)(surface, q, live)

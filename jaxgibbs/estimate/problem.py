@@ -100,6 +100,7 @@ class Problem:
         self.values: dict[Leaf, Node] = {}
         self.owners: list[tuple[Piece, int]] = []
         self.leaf, self.inverse, self._inside = Leaf("estimate", 0), g.literal(0), g.literal(1)
+        self.logarithmic = np.zeros((1, 0), bool)
         if not self.pieces:
             return
         charts = Coordinates(self.pieces)
@@ -110,16 +111,17 @@ class Problem:
         placed = g.Substitution({charts.leaf: g.segment(self.leaf, free, charts.leaf.size)})
         self.values = {leaf: placed(node) for leaf, node in charts.values.items()}
         self.inverse, self._inside = g.take(charts.inverse, free), placed(charts.inside)
+        self.logarithmic = charts.logarithmic[:, free]
 
     @property
     def size(self) -> int:
         return self.leaf.size
 
-    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+    def ends(self, dataset: int) -> tuple[np.ndarray, np.ndarray]:
         """Whether the unknown meets an edge of its support as each coordinate goes down, and as it goes up."""
-        edges = {}
+        edges, ev = {}, Evaluator.on_host({}, dataset)
         for piece in self.pieces:
-            below, above = (np.atleast_2d(np.isfinite(g.value_of(e))).all(axis=0) for e in (piece.lower, piece.upper))
+            below, above = (np.isfinite(ev(end)) for end in (piece.lower, piece.upper))
             edges[piece] = np.array([below | above, below & above])
         flags = np.zeros((2, self.size), bool)
         for k, (piece, place) in enumerate(self.owners):

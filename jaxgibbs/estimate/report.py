@@ -74,7 +74,7 @@ class Report:
     def __call__(
         self, q: np.ndarray, axes: np.ndarray | None, datasets: np.ndarray
     ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """Flat values and standard errors by lane. With `axes' axes` the covariance, a variance is |axes f'|^2."""
+        """Values and standard errors by lane. With `axes' axes` the covariance, a variance is |axes f'|^2."""
         values = self._at(q, datasets)
         known = np.zeros(len(q), bool) if axes is None else ~np.isnan(axes).any(axis=(1, 2))
         variances = {name: np.where(known[:, None], 0 * x, np.nan) for name, x in values.items()}
@@ -84,4 +84,6 @@ class Report:
                 up, down = (self._at(q + side * steps[k : k + block], datasets) for side in (1, -1))
                 for name in variances:
                     variances[name] += np.sum(np.square((up[name] - down[name]) / (2 * _STEP)), axis=0)
-        return values, {name: np.sqrt(np.abs(x)) for name, x in variances.items()}
+        shapes = {name: (len(q), *shape) for name, shape in self.shapes.items()}
+        errors = {name: np.sqrt(np.abs(x)).reshape(shapes[name]) for name, x in variances.items()}
+        return {name: x.reshape(shapes[name]) for name, x in values.items()}, errors

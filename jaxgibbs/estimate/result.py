@@ -1,4 +1,4 @@
-"""The result of an optimisation, and the words for how it ended."""
+"""The result of an optimisation, for one data set or for a batch."""
 
 from __future__ import annotations
 
@@ -11,12 +11,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxgibbs.errors import ModelError
-from jaxgibbs.estimate.problem import Problem
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SHOWN = 40  # rows that printing shows
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """A local optimum other than the reported one. The fields are as in `Estimate`."""
+
+    log_density: float
+    status: str
+    values: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +33,8 @@ class Estimate:
 
     `status` is "converged", "boundary", "unbounded", "unidentified", "stalled" or "invalid", and `message` explains
     it. `standard_errors` are NaN where the Hessian gives none. `dropped` names the variables whose priors a maximum
-    of the likelihood leaves out, in any data set.
+    of the likelihood leaves out, in any data set. `other_optima` is a tuple of the optima at which other starts
+    ended, the highest first.
     """
 
     kind: str
@@ -36,6 +45,7 @@ class Estimate:
     status: Any
     message: Any
     dropped: tuple[str, ...]
+    other_optima: Any
     _labels: Mapping[tuple[str, int], Sequence[str]]
 
     def _nodes(self, name: str, shape: tuple[int, ...]) -> list[str]:
@@ -66,6 +76,9 @@ class Estimate:
             counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status).most_common())
             lines = [f"{title} of {len(self.status)} data sets: {counts}"]
             lines += [f"Data set {k + 1}: {self.message[k]}" for k in np.flatnonzero(~self.converged)[:3]]
+            if several := [str(k + 1) for k, others in enumerate(self.other_optima) if others]:
+                named = ", ".join(several[:10]) + ", ..." * (len(several) > 10)
+                lines.append(f"The starts ended at different optima in {len(several)} of them: {named}")
         else:
             lines = [f"{title}: {self.status}, log {what} {self.log_density:.6g}", self.message]
         if self.dropped:
@@ -76,17 +89,20 @@ class Estimate:
 def only(many: Estimate) -> Estimate:
     """The estimate for a single data set, without the data-set axis."""
     values, errors = ({name: x[0, ...] for name, x in own.items()} for own in (many.values, many.standard_errors))
-    ending = {"converged": bool(many.converged[0]), "status": many.status[0], "message": many.message[0]}
+    ending = {name: getattr(many, name)[0] for name in ("status", "message", "other_optima")}
+    ending["converged"] = bool(many.converged[0])
     return replace(many, values=values, standard_errors=errors, log_density=float(many.log_density[0]), **ending)
 
 
 def merged(parts: Sequence[tuple[np.ndarray, Estimate]], failures: Mapping[int, ModelError], size: int) -> Estimate:
     """One estimate for a batch, from those of its groups, each of which comes with its data sets' positions."""
     log_density, status, message = np.full(size, np.nan), np.empty(size, object), np.empty(size, object)
+    others = np.empty(size, object)
     for at, part in parts:
         log_density[at], status[at], message[at] = part.log_density, part.status, part.message
+        others[at] = part.other_optima
     for k, error in failures.items():
-        status[k], message[k] = "invalid", str(error)
+        status[k], message[k], others[k] = "invalid", str(error), ()
     values = _padded([(at, part.values) for at, part in parts], size)
     errors = _padded([(at, part.standard_errors) for at, part in parts], size)
     for x in (log_density, *values.values(), *errors.values()):
@@ -94,7 +110,7 @@ def merged(parts: Sequence[tuple[np.ndarray, Estimate]], failures: Mapping[int, 
     dropped = tuple(dict.fromkeys(name for _, part in parts for name in part.dropped))
     labels = dict(sorted((item for _, part in parts for item in part._labels.items()), key=lambda item: len(item[1])))
     converged = status == "converged"
-    return Estimate(parts[0][1].kind, values, errors, log_density, converged, status, message, dropped, labels)
+    return Estimate(parts[0][1].kind, values, errors, log_density, converged, status, message, dropped, others, labels)
 
 
 def _padded(parts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], size: int) -> dict[str, np.ndarray]:
@@ -108,49 +124,3 @@ def _padded(parts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], size: 
             whole = x.reshape(x.shape + (1,) * (len(shape) + 1 - x.ndim))
             found[name][(at, *map(slice, whole.shape[1:]))] = whole
     return found
-
-
-def _listed(labels: list[str]) -> str:
-    labels = list(dict.fromkeys(labels))
-    if len(labels) > 6:
-        return f"{', '.join(labels[:5])} and {len(labels) - 5} more"
-    return " and ".join(filter(None, [", ".join(labels[:-1]), *labels[-1:]])) or "the unknowns"
-
-
-def describe(problem: Problem, cause: str, heading: np.ndarray, has_errors: bool) -> tuple[str, str]:
-    """The status and the message."""
-    jumps = f" The density may jump in {_listed(problem.jumps)}, where gradients see nothing: try other inits."
-    jumps *= bool(problem.jumps)
-    if cause == "kink":
-        return "converged", f"The optimum is on a kink, so there is no Hessian and no standard error.{jumps}"
-    if cause == "optimum":
-        limit = " There are too many unknowns for standard errors." * (not has_errors)
-        return "converged", f"The density falls in every direction from this point.{limit}{jumps}"
-    if cause == "invalid":
-        return "invalid", "The density or its gradient is not finite at the start. Give other inits."
-    blamed = np.flatnonzero(heading).tolist()
-    names = _listed([problem.label(k) for k in blamed[:1000]])
-    if cause == "ridge":
-        text = f"Other values of {names} fit equally well, so this optimum is one of many."
-        return (
-            "unidentified",
-            f"{text} Drop a redundant term, fix one of them, or use priors that tell them apart.{jumps}",
-        )
-    if cause == "fence":
-        return "boundary", f"The search in {names} ended against a bound that other nodes or the data set."
-    if cause == "stalled":
-        return (
-            "stalled",
-            f"The search stopped while {names} could still improve. Try other inits or another seed.{jumps}",
-        )
-    if cause == "spike":
-        text = f"The density grows without limit at an extreme of {names}, as when a variance collapses to 0."
-        return "boundary", f"{text} Hold it with fixed=, give it a prior that vanishes there, or use sample()."
-    down, up = problem.ends()
-    if edge := [problem.label(k) for k in blamed if (up if heading[k] > 0 else down)[k]]:
-        return "boundary", f"The density is greatest at the edge of the range of {_listed(edge)}."
-    if (down | up)[blamed].all():
-        text = f"The density keeps rising with {names}, as when a variance collapses to 0."
-        return "boundary", f"{text} Hold it with fixed=, or use sample()."
-    text = f"The density keeps rising as {names} run{'s' * (len(blamed) == 1)} to infinity"
-    return "unbounded", f"{text}, as when covariates separate the outcomes. A proper prior gives a finite mode."

@@ -94,7 +94,7 @@ def _polish(surface: Surface, point: Point, live: np.ndarray, goal: float = _ARR
     for _ in range(_NEWTON_STEPS):
         if not live.any():
             break
-        curvature = curvature_at(surface, point.q)
+        curvature = curvature_at(surface, point.q, live)
         step = -curvature.solve(point.gradient)
         decrement, before, noise = -dot(step, point.gradient), point.loss, point.noise
         live = _advance(surface, point, step, live)

@@ -22,14 +22,14 @@ class Surface:
     def __init__(self, problem: Problem, lanes: int) -> None:
         self.problem = problem
         self.widths = np.full((lanes, problem.smoothing.widths.size), EXACT)
-        down, up = problem.ends()
-        self.curved = down | up  # the coordinates that are logs or logits
+        self.curved = problem.logarithmic[:1]  # the coordinates that are logs or logits
         self._shared = jax.device_put(problem.arguments.shared)
         self._batched: dict[str, Any] = {}
         self._block = int(np.clip(NUMBERS // (lanes * problem.work), 1, max(problem.size, 1)))
         self._programs: dict[str, Callable[..., Any]] = {}
 
     def load(self, datasets: np.ndarray) -> None:
+        self.curved = self.problem.logarithmic[datasets % len(self.problem.logarithmic)]
         self._batched = jax.device_put({name: x[datasets] for name, x in self.problem.arguments.batched.items()})
 
     def _call(self, name: str, function: Callable[..., Any], *lanes: np.ndarray) -> Any:

@@ -45,7 +45,7 @@ def judge(surface: Surface, start: np.ndarray, point: Point) -> Verdicts:
     q, travel = point.q, point.q - start
     verdicts = Verdicts(np.full(len(q), "", object), np.zeros_like(q))
     verdicts.rule("invalid", ~np.isfinite(point.loss))
-    curvature = curvature_at(surface, q)
+    curvature = curvature_at(surface, q, verdicts.open)
     step = -curvature.solve(point.gradient)
     stationary, kinked = -dot(step, point.gradient) < NEAR, on_kink(surface, point)
 
@@ -86,13 +86,14 @@ def _probe(
 ) -> None:
     """Checks the Hessian against the loss itself. On a ridge it promises a bowl that is not there."""
 
-    def is_bowl(direction: np.ndarray) -> np.ndarray:
+    def is_bowl(direction: np.ndarray, sides: int = 1) -> np.ndarray:
+        """Whether the loss rises as promised on so many sides. On another there may be a wall."""
         ratio = _rises(surface, point, _PROBE * direction) / (0.5 * _PROBE**2)
-        return kinked | (((ratio > 0.5) & (ratio < 2)).any(axis=0) & (ratio > 0.1).all(axis=0))
+        return kinked | ((((ratio > 0.5) & (ratio < 2)).sum(axis=0) >= sides) & (ratio > 0.1).all(axis=0))
 
     axes, size = curvature.axes, point.q.shape[1]
     mixed = np.einsum("k,lkj->lj", signs(1, size)[0], axes) / np.sqrt(size)
-    suspect = verdicts.open & (curvature.flat.any(axis=1) | ~is_bowl(axes[:, 0]) | ~is_bowl(mixed))
+    suspect = verdicts.open & (curvature.flat.any(axis=1) | ~is_bowl(axes[:, 0]) | ~is_bowl(mixed, sides=2))
     if not suspect.any():
         return
     weak = curvature.flat | ~np.stack([is_bowl(axes[:, k]) for k in range(size)], axis=1)

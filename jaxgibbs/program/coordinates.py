@@ -25,12 +25,14 @@ class Chart:
     """`value` and `log_jacobian` (up to a constant) are in terms of the coordinates, and `inverse` of the piece's leaf.
 
     `inside` fails where the value has rounded to an edge of its support, from which it could not come back.
+    `logarithmic` marks the coordinates that are logs or logits, with a leading data-set axis if they differ in a batch.
     """
 
     value: Node
     log_jacobian: Node
     inverse: Node
     inside: Node
+    logarithmic: np.ndarray | bool = False
 
 
 def structural_zeros(piece: Piece) -> np.ndarray:
@@ -69,9 +71,13 @@ def _wide(q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, Node, Node]
     return value, g.apply("neg", g.apply("+", *bends)), g.apply("+", x, g.apply("product", unit, g.apply("-", *back)))
 
 
+def _is_wide(kind: int, lower: Node, upper: Node) -> bool:
+    return kind == 3 and lower.range.upper <= -2 and upper.range.lower >= 2
+
+
 def _between(kind: int, q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, Node, Node]:
     """The value, log slope and inverse with no bound (kind 0), a lower one (1), an upper one (2) or both (3)."""
-    if kind == 3 and lower.range.upper <= -2 and upper.range.lower >= 2:
+    if _is_wide(kind, lower, upper):
         return _wide(q, x, lower, upper)
     if kind == 3:
         share = g.apply("ilogit", q)
@@ -100,13 +106,15 @@ def _interval(piece: Piece, free: Node) -> Chart:
         np.full(end.size, True) if end.leaves else np.isfinite(g.value_of(end)) for end in (piece.lower, piece.upper)
     ]
     kinds = np.atleast_2d(ends[0] + 2 * ends[1])
-    parts = []
+    parts, logarithmic = [], kinds > 0
     for kind, at in g.groups(np.where((kinds == kinds[0]).all(axis=0), kinds[0], -1)).items():
         own = [g.take(node, at) for node in (free, piece.leaf, piece.lower, piece.upper)]
         parts.append((_by_dataset(kinds[:, at], *own) if kind < 0 else _between(kind, *own), at))
+        logarithmic[:, at] &= not _is_wide(kind, *own[2:])
     value, slope, inverse = (g.merge([(nodes[k], at) for nodes, at in parts]) for k in range(3))
     gaps = g.apply("minimum", g.apply("-", value, piece.lower), g.apply("-", piece.upper, value))
-    return Chart(value, slope, inverse, g.apply("!=", g.apply("maximum", gaps, 0), 0) if kinds.any() else g.literal(1))
+    inside = g.apply("!=", g.apply("maximum", gaps, 0), 0) if kinds.any() else g.literal(1)
+    return Chart(value, slope, inverse, inside, logarithmic)
 
 
 def _simplex(piece: Piece, free: Node) -> Chart:
@@ -119,7 +127,7 @@ def _simplex(piece: Piece, free: Node) -> Chart:
     value = g.apply("/", weights, g.take(g.reduce("sum", weights, width), np.arange(weights.size) % rows))
     logs, used = g.apply("log", piece.leaf), g.take(value, np.flatnonzero(possible))
     inverse = g.apply("-", g.take(logs, others), g.take(logs, last[others % rows]))
-    return Chart(value, g.apply("log", used), inverse, g.apply("!=", used, 0))
+    return Chart(value, g.apply("log", used), inverse, g.apply("!=", used, 0), True)
 
 
 def _from_root(xp: Any, q: Array) -> Array:
@@ -143,7 +151,7 @@ def _positive_definite(piece: Piece, free: Node) -> Chart:
     powers = g.constant(np.repeat(np.where(row == column, size + 1 - row, 0), piece.rows))
     value = opaque("from_root", _from_root, [Value(free, (width,))], piece.shape).node
     inverse = opaque("to_root", _to_root, [Value(piece.leaf, piece.shape)], (width,)).node
-    return Chart(value, g.apply("*", powers, free), inverse, g.literal(1))
+    return Chart(value, g.apply("*", powers, free), inverse, g.literal(1), np.repeat(row == column, piece.rows))
 
 
 def _zero_sum(piece: Piece, free: Node) -> Chart:
@@ -180,6 +188,15 @@ class Coordinates:
     @property
     def inside(self) -> Node:
         return g.all_of(g.reduce("min", own.inside, own.inside.size) for own in self.charts.values())
+
+    @property
+    def logarithmic(self) -> np.ndarray:
+        """With the axes (data set, coordinate), of which the first has length 1 unless the data sets differ."""
+        flags = [np.atleast_2d(own.logarithmic) for own in self.charts.values()]
+        found = np.zeros((max(map(len, flags), default=1), self.leaf.size), bool)
+        for at, own in zip(self.places.values(), flags, strict=True):
+            found[:, at] = own
+        return found
 
     def terms(self, terms: Sequence[Node]) -> list[Node]:
         """Log-density terms in these coordinates, Jacobians included."""

@@ -51,4 +51,8 @@ class Lanes:
     def uniform(self, size: int, stream: tuple[int, ...] = ()) -> np.ndarray:
         """A lane's draws do not depend on the other lanes, if a loop whose length does names its `stream`."""
         self._calls += not stream
-        return host_uniform([*self._keys, *(np.array([k]) for k in (self._calls, *stream)), np.arange(size)])
+        return self.keyed(np.arange(size), (self._calls, *stream))
+
+    def keyed(self, keys: np.ndarray, stream: tuple[int, ...]) -> np.ndarray:
+        """A uniform draw for each lane and key, which is the same whenever it is asked for."""
+        return host_uniform([*self._keys, *(np.array([k]) for k in stream), keys])

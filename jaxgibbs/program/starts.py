@@ -20,9 +20,12 @@ from jaxgibbs.graph import depends, ranges
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.language.syntax import Deterministic
+from jaxgibbs.library.discrete import CATEGORICAL
+from jaxgibbs.program.anchors import Anchors
 from jaxgibbs.program.centres import Centres, Tilt
 from jaxgibbs.program.coordinates import Coordinates, dimension
 from jaxgibbs.program.curves import Curves
+from jaxgibbs.program.dispersal import Dispersal
 from jaxgibbs.program.lanes import Lanes
 from jaxgibbs.program.repair import Repair, ramp
 from jaxgibbs.program.taming import tame
@@ -33,9 +36,12 @@ _RESTARTS = 8
 
 
 class Starter:
-    """Finds the chains' starts. `numbers` are the data sets' positions in their batch, which seed their starts."""
+    """Finds the chains' starts. `numbers` are the data sets' positions in their batch, which seed their starts.
 
-    def __init__(self, joint: Joint, numbers: np.ndarray | None = None) -> None:
+    Without `priors`, the likelihood alone decides where dispersed chains start.
+    """
+
+    def __init__(self, joint: Joint, numbers: np.ndarray | None = None, priors: bool = True) -> None:
         self.joint, self._numbers, self._centres = joint, numbers, Centres(joint)
         movable = [piece for piece in joint.pieces if not piece.tied and piece.space != "fixed_sum"]
         self._coordinates = {piece: Coordinates([piece]) for piece in movable if dimension(piece)}
@@ -47,17 +53,23 @@ class Starter:
         counts = [piece for piece in joint.pieces if piece.space == "fixed_sum"]
         self._repair = Repair(self._factors, self._coordinates, joint.sums, counts)
         self._curves = Curves(self._factors, self._centres)
+        self._anchors = Anchors(joint.pieces, self._factors)
+        self._dispersal = Dispersal(self._centres.order, self._coordinates, self._readers, priors)
 
     def __call__(
-        self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int
+        self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int, central: int | None = None
     ) -> tuple[dict[Piece, np.ndarray], dict[int, ModelError]]:
-        """Values with the axes (data set, chain, cell), from each chain's initial values; and any failures."""
+        """Values with the axes (data set, chain, cell), from each chain's initial values; and any failures.
+
+        The first `central` chains stay near the centres of the priors, and the others are dispersed.
+        """
         chains = len(given)
         word = np.frombuffer(hashlib.sha256(str(seed).encode()).digest()[:8], np.uint64)[0]
         inits = {piece: np.tile([own[piece] for own in given], (len(datasets), 1)) for piece in self.joint.pieces}
         rows = np.repeat(datasets, chains)
         numbers = rows if self._numbers is None else self._numbers[rows]
         lanes = Lanes(rows, numbers, np.tile(np.arange(chains), len(datasets)), word, inits)
+        dispersed = np.tile(np.arange(chains) >= (chains if central is None else central), len(datasets))
         with np.errstate(all="ignore"):
             self._centres(lanes)
             self._break_ties(lanes)
@@ -71,13 +83,18 @@ class Starter:
                 if (dataset := int(lanes.datasets[lane])) not in failures:
                     error = _no_start(factor, row, values, lanes, lane)
                     failures[dataset] = self._naming_infinities(error, factor, dataset)
+            self._anchor(lanes, dispersed)
+            self._dispersal.begin(lanes, dispersed, self._anchors.data)
             self._fit_curves(lanes)
             tame(lanes, self._factors, self._coordinates)
             for piece in (piece for piece in self._centres.order if piece in self._coordinates):
                 if piece.discrete:
-                    self._scatter_whole(lanes, piece)
+                    self._scatter_whole(lanes, piece, dispersed)
                 elif (stuck := self._scatter(lanes, piece)).any():
                     failures = self._singular(lanes, piece, stuck) | failures
+            if dispersed.any():
+                self._dispersal.finish(lanes, dispersed)
+                tame(lanes, self._factors, self._coordinates)
         return {p: lanes.values[p.leaf].reshape(len(datasets), chains, -1) for p in self.joint.pieces}, failures
 
     def _recentre(self, lanes: Lanes, factors: list[Factor], limit: np.ndarray, tilt: Tilt, thorough: bool) -> None:
@@ -85,6 +102,11 @@ class Starter:
         before = dict(lanes.values)
         self._centres(lanes, tilt, thorough)
         lanes.keep(_faults(lanes, factors) < limit, before)
+
+    def _anchor(self, lanes: Lanes, dispersed: np.ndarray) -> None:
+        before = dict(lanes.values)
+        self._anchors(lanes, dispersed)
+        lanes.keep(_faults(lanes, self._factors) == 0, before)
 
     def _fit_curves(self, lanes: Lanes) -> None:
         if any(lanes.free[piece].any() for piece in self._curves.pieces):
@@ -175,11 +197,16 @@ class Starter:
         lanes.set(piece, best)
         return pending
 
-    def _scatter_whole(self, lanes: Lanes, piece: Piece) -> None:
+    def _scatter_whole(self, lanes: Lanes, piece: Piece, dispersed: np.ndarray) -> None:
         """Steps at random, and takes back the steps that any impossible row reads."""
         ev, terms, old = lanes.ev, self._touching(piece), lanes.values[piece.leaf]
-        step = np.floor(3 * lanes.uniform(piece.leaf.size)) - 1
-        x = np.clip(old + step * lanes.free[piece], ev(piece.lower), ev(piece.upper))
+        u, lower, upper = lanes.uniform(piece.leaf.size), ev(piece.lower), ev(piece.upper)
+        # A category, such as a change point or a mixture's component, may start anywhere that its prior spreads.
+        reach = np.fmax(np.ceil(2 * ev(self._centres.spread(piece))), 1)
+        low, high = np.maximum(old - reach, lower), np.minimum(old + reach, upper)
+        wide = dispersed[:, None] & (piece.prior.law.distribution is CATEGORICAL)
+        x = np.where(wide, np.floor(low + u * (high + 1 - low)), np.clip(old + np.floor(3 * u) - 1, lower, upper))
+        x = np.where(lanes.free[piece], x, old)
         for _ in range(8):
             moved = ev.given({piece.leaf: x})
             bad = [(term, ~np.isfinite(moved(term))) for term in terms]

@@ -1,0 +1,119 @@
+"""Searches from dispersed starts, in rounds until another optimum is unlikely.
+
+A search follows from the model, the seed and its own data alone, so a batch repeats the single calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.errors import ModelError
+from jaxgibbs.estimate.optima import End, Optima
+from jaxgibbs.estimate.problem import Problem
+from jaxgibbs.estimate.search import minimise
+from jaxgibbs.estimate.smoothing import EXACT
+from jaxgibbs.estimate.surface import DENSE, Surface
+from jaxgibbs.estimate.verdict import judge
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.program.starts import Starter
+
+_STARTS, _LEAST_STARTS, _ROUNDS = 8, 3, 5
+_BUDGET = 3e7  # numbers in one Newton step from all the starts of all rounds
+_HOPS, _HOPPERS = 100, 8  # random steps for each coordinate, and the most coordinates that they are counted for
+_HOP_BUDGET = 3e6  # numbers in all the random steps of one start
+
+
+def affordable(problem: Problem) -> tuple[int, int]:
+    """The starts in a round, and the most rounds."""
+    if not problem.size:
+        return 1, 1
+    step = min(problem.size, DENSE) * (problem.work + problem.size**2)
+    searches = int(_BUDGET // step)
+    return int(np.clip(searches, _LEAST_STARTS, _STARTS)), int(np.clip(searches // _STARTS, 1, _ROUNDS))
+
+
+class Multistart:
+    """Searches `size` data sets at a time. `inits` has initial values for each start, unless they are `dispersed`.
+
+    Use it inside one `precision_scope`.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        starter: Starter,
+        inits: Sequence[dict[Piece, np.ndarray]],
+        dispersed: bool,
+        size: int,
+        seed: int,
+    ) -> None:
+        self._problem, self._starter, self._inits, self._seed = problem, starter, inits, seed
+        self._dispersed, self._surface = dispersed, Surface(problem, size * len(inits))
+        self.rounds = affordable(problem)[1] if dispersed else 1
+
+    def __call__(self, datasets: np.ndarray, rounds: int) -> tuple[list[Optima], np.ndarray, dict[int, ModelError]]:
+        """The optima of each data set, whether a further round is called for, and the errors of those with no start."""
+        count, rows = len(self._inits), np.repeat(datasets, len(self._inits))
+        found, unsettled = [Optima(bool(self._problem.states)) for _ in datasets], np.ones(len(datasets), bool)
+        self._surface.load(rows)
+        for turn in range(rounds):
+            central = count if not self._dispersed else int(turn == 0)
+            values, failed = self._starter(self._inits, datasets, self._seed + (turn << 64), central)
+            start, scales = self._coordinates(values, rows)
+            if turn:
+                start = self._hop(start.reshape(len(datasets), count, -1), found, turn)
+            else:
+                failures = failed
+            ends = self._search(start, scales, np.repeat(unsettled, count))
+            for k in np.flatnonzero(unsettled):
+                found[k].ends += ends[k * count : (k + 1) * count]
+                unsettled[k] = not found[k].is_complete() and datasets[k] not in failures
+            if not unsettled.any():
+                break
+        return found, unsettled, failures
+
+    def _coordinates(self, values: Mapping[Piece, np.ndarray], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinates of each lane's start, and its distances from the kinks."""
+        problem, leaves = self._problem, {piece.leaf: x.reshape(len(rows), -1) for piece, x in values.items()}
+        start = Evaluator.on_host(leaves, rows)(problem.inverse) if problem.size else np.zeros((len(rows), 0))
+        return start, problem.smoothing.scales(leaves, rows)
+
+    def _search(self, start: np.ndarray, scales: np.ndarray, live: np.ndarray) -> list[End]:
+        surface = self._surface
+        if not start.size:
+            heights = -surface.value(start, EXACT)
+            causes = np.where(np.isfinite(heights), "optimum", "invalid")
+            return [End(q, h, cause, q, np.zeros((0, 0))) for q, h, cause in zip(start, heights, causes, strict=True)]
+        point = minimise(surface, np.where(live[:, None], start, np.nan), scales)
+        heights, verdicts = -surface.value(point.q, EXACT), judge(surface, start, point)
+        axes = [None] * len(start) if verdicts.axes is None else verdicts.axes
+        return [End(*end) for end in zip(point.q, heights, verdicts.cause, verdicts.heading, axes, strict=True)]
+
+    def _hop(self, fresh: np.ndarray, found: Sequence[Optima], turn: int) -> np.ndarray:
+        """Better starts by random steps in one coordinate at a time, which reach narrow peaks and cross jumps.
+
+        `fresh` are new starts with the axes (data set, start, coordinate). Half give way to the best optimum so far.
+        """
+        surface, (_, count, size) = self._surface, fresh.shape
+        middle = np.median(fresh, axis=1).repeat(count, axis=0)
+        spread = np.median(np.abs(fresh - middle[::count, None]), axis=1).repeat(count, axis=0)
+        best = np.array([own.distinct()[0][0].q for own in found])[:, None]
+        q = np.where((np.arange(count) % 2 == 0)[:, None], best, fresh).reshape(-1, size)
+        chances = np.array([1 / piece.leaf.size for piece, _ in self._problem.owners])  # the same for each variable
+        rng, lanes, loss = np.random.default_rng([self._seed, turn]), np.arange(len(q)), surface.value(q, EXACT)
+        for _ in range(min(_HOPS * min(size, _HOPPERS), int(_HOP_BUDGET // self._problem.work))):
+            at = np.tile(rng.choice(size, count, p=chances / chances.sum()), len(fresh))
+            kind, u = np.tile(rng.random((2, count)), len(fresh))
+            here, curved = q[lanes, at], surface.curved[lanes, at]
+            anywhere = np.where(curved, np.log(u / (1 - u)), (2 * u - 1) * 10 ** (20 * kind - 2))
+            among_starts = middle[lanes, at] + 2 * spread[lanes, at] * np.tan(np.pi * (u - 0.5))
+            nearby = here + np.where(curved, 1.0, np.abs(here)) * (4 * u - 2)
+            trial = q.copy()
+            trial[lanes, at] = np.select([kind < 0.3, kind < 0.7], [anywhere, among_starts], nearby)
+            after = surface.value(trial, EXACT)
+            better = (after < loss - 1e-3) & np.isfinite(after) & ~(curved & (np.abs(trial[lanes, at] - here) > 10))
+            q, loss = np.where(better[:, None], trial, q), np.where(better, after, loss)
+        return q

@@ -1,0 +1,236 @@
+"""Disperses valid starts on the scale of the data, by fitting each chain to a few observations of its own.
+
+This is a weighted likelihood bootstrap (Newton and Raftery 1994) with very uneven weights, maximised roughly, one
+coordinate at a time. So starts differ about as much as single observations do, whatever the units, and they visit the
+clusters of the data. Every observation keeps a little weight, so that no start is hopeless.
+
+Random effects are fitted to the data before their own prior is fitted to them, so that their variance does not start
+collapsed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Apply, Leaf, Node, Recurrence, Rowwise, dependants
+from jaxgibbs.program import lines
+from jaxgibbs.program.coordinates import Coordinates
+from jaxgibbs.program.lanes import Lanes
+
+_ROWS, _ROWS_PER_CELL = 48, 8  # of each factor that a search reads
+_EVEN = 0.2  # the share of the weight that all rows divide evenly
+_MOST_MOVES = 16  # for one piece. If its rows read more cells than that, it moves in one random direction.
+_MOST_WORK = 200_000  # numbers in one evaluation of a move
+_AT_ONCE = 1_000_000  # numbers in memory
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class _Move:
+    """Searches along lines of which no row reads two. Each line is one of the `cells`, or else there is one for all.
+
+    `density` has the rows, sorted by `line`. `stands_for` is the number of the model's rows that each represents, and
+    0 for the piece's own prior. `keys` seed the rows' weights, which are the same in every move.
+    """
+
+    cells: np.ndarray
+    density: Node
+    line: np.ndarray
+    stands_for: np.ndarray
+    keys: np.ndarray
+    work: int
+
+    @property
+    def is_joint(self) -> bool:
+        return self.line[-1] + 1 < self.cells.size
+
+    def total(self, x: np.ndarray) -> np.ndarray:
+        """Over the rows of each line."""
+        return np.add.reduceat(x, np.flatnonzero(np.diff(self.line, prepend=-1)), axis=-1)
+
+
+def _some_rows(factor: Factor, count: int) -> np.ndarray:
+    """Spread over the data in a way that follows no design."""
+    return np.sort(np.argsort(factor.rows * _GOLDEN % 1)[:count])
+
+
+def _is_slow(node: Node) -> bool:
+    """A recursion runs step by step on the host, and a user's function may be a solver that crawls at wild values."""
+    name = node.name if isinstance(node, Apply) else node.signature.name if isinstance(node, Rowwise) else ""
+    return isinstance(node, Recurrence) or name.endswith("()")
+
+
+def _moves(piece: Piece, readers: Sequence[Factor]) -> Iterator[_Move]:
+    size, count = piece.leaf.size, max(_ROWS, _ROWS_PER_CELL * piece.leaf.size)
+    if set(readers) <= {piece.prior} or count > _MOST_WORK:
+        return
+    if any(map(_is_slow, dependants([factor.checked for factor in readers], frozenset([piece.leaf])))):
+        return
+    chosen = {factor: _some_rows(factor, count) for factor in readers}
+    density = g.concat([g.take(factor.checked, at) for factor, at in chosen.items()])
+    shares = [np.full(at.size, (f is not piece.prior) * f.rows.size / at.size) for f, at in chosen.items()]
+    stands_for, keys = np.concatenate(shares), np.concatenate([f.rows[at] for f, at in chosen.items()])
+
+    def move(cells: np.ndarray, rows: np.ndarray, line: np.ndarray) -> Iterator[_Move]:
+        own = g.take(density, rows)
+        if (work := size + sum(node.work for node in dependants([own], frozenset([piece.leaf])))) <= _MOST_WORK:
+            yield _Move(cells, own, line, stands_for[rows], keys[rows], work)
+
+    try:
+        (reads,) = depends.reads([density], {piece.leaf: np.arange(size)}, size)
+        colours = depends.colour(reads)
+    except depends.Entangled:
+        colours = np.arange(size)
+    if colours.max() >= _MOST_MOVES:
+        yield from move(np.arange(size), np.arange(density.size), np.zeros(density.size, int))
+        return
+    for cells in g.groups(colours).values():
+        line, rows = reads[:, cells].T.tocsr().nonzero()
+        used, line = np.unique(line, return_inverse=True)
+        if used.size:
+            yield from move(cells[used], rows, line)
+
+
+class Dispersal:
+    """Moves the continuous unknowns of `order`, which has parents first. `readers` are the factors that read each.
+
+    Without `priors`, an unknown's own prior only says which values are valid.
+    """
+
+    def __init__(
+        self,
+        order: Sequence[Piece],
+        coordinates: Mapping[Piece, Coordinates],
+        readers: Mapping[Leaf, list[Factor]],
+        priors: bool,
+    ) -> None:
+        self._coordinates, self._readers, self._priors = coordinates, readers, priors
+        owners, depth = {piece.prior: piece for piece in order}, dict[Piece, int]()
+        self._children = {p: [owners[f] for f in readers[p.leaf] if f in owners and f is not p.prior] for p in order}
+        for piece in reversed(order):
+            depth[piece] = max((depth.get(child, 0) + 1 for child in self._children[piece]), default=0)
+        pieces = [p for p in order if p in coordinates and p.space == "interval" and not p.discrete]
+        # Upwards from the data. An intercept goes before the effects around it, and a location before its scale.
+        pieces.sort(key=lambda p: (depth[p], p.leaf.size > 1, bool(coordinates[p].logarithmic.any()), p.leaf.size))
+        self._moves = [(piece, move) for piece in pieces for move in _moves(piece, readers[piece.leaf])]
+
+    def begin(self, lanes: Lanes, chosen: np.ndarray, anchored: Container[Piece]) -> None:
+        """Fits what only the data read, around the `anchored` pieces, so that a scatter can heed the data's scale."""
+        for piece, move in self._moves:
+            if not (self._children[piece] or piece in anchored or move.is_joint):
+                self._make(lanes, chosen, piece, move, final=False)
+
+    def finish(self, lanes: Lanes, chosen: np.ndarray) -> None:
+        """Fits everything, once a scatter has broken all ties."""
+        for piece, move in self._moves:
+            self._make(lanes, chosen, piece, move, final=True)
+
+    def _make(self, lanes: Lanes, chosen: np.ndarray, piece: Piece, move: _Move, final: bool) -> None:
+        """Moves the chosen lanes, which stay valid."""
+        # The user's values for effects are often all equal, and a variance fitted to them would be 0.
+        live = np.all([chosen, *(lanes.free[child].all(axis=-1) for child in self._children[piece])], axis=0)
+        live &= lanes.free[piece][:, move.cells].any(axis=-1)
+        if live.any():
+            x = _Search(lanes, piece, self._coordinates[piece], move, final, self._priors).values()
+            ev = lanes.ev.given({piece.leaf: x})
+            for factor in self._readers[piece.leaf]:
+                live &= np.isfinite(ev(factor.checked)).all(axis=-1)
+            lanes.set(piece, np.where(live[:, None], x, lanes.values[piece.leaf]))
+
+
+class _Search:
+    """One move in every lane. Steps and heights have the axes (candidate, lane, line)."""
+
+    def __init__(
+        self, lanes: Lanes, piece: Piece, coordinates: Coordinates, move: _Move, final: bool, priors: bool
+    ) -> None:
+        self.lanes, self.piece, self.coordinates, self.move, self.final = lanes, piece, coordinates, move, final
+        self.here = np.broadcast_to(lanes.ev(coordinates.inverse), (lanes.count, piece.leaf.size))
+        self.lines = int(move.line[-1]) + 1
+        self.direction = 2 * self._uniform(move.cells, 0) - 1 if move.is_joint else np.ones(1)
+        self.slopes = g.take(coordinates.charts[piece].log_jacobian, move.cells)
+        # The prior of an effect is not fitted yet, so it only says what is valid. That of a missing value counts.
+        self.is_effect = piece.prior.checked.leaves != {piece.leaf} and piece.statement.array.data is None
+        self.has_prior = priors and not self.is_effect
+        self.weights = np.zeros(move.line.size)
+        lanes.ev.hoist([move.density], [piece.leaf])
+
+    def _uniform(self, cells: np.ndarray, purpose: int) -> np.ndarray:
+        """Keyed by the variable and its cells, which a batch shares with each data set's own fit."""
+        return self.lanes.keyed(self.piece.cells[cells], (6, self.final, purpose, *self.piece.name.encode()))
+
+    def _placed(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The piece's coordinates and values."""
+        q = np.array(np.broadcast_to(self.here, (*steps.shape[:-1], self.here.shape[-1])))
+        q[..., self.move.cells] += steps * self.direction
+        return q, self.lanes.moved(self.piece, self.coordinates, q)
+
+    def _evaluators(self, steps: np.ndarray) -> Iterator[Evaluator]:
+        for some in np.array_split(steps, min(-(-steps[..., 0].size * self.move.work // _AT_ONCE), len(steps))):
+            q, x = self._placed(some)
+            yield self.lanes.ev.given({self.coordinates.leaf: q, self.piece.leaf: x})
+
+    def _heights(self, ev: Evaluator) -> np.ndarray:
+        heights = self.move.total(ev(self.move.density) * self.weights)
+        if self.has_prior:
+            slopes = ev(self.slopes)
+            heights = heights + (slopes if self.lines > 1 else slopes.sum(axis=-1, keepdims=True))
+        return np.where(np.isfinite(heights), heights, -np.inf)
+
+    def score(self, steps: np.ndarray) -> np.ndarray:
+        return np.concatenate([self._heights(ev) for ev in self._evaluators(steps)])
+
+    def _weigh(self, steps: np.ndarray, even: float) -> np.ndarray:
+        """Weights the rows that some steps change, and gives their number on each line. The others are masked, or
+        belong to another component of a mixture."""
+        move, now = self.move, self.lanes.ev(self.move.density)
+        changed = np.any([(ev(move.density) != now).any(axis=0) for ev in self._evaluators(steps)], axis=0)
+        counted = changed * move.stands_for
+        rows, sampled = move.total(counted), move.total(np.sign(counted))
+        # The largest few of n uniforms, raised to the power n, fall off by about e each.
+        heavy = np.sign(counted) * self.lanes.keyed(move.keys, (7,)) ** sampled[:, move.line]
+        heavy *= np.nan_to_num(rows / move.total(heavy), posinf=0.0)[:, move.line]
+        self.weights = np.where(move.stands_for > 0, even * counted + (1 - even) * heavy, float(self.has_prior))
+        return rows
+
+    def values(self) -> np.ndarray:
+        """The piece after the move."""
+        cells = self.move.cells
+        logarithmic = bool(self.coordinates.logarithmic[:, cells].all())
+        steps = lines.ladder(self._uniform(cells[: self.lines], 1), logarithmic)
+        middle = len(steps) // 2
+        if self.move.is_joint:  # as far as adds about half to the variance of the residuals
+            rows = self._weigh(steps[middle + 1 :: 3], even=1.0)
+            heights = self.score(steps := steps[middle:])
+            step = lines.furthest(steps, heights, floor := heights[0] - rows / 4)
+            return self._placed(np.where((rows > 0) & (heights[-1] < floor), step, 0.0))[1]
+        rows = self._weigh(steps[middle + 1 :: 3], _EVEN)
+        step = lines.summit(self.score, steps, self.score(steps), rows)
+        step = np.where(rows > 0, self._shaken(step) if self.final else step, 0.0)
+        if self.lines > 1 and (self.is_effect or self.move.stands_for.sum() < 3 * self.lines):
+            step = self._shrunk(step, (rows > 0) & self.lanes.free[self.piece][:, cells])
+        return self._placed(step)[1]
+
+    def _shaken(self, step: np.ndarray) -> np.ndarray:
+        """Off the summit by a standard deviation or two, since all chains would share one that the prior sets."""
+        cells = self.move.cells
+        reach = np.where(self.coordinates.logarithmic[:, cells].all(axis=0), 1, np.abs(self.here[:, cells] + step) + 1)
+        lengths = np.r_[0, 3.0 ** np.arange(-7, 1)][:, None, None]
+        steps = step + lengths * reach * (2 * self._uniform(cells, 2) - 1)
+        heights = self.score(steps)
+        return lines.furthest(steps, heights, heights[0] - 2)
+
+    def _shrunk(self, step: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+        """Part of the way to their mean, as effects that fit their data exactly would leave no residual variance."""
+        here = self.here[:, self.move.cells]
+        mean = np.sum((here + step) * fitted, axis=-1, keepdims=True) / fitted.sum(axis=-1, keepdims=True)
+        share = 0.3 + 0.6 * self.lanes.keyed(np.arange(1), (8,))
+        return np.nan_to_num(mean + share * fitted * (here + step - mean) - here)
