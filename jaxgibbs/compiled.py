@@ -21,6 +21,7 @@ from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Program, Stochastic
 from jaxgibbs.planner.plan import Plan, make_plan
 from jaxgibbs.planner.sweep import Sweep
+from jaxgibbs.planner.trials import DEFAULT, Variant, with_runners_up
 from jaxgibbs.program import outputs
 from jaxgibbs.program.density import LogDensity
 from jaxgibbs.program.starts import Starter
@@ -63,7 +64,8 @@ class Compiled:
         self.relations = self.joint.relations
         self._joints: dict[frozenset[str], Joint] = {frozenset(): self.joint}
         self._densities: dict[Joint, LogDensity] = {}
-        self._sweeps: dict[tuple[str, ...], Sweep] = {}
+        self._sweeps: dict[tuple[tuple[str, ...], Variant], Sweep] = {}
+        self._plans: dict[Variant, Plan] = {}
         self._digests: dict[Sweep, str] = {}
 
     def keeping(self, names: Iterable[str]) -> Joint:
@@ -83,10 +85,16 @@ class Compiled:
                 self._densities[joint] = LogDensity(joint)
         return self._densities[joint]
 
-    @functools.cached_property
-    def plan(self) -> Plan:
+    def planned(self, variant: Variant = DEFAULT) -> Plan:
         with building():
-            return make_plan(self.joint, self.plain)
+            if variant not in self._plans:
+                plan = self.planned() if variant.also else make_plan(self.joint, {*self.plain, *variant.plain})
+                self._plans[variant] = with_runners_up(plan, variant.also)
+        return self._plans[variant]
+
+    @property
+    def plan(self) -> Plan:
+        return self.planned()
 
     @functools.cached_property
     def starter(self) -> Starter:
@@ -117,9 +125,9 @@ class Compiled:
             digest.update(f"seed {self.seed}".encode())
         return digest.hexdigest()
 
-    def monitoring(self, names: Sequence[str]) -> Sweep:
+    def monitoring(self, names: Sequence[str], variant: Variant = DEFAULT) -> Sweep:
         """The sampler that records these variables. It is kept, so that a repeated run traces nothing."""
-        key, plan, starter = tuple(names), self.plan, self.starter
+        key, plan, starter = (tuple(names), variant), self.planned(variant), self.starter
         with building():
             if key not in self._sweeps:
                 self._sweeps[key] = Sweep(plan, outputs.posterior(self.joint, names), starter, self.numbers)

@@ -25,6 +25,7 @@ from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling import runs
 from jaxgibbs.sampling.chains import Chains
 from jaxgibbs.sampling.job import Names, monitored_names
+from jaxgibbs.sampling.review import PlanInUse, plan_in_use
 
 if TYPE_CHECKING:
     from jaxgibbs.comparison import DIC
@@ -111,16 +112,19 @@ class Model:
         """The model's text."""
         return self._compiled.program.source.text
 
-    def plan(self) -> Plan:
-        """Each unknown's update, and why faster ones did not apply. Print it."""
-        return self._compiled.plan
+    def plan(self, fit: Fit | None = None) -> Plan | PlanInUse:
+        """Each unknown's update, and why faster ones did not apply. Print it.
+
+        Given a fit, it is the plan that drew it, with what warm-up tried and what mixed worst.
+        """
+        return self._compiled.plan if fit is None else plan_in_use(self._compiled, fit)
 
     def sample(
         self,
         draws: int = 1000,
         warmup: int = 1000,
         chains: int = 4,
-        thin: int = 1,
+        thin: int | None = None,
         seed: int | None = None,
         monitor: Names = None,
         inits: Any = None,
@@ -135,12 +139,13 @@ class Model:
     ) -> Fit:
         """Draws from the posterior, as ArviZ data.
 
-        With `until_ess`, it samples on until every monitored node has that ESS and a good R-hat, or has `max_draws` per
-        chain. With `checkpoint`, the same call resumes after a crash. Ctrl-C returns the draws so far.
+        Warm-up checks the plan, and chooses `thin` if that is unset. With `until_ess`, it samples on until every
+        monitored node has that ESS and a good R-hat, or has `max_draws` per chain. With `checkpoint`, the same call
+        resumes after a crash. Ctrl-C returns the draws so far.
         """
         run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
-        settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
-        return runs.sample(self._compiled, settings, monitor, inits, check_convergence, log_likelihood)
+        settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=1, **run)
+        return runs.sample(self._compiled, settings, thin, monitor, inits, check_convergence, log_likelihood)
 
     def sample_batch(
         self,

@@ -71,9 +71,9 @@ class Block:
     """The rows `first:stop`, all at one sweep. States and draws are written straight into the store."""
 
     def __init__(self, store: Store, program: Program, settings: Settings, first: int, stop: int) -> None:
-        self._sampler, self._layout, self.program, self._settings = store.sampler, store.layout, program, settings
+        self._sampler, self._layout, self.program, self.settings = store.sampler, store.layout, program, settings
         self._first, self._failures = first, store.failures
-        self._words = chunk.seed_words(settings.seed)
+        self._words = chunk.seed_words(settings.seed, settings.stream)
         self._data = program.data(store.sampler, first)
         self._states, draws = store.views(first, stop)
         lanes = (stop - first) * settings.chains
@@ -97,7 +97,7 @@ class Block:
         def call(item: tuple[np.ndarray, int]) -> None:
             lanes, done = item
             count = min(stretch.count - done, geometry.rows // size)
-            with precision_scope(self._settings.precision):
+            with precision_scope(self.settings.precision):
                 outcomes = self._call(lanes, stretch, done, count)
             if outcomes[:, 1].any():
                 bad = outcomes[:, 1] != chunk.FINE
@@ -119,15 +119,16 @@ class Block:
             return
         healthy = slice(None) if self._healthy.all() else self._healthy
         states = self._layout.unpack({dtype: cells[healthy] for dtype, cells in self._states.items()})
-        tuned = self._layout.pack(self._sampler.retune(np, states, number, self._settings.warmup))
+        tuned = self._layout.pack(self._sampler.retune(np, states, number, self.settings.warmup))
         for dtype, cells in tuned.items():
             self._states[dtype][healthy] = cells
 
     def _call(self, lanes: np.ndarray, stretch: Stretch, done: int, count: int) -> np.ndarray:
         geometry, active = self.program.geometry, len(lanes)
         pitch = count if geometry.threaded else geometry.rows // geometry.width
-        first, keeping = stretch.first + done * stretch.stride, stretch.draw is not None
-        order = chunk.Order(*self._words, self._settings.warmup, first, stretch.stride, count, keeping, pitch)
+        first = stretch.first + done * stretch.stride
+        keeping = chunk.DROPPED if stretch.draw is None else chunk.PILOT if self.settings.pilot else chunk.KEPT
+        order = chunk.Order(*self._words, self.settings.warmup, first, stretch.stride, count, keeping, pitch)
         padded = np.full(geometry.width, lanes[0])  # a real state, on which no rejection loop runs to its bound
         padded[:active] = lanes
         table = self._table[padded]
@@ -146,14 +147,14 @@ class Block:
         return outcomes[:active]
 
     def _fail(self, lane: int, done: int, status: int) -> None:
-        slot, chain = divmod(lane, self._settings.chains)
+        slot, chain = divmod(lane, self.settings.chains)
         if self._healthy[slot]:
             error = self._diagnose(lane, self._first + slot, chain, done, status)
-            if not self._settings.batch:
+            if not self.settings.batch:
                 raise error
             self._failures[self._first + slot] = error
             self._healthy[slot] = False
-            self.lanes = self.lanes[self.lanes // self._settings.chains != slot]
+            self.lanes = self.lanes[self.lanes // self.settings.chains != slot]
 
     def _diagnose(self, lane: int, row: int, chain: int, done: int, status: int) -> ModelError:
         sampler = self._sampler

@@ -24,6 +24,7 @@ from jaxgibbs.io.atomic import atomic, check_writable, unwritable
 INTERVAL = 2.0  # least seconds between two saves within a block
 _PATIENCE = 20  # times the duration of a save until the next, so that a slow disk gets fewer
 _LEAST_REWRITE = 2**24
+_PROGRESS = ("stage", "choices")  # the entries of a header that change as a call goes on
 _ELSEWHERE = "It is left as it was. Choose another path, or delete it to start afresh."
 
 
@@ -103,10 +104,13 @@ class Checkpoint(contextlib.AbstractContextManager):
         if self.format > FORMAT:
             problem = f"the checkpoint {self._path} has format {self.format}, and this jaxgibbs reads up to {FORMAT}"
             raise ModelError(problem, remedy="Upgrade jaxgibbs.")
-        if how := difference(header, self._identity):
+        if how := difference(header, {k: x for k, x in self._identity.items() if k not in _PROGRESS}):
             raise self._refusal(how)
         if self._writes:
             self._lock(self._file)
+        if header.get("stage", 0) < self._identity.get("stage", 0):  # it is replaced once this stage has progress
+            self._has_work = self._rewrite = True
+            return
         records = self._records(self._file)
         for progress in format_1.progress(header, records) if self.format == 1 else map(Progress.from_record, records):
             self._has_work = True

@@ -20,6 +20,7 @@ from jaxgibbs.engine.sampler import Data, Sampler, State
 from jaxgibbs.kernels.noise import Noise
 
 FINE, STATE_FAULT, REPORT_FAULT, IDLE = range(4)
+DROPPED, KEPT, PILOT = range(3)
 SWEEP_STREAM, REPORT_STREAM = range(2)
 DATASET, CHAIN, SLOT, ACTIVE = range(4)  # the columns of the table of lanes; the slot is a row of `batched`
 
@@ -37,7 +38,7 @@ class Order(NamedTuple):
     first: Any  # sweeps already done
     stride: Any
     count: Any
-    keeping: Any  # whether the reports are kept draws
+    keeping: Any  # what becomes of the reports: `DROPPED`, `KEPT`, or in a `PILOT` kept without a check
     pitch: Any  # draw j of lane i goes to row `i * pitch + j`
 
 
@@ -53,9 +54,9 @@ def regions(shapes: Mapping[str, tuple[int, ...]], rows: int) -> tuple[dict[str,
     return found, end
 
 
-def seed_words(seed: int) -> tuple[int, int]:
+def seed_words(seed: int, stream: int = 0) -> tuple[int, int]:
     # The spawn key sets these apart from what a sampler's `start` derives from the same seed.
-    high, low = np.random.SeedSequence(seed, spawn_key=(0x5EED, 0xC4A1)).generate_state(2)
+    high, low = np.random.SeedSequence(seed, spawn_key=(0x5EED, 0xC4A1 + stream)).generate_state(2)
     return int(high), int(low)
 
 
@@ -132,7 +133,7 @@ def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
                 for name, cells in results.items():
                     at = places[name].start + row * len(cells)
                     draws = lax.dynamic_update_slice(draws, cells, (at,), allow_negative_indices=False)
-                return done + 1, _status(state, invalid & (order.keeping != 0)), number, state, draws
+                return done + 1, _status(state, invalid & (order.keeping == KEPT)), number, state, draws
 
             state = layout.unpack({dtype: _row(cells, index) for dtype, cells in packed.items()})
             _, status, number, state, draws = lax.while_loop(
@@ -166,7 +167,7 @@ def vmapped(sampler: Sampler, layout: Layout, pitch: int) -> Chunk:
 
         def report(row: Any, data: Data, number: Any, state: State, status: Any) -> Any:
             results, invalid = _Lane(sampler, layout, words[:2], row, {**common, **data}, {}).report(state, number)
-            return results, jnp.where(status == FINE, _status(state, invalid & (order.keeping != 0)), status)
+            return results, jnp.where(status == FINE, _status(state, invalid & (order.keeping == KEPT)), status)
 
         def draw(index: Any, carry: Any) -> Any:
             lanes, draws = carry

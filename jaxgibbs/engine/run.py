@@ -7,7 +7,7 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ __all__ = ["Result", "Settings", "Snapshot", "fresh_seed", "lower_for", "run"]
 
 STEP_SECONDS = 0.3  # between two looks at the bar, Ctrl-C and the checkpoint
 _R_HAT = 1.01
+_FAR = 2**16  # beyond the streams of any trials
 
 ADAPTED_AGAIN = (
     "The stored chains were tuned for another plan. They keep their draws and values, and were tuned again before they "
@@ -47,15 +48,22 @@ _UNVERIFIED = (
 
 
 def run(
-    job: Job, settings: Settings, resume: Snapshot | None = None, while_compiling: Callable[[], None] | None = None
+    job: Job,
+    settings: Settings,
+    resume: Snapshot | None = None,
+    while_compiling: Callable[[], None] | None = None,
+    stage: Mapping[str, Any] | None = None,
 ) -> Result:
-    """With `resume`, the result holds the `settings.draws` draws that follow those of the run that left it."""
+    """With `resume`, the result holds the `settings.draws` draws that follow those of the run that left it.
+
+    Where one call of the user's takes several runs, `stage` overrides what identifies each in their checkpoint.
+    """
     if settings.precision is None:
         precision = default_precision() if resume is None else resume.metadata["precision"]
         settings = dataclasses.replace(settings, precision=precision)
     check_memory(job, settings, settings.max_draws or settings.draws)
     with precision_scope(settings.precision), contextlib.ExitStack() as stack:
-        return _Run(job, settings, resume, while_compiling, stack).finish()
+        return _Run(job, settings, resume, while_compiling, stage or {}, stack).finish()
 
 
 def _remembered(sampler: Sampler, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
@@ -72,6 +80,7 @@ class _Run:
         settings: Settings,
         resume: Snapshot | None,
         while_compiling: Callable[[], None] | None,
+        stage: Mapping[str, Any],
         stack: contextlib.ExitStack,
     ) -> None:
         self._job, self._settings, self._while_compiling = job, settings, while_compiling
@@ -86,7 +95,7 @@ class _Run:
         self._identity = {**job.identity, "datasets": job.datasets, **chosen}
         self._notices: list[str] = []
         self._origin = 0 if resume is None else resume.sweeps
-        self._checkpoint = self._open_checkpoint(stack, resume)
+        self._checkpoint = self._open_checkpoint(stack, resume, stage)
         if resume is not None:
             self._continue(resume)
         self._bar = stack.enter_context(Bar(settings.progress and hosts.is_first()))
@@ -121,7 +130,9 @@ class _Run:
             for store in stores:
                 store.grow(wanted)
 
-    def _open_checkpoint(self, stack: contextlib.ExitStack, resume: Snapshot | None) -> Checkpoint | None:
+    def _open_checkpoint(
+        self, stack: contextlib.ExitStack, resume: Snapshot | None, stage: Mapping[str, Any]
+    ) -> Checkpoint | None:
         settings, blocks = self._settings, {store: block for store, (_, block) in self._sizes.items()}
         facts = {name: getattr(settings, name) for name in ("draws", "until_ess", "max_draws", "summary_only")}
         facts = self._identity | facts | {"resume": self._origin}
@@ -132,7 +143,7 @@ class _Run:
         if settings.checkpoint is None:
             return None
         checkpoint = stack.enter_context(
-            Checkpoint(settings.checkpoint, facts | {"start": resume and resume.digest}, blocks)
+            Checkpoint(settings.checkpoint, facts | {"start": resume and resume.digest, **stage}, blocks)
         )
         if not hosts.agree([store.sweeps.tobytes() for store in self._stores]):
             problem = f"the processes of this distributed run do not see the same checkpoint {settings.checkpoint}"
@@ -190,12 +201,13 @@ class _Run:
         before = {dtype: cells.copy() for dtype, cells in store.views(first, stop)[0].items()}
         states = store.layout.unpack(before)
         self._place(store, first, stop, *store.sampler.complete(states, np.arange(first, stop), settings.seed))
-        self._notices.append(ADAPTED_AGAIN)
+        if sweeps:
+            self._notices.append(ADAPTED_AGAIN)
         if sweeps < settings.warmup:  # no draw is kept yet, so the run's own warm-up can begin again
             store.sweeps[first:stop] = 0
         else:
             # These sweeps are not counted, so they need random numbers of their own.
-            apart = dataclasses.replace(settings, seed=(settings.seed << 32) + sweeps + 1)
+            apart = dataclasses.replace(settings, stream=_FAR + sweeps, burn_in=0)
             block, at = Block(store, self._program(store), apart, first, stop), 0
             while at < settings.warmup and len(block.lanes):
                 if self._interrupted:
@@ -217,14 +229,14 @@ class _Run:
 
     def _step(self, store: Store, block: Block, at: int) -> int:
         """Advances for about `STEP_SECONDS`. The clock decides where steps end, which no draw depends on."""
-        sampler, program, settings = store.sampler, block.program, self._settings
+        sampler, program, settings = store.sampler, block.program, block.settings
         windows, phase = sampler.windows(settings.warmup), settings.thin if at >= settings.unkept else 0
         if phase not in program.pace:
             row = geometry.draw_bytes(sampler, settings) if phase else 0
             program.pace[phase] = max(1e-4, 1e-7 * (sampler.work + row), 4 * program.pace.get(0, 0))
         together = self._workers.count if program.geometry.threaded else program.geometry.width
         turns = -(-len(block.lanes) // together)
-        stretch = self._stretch(store, windows, at, max(1, int(STEP_SECONDS / (program.pace[phase] * turns))))
+        stretch = self._stretch(store, settings, at, max(1, int(STEP_SECONDS / (program.pace[phase] * turns))))
         began = time.perf_counter()
         block.advance(stretch, self._workers)
         seconds, interrupted = hosts.largest(time.perf_counter() - began, self._interrupt.requested)
@@ -236,16 +248,13 @@ class _Run:
             block.retune(stretch.stop)
         return stretch.stop
 
-    def _stretch(self, store: Store, windows: tuple[int, ...], at: int, most: int) -> Stretch:
-        unkept, thin = self._settings.unkept, self._settings.thin
-        if at < unkept:
-            return Stretch(
-                at, min(most, min(end for end in (*windows, self._settings.warmup, unkept) if end > at) - at)
-            )
-        to_draw, drawn = thin - (at - unkept) % thin, store.drawn(at)
-        if most < to_draw:
+    def _stretch(self, store: Store, settings: Settings, at: int, most: int) -> Stretch:
+        ends = (*store.sampler.windows(settings.warmup), settings.warmup, settings.unkept)
+        most = min([most, *(end - at for end in ends if end > at)])
+        to_draw, drawn = settings.thin - (at - settings.unkept) % settings.thin, store.drawn(at)
+        if at < settings.unkept or most < to_draw:
             return Stretch(at, most)
-        count = min(most // thin, store.target - drawn) if to_draw == thin else 1
+        count = min(most // settings.thin, store.target - drawn) if to_draw == settings.thin else 1
         return Stretch(at, to_draw, count, drawn)
 
     def _summaries(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -40,6 +40,8 @@ class Settings:
     summary_only: bool = False
     batch: bool = False
     burn_in: int = 0
+    pilot: bool = False  # the draws are the last sweeps of warm-up, and may be invalid
+    stream: int = 0  # sets the random numbers of a further warm-up apart from those of the first
 
     def __post_init__(self) -> None:
         for name, least in (("draws", 0), ("warmup", 0), ("chains", 1), ("thin", 1), ("seed", 0)):
@@ -58,7 +60,7 @@ class Settings:
     @property
     def unkept(self) -> int:
         """The sweeps before the first one that can be kept."""
-        return max(self.warmup, self.burn_in)
+        return self.warmup - self.draws * self.thin if self.pilot else max(self.warmup, self.burn_in)
 
     @property
     def itemsize(self) -> int:

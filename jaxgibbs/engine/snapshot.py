@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -43,6 +44,11 @@ class Snapshot:
     def settings(self, draws: int, **others: Any) -> Settings:
         """The settings that continue the run for `draws` more draws."""
         return Settings(draws=draws, **{name: self.metadata[name] for name in (*CHAIN_SETTINGS, "burn_in")} | others)
+
+    def untuned(self, sweeps: int = 0) -> Snapshot:
+        """The same values, to be tuned afresh. At sweep 0 they are the start of a new run."""
+        parts = [dataclasses.replace(part, updates=None) for part in self.parts]
+        return Snapshot(parts, self.metadata | {"sweeps": sweeps})
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         records = [part.to_record() for part in self.parts]

@@ -17,10 +17,12 @@ from jaxgibbs.engine.settings import Precision, whole_number
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.planner.stored_values import stored_values, value_names
+from jaxgibbs.planner.trials import DEFAULT_DRAWS
 from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling.finishing import finish
-from jaxgibbs.sampling.job import Job, Names, initial_values
-from jaxgibbs.sampling.runs import advance, given_inits, recorded_names
+from jaxgibbs.sampling.job import Job, Names, initial_values, monitored_names
+from jaxgibbs.sampling.runs import given_inits, recorded_names
+from jaxgibbs.sampling.warm_up import Choices, warm_and_sample
 
 _WARMUP = 1000  # as in `Model.sample`
 
@@ -34,7 +36,11 @@ class Chains:
         seed = fresh_seed() if seed is None else seed
         self._model, self._adapted = model, False
         self._settings = Settings(0, 0, chains, 1, seed, progress, precision or default_precision())
-        self._job = Job(model, model.default_names, given_inits(inits, self._settings.chains))
+        self._job = Job(
+            model,
+            monitored_names([model], None, DEFAULT_DRAWS * self._settings.chains),
+            given_inits(inits, self._settings.chains),
+        )
         self._snapshot = self._started()
 
     def __repr__(self) -> str:
@@ -54,18 +60,20 @@ class Chains:
 
         A further call tunes afresh from the present values, for as many sweeps as all calls have asked for.
         """
-        sweeps, self._adapted = whole_number("sweeps", sweeps, 0), True
-        if sweeps:
-            if self.sweeps:
-                parts = [dataclasses.replace(part, updates=None) for part in self._snapshot.parts]
-                self._snapshot = Snapshot(parts, self._snapshot.metadata)
-            self._settings = dataclasses.replace(self._settings, warmup=self._settings.warmup + sweeps)
-            self._skip(self.sweeps + sweeps)
+        sweeps, done = whole_number("sweeps", sweeps, 0), self.sweeps
+        self._adapted, self._settings = True, dataclasses.replace(self._settings, warmup=self._settings.warmup + sweeps)
+        if sweeps and done:
+            self._snapshot = self._snapshot.untuned(done)
+            self._keep(self._job.run(dataclasses.replace(self._settings, burn_in=done + sweeps), self._snapshot))
+        elif sweeps:
+            self._job, _, result = warm_and_sample(self._job, self._settings, 1, self._snapshot)
+            self._keep(result)
 
     def update(self, sweeps: int) -> None:
         """Moves on and keeps no draws. Chains that have not adapted do that first, for the default 1,000 sweeps."""
         sweeps = whole_number("sweeps", sweeps, 0)
-        self._skip(self._after_warm_up() + sweeps)
+        burn_in = self._after_warm_up() + sweeps
+        self._keep(self._job.run(dataclasses.replace(self._settings, burn_in=burn_in), self._snapshot))
 
     def sample(
         self,
@@ -78,10 +86,14 @@ class Chains:
     ) -> Fit:
         """The next draws, as a fit of their own. Chains that have not adapted do that first."""
         asked = dataclasses.replace(self._settings, draws=whole_number("draws", draws, 1), thin=thin)
-        self._job = Job(self._model, recorded_names(self._model, monitor, asked, log_likelihood), None)
+        job = Job(self._model, recorded_names(self._model, monitor, asked, log_likelihood), None)
         burn_in = self._after_warm_up()
         settings = dataclasses.replace(asked, warmup=self._settings.warmup, burn_in=burn_in)
-        return finish(self._job, settings, self._advance(settings), check_convergence, log_likelihood)
+        stored = self._snapshot.metadata
+        self._job = job.under(Choices.of(stored).variant, {"choices": stored.get("choices")})
+        result = self._job.run(settings, self._snapshot)
+        self._snapshot = result.snapshot or self._snapshot
+        return finish(self._job, settings, result, check_convergence, log_likelihood)
 
     def state(self) -> list[dict[str, np.ndarray]]:
         """Each chain's unknowns, with NaN in all other cells: initial values for jaxgibbs or for JAGS.
@@ -140,15 +152,10 @@ class Chains:
     def _after_warm_up(self) -> int:
         """The sweep from which the next call counts."""
         if not self._adapted:
-            self._adapted, self._settings = True, dataclasses.replace(self._settings, warmup=_WARMUP)
+            self.adapt()
         return max(self.sweeps, self._settings.warmup)
 
-    def _skip(self, until: int) -> None:
-        if self._advance(dataclasses.replace(self._settings, burn_in=until)).stopped == "interrupted":
+    def _keep(self, result: Result) -> None:
+        self._snapshot = result.snapshot or self._snapshot
+        if result.stopped == "interrupted":
             raise KeyboardInterrupt  # the chains keep what they have done
-
-    def _advance(self, settings: Settings) -> Result:
-        result = advance(self._job, settings, self._snapshot)
-        assert result.snapshot is not None
-        self._snapshot = result.snapshot
-        return dataclasses.replace(result, notices=())  # any new tuning was asked for

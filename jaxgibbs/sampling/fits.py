@@ -16,7 +16,7 @@ from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Stochastic
-from jaxgibbs.results.fit import FAILURES, Fit, make_fit
+from jaxgibbs.results.fit import FAILURES, Fit, group_names, make_fit
 from jaxgibbs.results.observed import as_counts
 from jaxgibbs.sampling.job import Job
 
@@ -56,6 +56,13 @@ def as_fit(job: Job, settings: Settings, result: Result) -> Fit:
         leading={"statistic": STATISTICS, "dataset": ()} if settings.summary_only else None,
         others=others,
     )
+
+
+def snapshot_of(fit: Fit) -> Snapshot | None:
+    """The chains' last states, if the fit holds them."""
+    if STATE not in group_names(fit):
+        return None
+    return Snapshot.from_arrays({name: x.values for name, x in fit[STATE].variables.items()})
 
 
 def _constants(job: Job) -> tuple[dict[str, np.ndarray], set[str]]:

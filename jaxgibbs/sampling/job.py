@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,10 +15,13 @@ import numpy as np
 import jaxgibbs
 from jaxgibbs.batch import Batch
 from jaxgibbs.compiled import Compiled
+from jaxgibbs.engine.run import Result, Settings, Snapshot, run
 from jaxgibbs.errors import ModelError
-from jaxgibbs.planner.sweep import Inits
+from jaxgibbs.planner.sweep import Inits, Sweep
+from jaxgibbs.planner.trials import DEFAULT, Variant
 from jaxgibbs.program import outputs
 from jaxgibbs.program.inits import given_values
+from jaxgibbs.results.fit import make_fit
 
 Names = str | Iterable[str] | None
 GivenInits = Sequence[Mapping[str, np.ndarray]] | None  # for each chain, by variable
@@ -48,11 +52,7 @@ class Job:
         self.model, self.names, self.batch = model, list(names), batch
         self.groups = [model] if batch is None else batch.groups
         self.datasets, self.rejected = (1, {}) if batch is None else (batch.size, batch.rejected)
-        defined = {name for group in self.groups for name in group.joint.arrays}
-        self.samplers = [
-            group.monitoring([name for name in names if name in group.joint.arrays or name not in defined])
-            for group in self.groups
-        ]
+        self.samplers = self._sweeps(DEFAULT)
         self.inits = [initial_values(group, inits) for group in self.groups]
         code = self.groups[0].user_code(self.samplers[0])
         self.identity: dict[str, Any] = {
@@ -61,6 +61,30 @@ class Job:
             "monitor": self.names,
             "inits": _digest(inits or ()),
         }
+
+    def under(self, variant: Variant, record: Mapping[str, Any]) -> Job:
+        """The same job under another plan. What it stores also holds the `record`."""
+        other = copy.copy(self)
+        other.samplers, other.identity = self._sweeps(variant), {**self.identity, **record}
+        return other
+
+    def run(self, settings: Settings, resume: Snapshot | None = None, stage: Mapping[str, Any] | None = None) -> Result:
+        return run(self, settings, resume, _load_results, stage)
+
+    def _sweeps(self, variant: Variant) -> list[Sweep]:
+        """A variable that only some groups define is left out of the others."""
+        defined = {name for group in self.groups for name in group.joint.arrays}
+        return [
+            group.monitoring(
+                [name for name in self.names if name in group.joint.arrays or name not in defined], variant
+            )
+            for group in self.groups
+        ]
+
+
+def _load_results() -> None:
+    """Imports all that a fit needs, while the other thread waits for XLA."""
+    make_fit({"posterior/x": np.zeros((1, 1))}, {})
 
 
 def _digest(inits: Sequence[Mapping[str, np.ndarray]]) -> str:

@@ -13,17 +13,18 @@ from jaxgibbs.batch import split_batch
 from jaxgibbs.compiled import Compiled
 from jaxgibbs.engine.checkpoint import stored_header
 from jaxgibbs.engine.identity import difference
-from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed, run
+from jaxgibbs.engine.run import Settings, Snapshot, fresh_seed
 from jaxgibbs.engine.saved import UnnamedChains
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.errors import ModelError, ModelWarning
 from jaxgibbs.io.cells import Coded
 from jaxgibbs.io.data import read_inits
-from jaxgibbs.results.fit import Fit, draws_of, group_names, make_fit
+from jaxgibbs.results.fit import Fit, draws_of, group_names
 from jaxgibbs.sampling.finishing import finish
-from jaxgibbs.sampling.fits import STATE
+from jaxgibbs.sampling.fits import snapshot_of
 from jaxgibbs.sampling.job import GivenInits, Job, Names, initial_values, monitored_names
+from jaxgibbs.sampling.warm_up import Choices, warm_and_sample
 
 
 def settings_for(seed: int | None, checkpoint: Any, draws: int, **others: Any) -> Settings:
@@ -48,18 +49,16 @@ def given_inits(inits: Any, chains: int) -> GivenInits:
     return None if inits is None else read_inits(inits, chains)
 
 
-def advance(job: Job, settings: Settings, resume: Snapshot | None = None) -> Result:
-    return run(job, settings, resume, while_compiling=_load_results)
-
-
-def _load_results() -> None:
-    """Imports all that a fit needs, while the other thread waits for XLA."""
-    make_fit({"posterior/x": np.zeros((1, 1))}, {})
-
-
-def sample(model: Compiled, settings: Settings, monitor: Names, inits: Any, check: bool, log_likelihood: bool) -> Fit:
+def sample(
+    model: Compiled, settings: Settings, thin: int | None, monitor: Names, inits: Any, check: bool, log_likelihood: bool
+) -> Fit:
+    """If `thin` is None, warm-up chooses it."""
     job = Job(model, recorded_names(model, monitor, settings, log_likelihood), given_inits(inits, settings.chains))
-    return finish(job, settings, advance(job, settings), check, log_likelihood)
+    if thin is None and settings.checkpoint:
+        thin = stored_header(settings.checkpoint).get("thin")
+    return finish(
+        *warm_and_sample(job, settings, None if thin is None else whole_number("thin", thin, 1)), check, log_likelihood
+    )
 
 
 def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names, inits: Any, check: bool) -> Fit:
@@ -73,26 +72,27 @@ def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names,
     batch = split_batch(model, data, prepare)
     held = len(STATISTICS) if settings.summary_only else settings.draws * settings.chains
     job = Job(model, monitored_names(batch.groups, monitor, held * batch.size), given, batch)
-    return finish(job, settings, advance(job, settings), check)
+    return finish(job, settings, job.run(settings), check)
 
 
 def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -> Fit:
     """The fit with `draws` more draws per chain. `options` are the settings that do not define the chains."""
-    groups = group_names(fit)
-    if STATE not in groups:
+    groups, snapshot = group_names(fit), snapshot_of(fit)
+    if snapshot is None:
         remedy = "A summary-only fit keeps none, nor does an interrupted batch. Use checkpoint for those."
         raise ModelError("the fit holds no state of its chains, so it cannot be extended", None, remedy)
-    snapshot = Snapshot.from_arrays({name: x.values for name, x in fit[STATE].variables.items()})
     stored, settings = snapshot.metadata, snapshot.settings(whole_number("draws", draws, 1), **options)
     batch = split_batch(model, _stored_batch(fit, stored["batched"])) if settings.batch else None
     _check_identity(stored, {"model": model.identity if batch is None else model.identity_with(batch.given)})
-    job = Job(model, stored["monitor"], None, batch)
+    job = Job(model, stored["monitor"], None, batch).under(
+        Choices.of(stored).variant, {"choices": stored.get("choices")}
+    )
     _check_identity(stored, {"user_code": job.identity["user_code"]})
     earlier, scored = _earlier_draws(fit, job, settings), "log_likelihood" in groups
     kept = next(iter(earlier.values())).shape[1]
     if scored:
         recorded_names(model, job.names, dataclasses.replace(settings, draws=kept + settings.draws), scored)
-    result = advance(job, settings, _with_last_draw(snapshot, earlier, fit.attrs.get("draws") == kept > 0))
+    result = job.run(settings, _with_last_draw(snapshot, earlier, fit.attrs.get("draws") == kept > 0))
     arrays = result.arrays
     for key in dict.fromkeys([*earlier, *arrays]):
         # A statistic that only one of two plans reports is 0 under the other.

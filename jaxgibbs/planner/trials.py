@@ -1,0 +1,139 @@
+"""Warm-up's check of the plan: which other plans deserve a trial, and which of those tried is best.
+
+The measure is operations per effective draw. No clock is read, so a seed fixes the outcome.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from jaxgibbs.analysis.cost import operations
+from jaxgibbs.planner.plan import Plan
+from jaxgibbs.planner.scheduler import UnsoundPlan
+
+DEFAULT_DRAWS = 1000  # per chain; a choice that looked at the draws asked for would change when a run is extended
+MOST_THIN = 20
+SLOW = 10  # sweeps per effective draw, beyond which the default draws fail the convergence check unthinned
+# Effective draws to aim at, per chain and in all. R-hat passes 1.01 by chance half of the time at an ESS of 400.
+ESS_PER_CHAIN, LEAST_ESS = 375, 600
+COMPILATION = 2e10  # operations that take about as long as compiling another plan
+MARGIN = 1.5  # by which a later plan must win, as a short trial measures roughly
+FAR_CHEAPER = 10  # the plain plan goes first if its trial adds under a tenth to the cost of the default one
+LEAST_EVALUATIONS = 4  # of the whole density, that any sweep of plain updates takes
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A departure from the default plan, by the names of variables."""
+
+    plain: tuple[str, ...] = ()  # get the plain updates instead
+    also: tuple[str, ...] = ()  # get the runners-up as well
+
+    def __str__(self) -> str:
+        if self.plain:
+            return f"plain updates of {', '.join(self.plain)}"
+        return f"further updates of {', '.join(self.also)}" if self.also else "the default plan"
+
+
+DEFAULT = Variant()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What the end of a warm-up under one plan showed."""
+
+    variant: Variant
+    cost: float  # operations per sweep
+    sweeps_per_ess: float  # of the worst monitored cell; infinite if the run failed
+    worst: str = ""  # that cell
+    slow: tuple[str, ...] = ()  # the unknowns behind the monitored variables that mixed slowly
+
+    @property
+    def effort(self) -> float:
+        """Operations per effective draw."""
+        return self.cost * self.sweeps_per_ess
+
+
+def with_runners_up(plan: Plan, names: Sequence[str]) -> Plan:
+    """The plan with every other valid update of these variables."""
+    for candidate in plan.runners_up if names else ():
+        if any(piece.name in names for piece in candidate.writes):
+            with contextlib.suppress(UnsoundPlan):
+                plan = plan.including(candidate)
+    return plan
+
+
+def cost_of(plan: Plan) -> float:
+    return sum(update.cost for update in plan.updates)
+
+
+def _sweeps_per_draw(sweeps_per_ess: float, chains: int) -> float:
+    return max(1.0, sweeps_per_ess * max(ESS_PER_CHAIN, LEAST_ESS / chains) / DEFAULT_DRAWS)
+
+
+def thinning(trial: Trial, chains: int) -> int:
+    """At which the default number of draws passes the convergence check."""
+    return round(min(_sweeps_per_draw(trial.sweeps_per_ess, chains), MOST_THIN))
+
+
+def best(trials: Sequence[Trial]) -> Trial:
+    """The default plan wins a near tie, and so does the last one tried, which is tuned already."""
+    return min(
+        trials,
+        key=lambda trial: trial.effort / (MARGIN if trial.variant == DEFAULT else 1 + 0.1 * (trial is trials[-1])),
+    )
+
+
+def next_variant(
+    planned: Callable[[Variant], Plan], trials: Sequence[Trial], chains: int, warmup: int
+) -> Variant | None:
+    """The plan to try next, if any could repay its trial."""
+    default, tried = planned(DEFAULT), {trial.variant for trial in trials}
+    if DEFAULT not in tried:
+        return _before_the_default(planned, trials, chains * (warmup + DEFAULT_DRAWS))
+    leader = best(trials)
+    needed = _sweeps_per_draw(leader.sweeps_per_ess, chains)
+    ahead = leader.cost * chains * DEFAULT_DRAWS * min(needed, MOST_THIN)
+    if needed <= MOST_THIN and ahead < 2 * COMPILATION:
+        return None
+    slow = next(trial.slow for trial in trials if trial.variant == DEFAULT)
+    for variant in (own for own in _alternatives(default, slow) if own not in tried):
+        plan = planned(variant)
+        if [(u.name, u.pieces) for u in plan.updates] == [(u.name, u.pieces) for u in default.updates]:
+            continue
+        # A plan that loses costs its own warm-up and another for the leader. At best it needs no thinning.
+        price = COMPILATION + chains * warmup * (cost_of(plan) + leader.cost)
+        saving = ahead - chains * DEFAULT_DRAWS * cost_of(plan)
+        if saving > 2 * price or (needed > MOST_THIN and price < ahead + 2 * COMPILATION):
+            return variant
+    return None
+
+
+def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Trial], sweeps: int) -> Variant | None:
+    """A default plan may be so dear that the plain one wins however well it mixes. Then it is not run at all."""
+    default = planned(DEFAULT)
+    cost, plain = cost_of(default), _plain(default)
+    if trials:
+        mixed = trials[0].sweeps_per_ess <= MOST_THIN
+        return None if mixed and MARGIN * trials[0].effort < cost else DEFAULT
+    is_dear = cost * sweeps > 2 * COMPILATION and cost > FAR_CHEAPER * LEAST_EVALUATIONS * operations(
+        default.joint.terms
+    )
+    return plain if is_dear and plain and cost > FAR_CHEAPER * cost_of(planned(plain)) else DEFAULT
+
+
+def _plain(default: Plan, discrete_only: bool = False) -> Variant | None:
+    """A plan with jumps between modes is never given up: without them, chains that agree may still all be wrong."""
+    names = sorted({piece.name for piece in default.joint.pieces if piece.discrete or not discrete_only})
+    has_jumps = any(update.name == "jump" for update in default.updates)
+    return None if has_jumps or not names else Variant(plain=tuple(names))
+
+
+def _alternatives(default: Plan, slow: tuple[str, ...]) -> Iterator[Variant]:
+    """Nothing summed out, nothing but plain updates, and then all the updates that there are for what is slow."""
+    sums_out = any(update.partners for update in default.updates)
+    yield from filter(None, [_plain(default, discrete_only=True) if sums_out else None, _plain(default)])
+    if slow:
+        yield Variant(also=slow)

@@ -1,0 +1,141 @@
+"""Warms up a single fit, checks its plan against others, and chooses its thinning.
+
+Each trial is a whole warm-up that keeps its last sweeps as a pilot sample. It goes on from the values that the one
+before left, so that chains which have found different modes are never started afresh into one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.compiler.scope import cell_name
+from jaxgibbs.engine.checkpoint import stored_header
+from jaxgibbs.engine.result import Result
+from jaxgibbs.engine.settings import Settings
+from jaxgibbs.engine.snapshot import Snapshot
+from jaxgibbs.errors import SamplingError
+from jaxgibbs.planner import trials as policy
+from jaxgibbs.planner.trials import DEFAULT, Trial, Variant
+from jaxgibbs.results.mixing import rank_diagnostics, screen
+from jaxgibbs.sampling.job import Job
+
+_PILOT_SHARE = 0.3  # of warm-up: the part in which only step sizes still change
+_SHORTEST_PILOT, _LONGEST_PILOT = 100, 2000  # sweeps; with fewer nothing can be told, and there is no check
+_PILOT_VALUES = 2**24
+_SUSPECTS = 24  # the cells that a rough screen finds slowest get the exact ESS
+
+
+@dataclass(frozen=True)
+class Choices:
+    """How far warm-up has got with choosing. Fits and checkpoints store it."""
+
+    variant: Variant = DEFAULT  # the plan that is running
+    trials: tuple[Trial, ...] = ()
+    thin: int | None = None  # set once warm-up is over
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> Choices:
+        def variant(own: Mapping[str, Any]) -> Variant:
+            return Variant(tuple(own["plain"]), tuple(own["also"]))
+
+        trials = (
+            Trial(**own | {"variant": variant(own["variant"]), "slow": tuple(own["slow"])}) for own in stored["trials"]
+        )
+        return Choices(variant(stored["variant"]), tuple(trials), stored["thin"])
+
+    @staticmethod
+    def of(stored: Mapping[str, Any]) -> Choices:
+        """From the metadata of a snapshot or the header of a checkpoint."""
+        return Choices.from_json(stored["choices"]) if stored.get("choices") else Choices(thin=stored.get("thin"))
+
+
+def warm_and_sample(
+    job: Job, asked: Settings, thin: int | None, start: Snapshot | None = None
+) -> tuple[Job, Settings, Result]:
+    """The job and the settings that warm-up chose, and their result. `thin` stands for that of `asked`, or is open."""
+    asked = dataclasses.replace(asked, thin=thin or 1)
+    cells = sum(math.prod(shape) for shape in job.samplers[0].shapes.values())
+    length = min(int(_PILOT_SHARE * asked.warmup), _LONGEST_PILOT, _PILOT_VALUES // (asked.chains * max(cells, 1)))
+    header = stored_header(asked.checkpoint) if asked.checkpoint else {}
+    if header:
+        choices = Choices.of(header)
+    elif length < _SHORTEST_PILOT or not job.model.joint.pieces:
+        choices = Choices(thin=asked.thin)
+    else:
+        choices = Choices(policy.next_variant(job.model.planned, (), asked.chains, asked.warmup) or DEFAULT)
+    notices: list[str] = []
+    while True:
+        job = job.under(choices.variant, {"choices": choices.to_json()})
+        # What the checkpoint must share with a later call is what the user asked for, at whichever stage it was left.
+        stage = {name: getattr(asked, name) for name in ("draws", "until_ess", "max_draws")}
+        stage |= {"thin": thin, "resume": 0, "start": None, "stage": len(choices.trials)}
+        if choices.thin is not None:
+            settings = dataclasses.replace(asked, thin=choices.thin)
+            result = job.run(settings, start, stage)
+            return job, settings, dataclasses.replace(result, notices=[*notices, *result.notices])
+        pilot = dataclasses.replace(asked, draws=length, thin=1, until_ess=None, max_draws=None, pilot=True)
+        try:
+            result = job.run(dataclasses.replace(pilot, stream=len(choices.trials)), start, stage)
+        except SamplingError:
+            if choices.variant == DEFAULT or any(trial.variant == choices.variant for trial in choices.trials):
+                raise
+            trial = Trial(choices.variant, policy.cost_of(job.samplers[0].plan), math.inf)
+        else:
+            if result.stopped == "interrupted":
+                return job, asked, _without_draws(result, asked)
+            notices += result.notices
+            start, trial = result.snapshot, _measure(job, choices.variant, result)
+        choices = _after(trial, choices.trials, job, asked, thin is not None or asked.until_ess is not None)
+        if choices.thin is None and start is not None:
+            start = start.untuned()
+
+
+def _after(latest: Trial, earlier: tuple[Trial, ...], job: Job, asked: Settings, keep_thin: bool) -> Choices:
+    """Another trial, a last warm-up for a winner that was tried earlier, or the end."""
+    trials = (*earlier, latest)
+    if all(trial.variant != latest.variant for trial in earlier):
+        variant = policy.next_variant(job.model.planned, trials, asked.chains, asked.warmup)
+        variant = policy.best(trials).variant if variant is None else variant
+        if variant != latest.variant:
+            return Choices(variant, trials)
+    return Choices(latest.variant, trials, asked.thin if keep_thin else policy.thinning(latest, asked.chains))
+
+
+def _without_draws(pilot: Result, asked: Settings) -> Result:
+    """An interrupted warm-up, which `extend` finishes under the plan that it had reached."""
+    assert pilot.snapshot is not None
+    snapshot = Snapshot(pilot.snapshot.parts, pilot.snapshot.metadata | {"thin": asked.thin, "burn_in": 0})
+    return dataclasses.replace(pilot, arrays={k: x[:, :0] for k, x in pilot.arrays.items()}, draws=0, snapshot=snapshot)
+
+
+def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
+    sweep = job.samplers[0]
+    flat = [pilot.arrays[key].reshape(*pilot.arrays[key].shape[:2], -1) for key in sweep.outputs]
+    values, ends = np.concatenate(flat, axis=2, dtype=float), np.cumsum([x.shape[2] for x in flat])
+    rough, count = screen(values), values.shape[0] * values.shape[1]
+    sweeps_per_ess = np.where(rough.varies, count / rough.ess, 0)
+    suspects = np.argsort(-sweeps_per_ess, kind="stable")[: min(_SUSPECTS, rough.varies.sum())]
+    exact = np.fmax(count / rank_diagnostics(values[:, :, suspects])[1], 1) if suspects.size else np.ones(0)
+    cost = policy.cost_of(sweep.plan)
+    if not suspects.size:
+        return Trial(variant, cost, 1.0)
+    names, outputs = [key.partition("/")[2] for key in sweep.outputs], list(sweep.outputs.values())
+    worst = int(suspects[exact.argmax()])
+    k = int(np.searchsorted(ends, worst, side="right"))
+    label = cell_name(names[k], outputs[k].shape, worst - int(ends[k]) + flat[k].shape[2])
+    behind = {
+        leaf
+        for k in np.searchsorted(ends, suspects[exact > policy.SLOW], side="right")
+        for leaf in outputs[k].node.leaves
+    }
+    slow = sorted({piece.name for piece in job.model.joint.pieces if piece.leaf in behind})
+    return Trial(variant, cost, float(exact.max()), label, tuple(slow))

@@ -1,0 +1,104 @@
+"""Warm-up chooses the thinning and checks the plan, and a seed still fixes the draws."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import jaxgibbs as jg
+from jaxgibbs.engine import checkpoint
+from jaxgibbs.engine.block import Block
+from jaxgibbs.planner import trials
+from jaxgibbs.planner.rules.gaussian import Gaussian
+from jaxgibbs.planner.update import Move
+
+QUIET = {"progress": False, "check_convergence": False}
+# With plain updates, a and b have the correlation -0.96, and an effective draw takes about 25 sweeps.
+LINE = "model { for (i in 1:5) { y[i] ~ dnorm(a + b * x[i], 1) }  a ~ dnorm(0, 0.001)  b ~ dnorm(0, 0.001) }"
+DATA = {"x": [3, 4, 5, 6, 7], "y": [1, 3, 3, 3, 5]}
+SLOW = jg.Model(LINE, DATA, plain=True)
+
+
+def test_a_model_that_mixes_well_is_neither_thinned_nor_replanned():
+    model = jg.Model(LINE, DATA)
+    fit = model.sample(seed=1)
+    assert fit.attrs["thin"] == 1 and "Warm-up kept the default plan" in str(model.plan(fit))
+    assert len(model._compiled._plans) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_unset_thin_makes_the_default_draws_pass_the_check(seed):
+    with warnings.catch_warnings(action="error", category=jg.ConvergenceWarning):
+        fit = SLOW.sample(seed=seed)
+    assert 4 < fit.attrs["thin"] <= 20 and fit["posterior"].sizes["draw"] == 1000
+    with pytest.warns(jg.ConvergenceWarning):
+        assert SLOW.sample(seed=seed, thin=1).attrs["thin"] == 1
+
+
+def test_the_chosen_thin_reproduces_and_extends_the_run():
+    fit = SLOW.sample(50, seed=1, **QUIET)
+    whole = SLOW.sample(80, thin=fit.attrs["thin"], seed=1, **QUIET)
+    assert SLOW.extend(fit, 30, **QUIET)["posterior"].equals(whole["posterior"])
+    assert f"Thinning by {fit.attrs['thin']} makes up" in str(SLOW.plan(fit))
+
+
+def test_batches_short_warm_ups_and_runs_to_an_ess_are_not_thinned():
+    assert SLOW.sample_batch({"y": [DATA["y"]] * 2}, 10, seed=1, **QUIET).attrs["thin"] == 1
+    assert SLOW.sample(10, 200, seed=1, **QUIET).attrs["thin"] == 1
+    assert SLOW.sample(10, seed=1, until_ess=10, max_draws=10**5, **QUIET).attrs["thin"] == 1
+
+
+@pytest.fixture
+def frozen(monkeypatch):
+    """A model whose default plan never moves."""
+    monkeypatch.setattr(Gaussian, "step", lambda self, ev, *_: Move({p.leaf: ev(p.leaf) for p in self.pieces}))
+    return jg.Model(LINE, DATA)
+
+
+def test_a_plan_that_does_not_move_is_replaced(frozen, tmp_path):
+    fit = frozen.sample(seed=1)
+    table = jg.summary(fit)
+    assert (abs(table["mean"] - [-1, 0.8]) < 4 * table["sd"] / np.sqrt(table["ess_bulk"])).all()
+    assert "Warm-up chose" in str(frozen.plan(fit)) and "slice" in str(frozen.plan(fit))
+    jg.save(fit, tmp_path / "fit.nc")
+    longer = jg.Model(LINE, DATA).extend(jg.load(tmp_path / "fit.nc"), 10, **QUIET)
+    assert longer["posterior"].equals(frozen.sample(1010, seed=1, **QUIET)["posterior"])
+    chains = frozen.chains(seed=1)
+    chains.adapt(1000)
+    assert chains.sample(thin=fit.attrs["thin"])["posterior"].equals(fit["posterior"])
+
+
+def test_a_crash_at_any_stage_of_the_choice_changes_nothing(frozen, tmp_path, monkeypatch):
+    expected, advance, steps = frozen.sample(20, seed=1, **QUIET), Block.advance, []
+
+    def crashing(block, stretch, workers):
+        steps.append(stretch)
+        if len(steps) % 3 == 0:
+            raise ZeroDivisionError
+        advance(block, stretch, workers)
+
+    monkeypatch.setattr(Block, "advance", crashing)
+    monkeypatch.setattr(checkpoint, "INTERVAL", 0)
+    monkeypatch.setattr(checkpoint, "_PATIENCE", 0)
+    for _ in range(50):
+        try:
+            fit = frozen.sample(20, seed=1, checkpoint=tmp_path / "run", **QUIET)
+            break
+        except (ZeroDivisionError, jg.ModelError) as error:
+            assert isinstance(error, ZeroDivisionError) or "ZeroDivisionError" in str(error)
+    assert len(steps) > 3 and fit["posterior"].equals(expected["posterior"])
+
+
+def test_chains_in_different_modes_stay_there_through_the_trials():
+    model = jg.Model("model { x ~ dnorm(0, 0.01)  y ~ dnorm(x * x, 100) }", {"y": 25})
+    with pytest.warns(jg.ConvergenceWarning, match="disagree"):
+        fit = model.sample(100, seed=1, inits=[{"x": x} for x in (5, -5, 5, -5)])
+    assert np.sign(fit["posterior"]["x"].values).mean(axis=1).tolist() == [1, -1, 1, -1]
+    assert "several modes" in str(model.plan(fit))
+
+
+def test_a_far_dearer_default_plan_is_not_run_if_the_plain_one_mixes(monkeypatch):
+    monkeypatch.setattr(Gaussian, "cost", property(lambda self: trials.COMPILATION))
+    model = jg.Model(LINE, DATA | {"x": [-2, -1, 0, 1, 2]})
+    fit = model.sample(seed=1)
+    assert [trial.variant.plain for trial in model.plan(fit).choices.trials] == [("a", "b")]
