@@ -72,6 +72,23 @@ def labelled(value: Value, labels: Iterable[Iterable[Any] | None]) -> Labelled:
     return Labelled(value, {k: index for k, (index, n) in enumerate(fitting) if index is not None and len(index) == n})
 
 
+def with_names(value: Any, names: Iterable[Any]) -> Any:
+    """A value from a file, with the row, column or element names that the file has for each axis, if all are given."""
+    texts = [np.ravel(own).tolist() if isinstance(own, list | np.ndarray) else [None] for own in map(bare, names)]
+    found = labelled(bare(value), (own if all(isinstance(x, str) and x for x in own) else None for own in texts))
+    return found if found.indexes else value
+
+
+def with_row_names(column: Any, names: Any) -> Any:
+    """A table's row names label its columns if they are words. Numbers only say where the rows once were."""
+    found = with_names(column, [names]) if isinstance(bare(column), np.ndarray | Coded) else column
+    return found if isinstance(found, Labelled) and is_text(found.indexes.get(0, ())) else column
+
+
+def bare(value: Any) -> Any:
+    return value.value if isinstance(value, Labelled) else value
+
+
 def as_index(labels: Iterable[Any]) -> pd.Index:
     """An index of tidy text if the labels are words. Numbers, even in quotes, and dates stay what they are."""
     import pandas as pd
@@ -88,7 +105,7 @@ def as_index(labels: Iterable[Any]) -> pd.Index:
     return pd.Index(np.array(words, object)[which], dtype=object, name=index.name)
 
 
-def is_text(index: pd.Index) -> bool:
+def is_text(index: pd.Index | tuple[()]) -> bool:
     return len(index) > 0 and isinstance(index[0], str)
 
 
