@@ -70,14 +70,25 @@ class Plates:
 
 
 def find_plates(
-    program: Program, data: Mapping[str, np.ndarray] | None = None, levels: Mapping[str, Collection[str]] | None = None
+    program: Program,
+    data: Mapping[str, np.ndarray] | None = None,
+    levels: Mapping[str, Collection[str]] | None = None,
+    labels: Mapping[Axis, Collection[str]] | None = None,
 ) -> Plates:
     """The plates of a program, which needs no data.
 
     One data set's `data` adds each plate's `size`, and the axes of arrays that the model never subscripts. `levels`
-    holds the labels of the variables that are text.
+    holds the labels of the variables that are text, and `labels` those of axes. They keep apart plates that
+    only share a prior.
     """
-    return _Finder(program, data or {}, levels or {}).plates()
+    return _Finder(program, data or {}, levels or {}).plates(labels or {})
+
+
+def order_matters(array: np.ndarray, axis: int) -> bool:
+    """Whether reordering an axis changes an array. It does not change a constant or a multiple of the identity."""
+    if array.ndim == 2 and array.shape[0] == array.shape[1] > 1:
+        return not np.array_equal(array, np.where(np.eye(len(array), dtype=bool), array[0, 0], array[0, 1]))
+    return not np.array_equal(array, np.roll(array, 1, axis), equal_nan=True)
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,7 @@ class _Finder:
                 self._ends[variable.name, position].append(end)
         # A single number is a size, as in `u[J]` and `v[J]`, unless it is a label, a category or a copy of a code.
         self._scalar_codes = {*levels, *(r.target.name for r, _ in relations if _defines_code(r))}
+        self._varying = {r.target.name for r, _ in relations if not _is_filler(r, self._ranks)}
         # The number of axes of `mu <- X %*% b` is learnt from its right side, which later relations may define.
         unsized = [(r, loops) for r, loops in relations if r.target.name not in self._ranks]
         while unsized:
@@ -251,7 +263,7 @@ class _Finder:
         if len(present := [member for member in members if member is not None]) > 1:
             links.append(present)
 
-    def plates(self) -> Plates:
+    def plates(self, labels: Mapping[Axis, Collection[str]]) -> Plates:
         for name, columns in self._columns.items():
             positions = {tuple(k for k, _ in column.at) for column in columns}
             if name in self._levels or len(columns) == 1 or len(positions) > 1:
@@ -259,18 +271,30 @@ class _Finder:
         classes = _Classes()
         for member in [*self._ends, *((name, k) for name, rank in self._ranks.items() for k in range(rank))]:
             classes.of(member)
-        for name, labels in self._levels.items():
-            classes.of(_Values(name)).labels = set(labels)
+        for name, levels in self._levels.items():
+            classes.of(_Values(name)).levels = set(levels)
         for link in self._direct:
             classes.join(link)
-        for link in [*([counter, *axes] for counter, axes in self._counted.items()), *self._indirect]:
-            if not self._only_share_a_prior(list(dict.fromkeys(map(classes.of, link)))):
-                classes.join(link)
+        for axis, own in labels.items():
+            classes.of(axis).labels.update(own)
+        # An array such as `zero[]` or `alpha[]` may serve several priors, so it joins last, and never unlike labels.
+        fillers = self._fillers() - labels.keys() if labels or self._levels else set()
+        links = [*([counter, *axes] for counter, axes in self._counted.items()), *self._indirect]
+        for link in links:
+            linked = list(dict.fromkeys(classes.of(member) for member in link if member not in fillers))
+            if linked and not self._have_no_room(linked):
+                classes.join(own.members[0] for own in linked)
+        for link in links:
+            first = next((member for member in link if member not in fillers), link[0])
+            for member in (member for member in link if member in fillers):
+                a, b = classes.of(first), classes.of(member)
+                if a is not b and (not a.known or not b.known or a.known == b.known):
+                    classes.join([first, member])
         by_member: dict[Hashable, Plate] = {}
         by_loop: dict[Loop, list[Plate]] = defaultdict(list)
         for own in classes.all():
             axes = [member for member in own.members if isinstance(member, tuple)]
-            if axes or own.labels:
+            if axes or own.levels:
                 codes = dict.fromkeys(member.name for member in own.members if isinstance(member, _Values))
                 loops = dict.fromkeys(member.loop for member in own.members if isinstance(member, _Counter))
                 plate = Plate(sorted(axes), sorted(codes), list(loops), self._size(own.members))
@@ -279,9 +303,18 @@ class _Finder:
                     by_loop[loop].append(plate)
         return Plates(by_member, dict(by_loop), frozenset(self._read_whole), self._ranks)
 
-    def _only_share_a_prior(self, linked: Sequence[_Class]) -> bool:
-        """Two sets of labels with none in common, and no room for both, as when two simplexes have one `alpha`."""
-        labelled = [own.labels for own in linked if own.labels]
+    def _fillers(self) -> set[Hashable]:
+        """The axes along which an array is the same throughout."""
+        found: set[Hashable] = set()
+        for name in self._ranks.keys() - self._varying - self._levels.keys():
+            x, rank = self._data.get(name), self._ranks[name]
+            if x is None or (x.ndim == rank and not any(order_matters(x, k) for k in range(rank))):
+                found.update((name, k) for k in range(rank))
+        return found
+
+    def _have_no_room(self, linked: Sequence[_Class]) -> bool:
+        """Sets of levels with none in common, and too many for the cells, are of different things."""
+        labelled = [own.levels for own in linked if own.levels]
         if len(labelled) < 2 or len(set().union(*labelled)) < sum(map(len, labelled)):
             return False
         return (self._size([member for own in linked for member in own.members]) or 0) < sum(map(len, labelled))
@@ -307,7 +340,12 @@ class _Finder:
 @dataclass(eq=False)
 class _Class:
     members: list[Hashable]
-    labels: set[str] = field(default_factory=set)
+    levels: set[str] = field(default_factory=set)  # of its codes
+    labels: set[str] = field(default_factory=set)  # of its axes
+
+    @property
+    def known(self) -> set[str]:
+        return self.levels | self.labels
 
 
 class _Classes:
@@ -326,6 +364,7 @@ class _Classes:
         largest, *others = sorted(dict.fromkeys(map(self.of, members)), key=lambda own: -len(own.members))
         for other in others:
             largest.members += other.members
+            largest.levels |= other.levels
             largest.labels |= other.labels
             self._of |= dict.fromkeys(other.members, largest)
 
@@ -340,6 +379,11 @@ def _defines_code(relation: Relation) -> bool:
         value = relation.value
         return bool(value.subscripts) if isinstance(value, Variable) else getattr(value, "name", "") == "ifelse"
     return relation.distribution.name == "dcat"
+
+
+def _is_filler(relation: Relation, arrays: Collection[str]) -> bool:
+    """As `zero[k] <- 0` is: it reads no array."""
+    return isinstance(relation, Deterministic) and not any(v.name in arrays for v in walk.variables(relation.value))
 
 
 def _variables(relation: Relation) -> list[Variable]:

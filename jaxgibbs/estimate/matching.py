@@ -1,7 +1,7 @@
 """Checks that a fit's draws mean to a model what they meant to the one that made them.
 
-A fit records its labels and a digest of each of its data. One that an earlier version made is compared by the data and
-the coordinates that it holds.
+A fit records its labels and a digest of each of its data. One that an earlier version made is compared by the data
+that it holds.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def check_fit(
         return
     names = walk.names(_checked_program(compiled.program, attrs["model"]))
     stored, data = _stored_data(fit), data.only(names)
-    made = _recorded(data, json.loads(attrs[RECORD])) if RECORD in attrs else _inferred(compiled, data, fit, stored)
+    made = _recorded(data, json.loads(attrs[RECORD])) if RECORD in attrs else _inferred(data, stored)
     for name, levels in data.levels.items():
         _check_levels(name, made.levels.get(name), levels, name in made.changed)
     if made.changed:
@@ -100,36 +100,32 @@ def _stored_data(fit: Fit) -> dict[str, np.ndarray]:
     return {x.attrs.get("model_name", name): x.values for group in groups for name, x in group.data_vars.items()}
 
 
-def _inferred(compiled: Compiled, data: Data, fit: Fit, stored: Mapping[str, np.ndarray]) -> _Provenance:
-    """For a fit with no record. Its codes are the model's if it holds them, for the model's data or its first data."""
+def _inferred(data: Data, stored: Mapping[str, np.ndarray]) -> _Provenance:
+    """For a fit with no record, which may have coded text or ordered labelled data in other ways than the model.
 
-    def holds(source: Data, name: str) -> bool:
-        a, b = stored.get(name), source.values.get(name)
-        if a is None or b is None or a.size != b.size:
-            return False
-        return np.allclose(a.ravel(), b.ravel(), rtol=0, atol=1e-8, equal_nan=True)  # counts are rounded
+    It did not if it holds the very numbers that the model has, or had before `with_data`.
+    """
 
-    plates, levels = plates_of(compiled.program, data), {}
-    for name in data.levels:
-        plate = plates.of_values(name) or Plate()
-        sources = [own for own in (data, data.origin) if own and all(holds(own, n) for n in own.values if n in stored)]
-        coordinates = (_coordinates(fit, *axis) for axis in plate.axes)
-        if labels := next((own for own in coordinates if own and isinstance(own[0], str)), None):
-            levels[name] = labels
-        elif source := next((own for own in sources if name in stored and name in own.levels), None):
-            levels[name] = source.levels[name]
-    changed = [name for name in data.values if not holds(data, name) and (name in stored or name in data.levels)]
-    for name in data.levels.keys() - levels.keys():
-        raise ModelError(
-            f"the fit does not say which label each code of {name} stood for, and its data differs from the model's",
-            remedy="An earlier version made it, which may have coded the labels otherwise. Sample again.",
-        )
-    # Columns that subscript one array were once coded apart, and labelled arrays were read by position.
-    for name in changed:
-        if name in stored and not holds(data.origin or data, name) and any(own == name for own, _ in data.indexes):
-            problem = f"{name} in the fit is not the model's {name}, which is now aligned by its labels"
-            raise ModelError(problem, None, "An earlier version made the fit. Sample again.")
-    return _Provenance([name for name in changed if name in stored], not _is_first(data), levels)
+    def differing(source: Data) -> list[str]:
+        held = [name for name in source.values if name in stored or name in source.levels]
+        return [name for name in held if _differ(stored.get(name), source.values[name], True)]
+
+    first = data.origin or data
+    if (changed := differing(data)) and differing(first):
+        remedy = "An earlier version made it, which may have coded or aligned labels otherwise. Sample again, or use "
+        raise ModelError(f"the fit holds other data for {', '.join(changed)}", None, f"{remedy}the model that made it.")
+    return _Provenance(changed, True, first.levels if changed else data.levels)
+
+
+def _differ(old: np.ndarray | None, new: np.ndarray | None, in_gaps: bool) -> bool:
+    """Whether two arrays differ in a value or, with `in_gaps`, in which cells are NA. A fit rounds its counts."""
+    if old is None or new is None:
+        return in_gaps
+    if old.size != new.size:
+        return True
+    old, new = old.ravel(), new.ravel()
+    same = np.isclose(old, new, rtol=0, atol=1e-8, equal_nan=True)
+    return not (same if in_gaps else same | np.isnan(old) | np.isnan(new)).all()
 
 
 def _checked_program(program: Program, text: str) -> Program:
@@ -249,7 +245,7 @@ class _Change:
                 above = _ancestors(parents, across)
                 if above & self._changed and not above & unknown:
                     raise ModelError(
-                        f"the fit's draws rest on this summary of the fitted {across[0]}, which the model's data changes",
+                        f"the draws rest on this summary of the fitted {across[0]}, which the model's data changes",
                         call.span,
                         "Compute it beforehand and give it as data, so that it stays the same. To predict, pass the "
                         "new data to predict() of the model that made the fit.",
@@ -283,13 +279,8 @@ class _Change:
 
     def _has_other_cases(self, plate: Plate) -> bool:
         """Data that only fills in or blanks out cells is of the same cases."""
-        for name in self._changed & {name for name, _ in plate.axes}:
-            old, new = self._stored.get(name), self._compiled.data.values.get(name)
-            if old is None or new is None:
-                continue
-            if old.size != new.size or (np.abs(old.ravel() - new.ravel()) > 1e-8).any():
-                return True
-        return False
+        names, values = self._changed & {name for name, _ in plate.axes}, self._compiled.data.values
+        return any(_differ(self._stored.get(name), values.get(name), False) for name in names)
 
 
 def _summaries(expression: Expression) -> Iterator[Call]:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgibbs.errors import DataError
+from jaxgibbs.compiler.plates import Axis, Plate, Plates, order_matters
+from jaxgibbs.errors import DataError, ModelWarning
 from jaxgibbs.io.cells import as_label, as_numbers
-from jaxgibbs.io.labelled import is_key, is_text
+from jaxgibbs.io.data import Data
+from jaxgibbs.io.labelled import Labelled, is_key, is_text
 from jaxgibbs.io.levels import Levels, extended, hint, listed
+from jaxgibbs.language import walk
+from jaxgibbs.language.syntax import Program, Stochastic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,3 +103,131 @@ def reordering(order: Order, other: Order) -> np.ndarray | None:
             remedy=f"To match the rows by those numbers, use .sort_index() on both. {BY_POSITION}",
         )
     return np.asarray(found)
+
+
+class Aligner:
+    """Reorders the axes of `variables`, which add to or replace the `fitted` data. Options are as in `read_further`."""
+
+    def __init__(
+        self,
+        program: Program,
+        plates: Plates,
+        fitted: Data,
+        variables: Mapping[str, Labelled],
+        refit: bool,
+        batch: bool,
+        set_aside: Collection[str],
+    ) -> None:
+        self.plates, self.fitted, self.variables, self.refit, self.batch = plates, fitted, dict(variables), refit, batch
+        self.kept = fitted.values.keys() - variables.keys() - set(set_aside)
+        self._random = {r.target.name for r, _ in walk.relations(program.model) if isinstance(r, Stochastic)}
+        self.datasets = Plate()
+        self.axes: dict[Plate, list[Axis]] = defaultdict(list)  # of the arrays as they are given
+        for name, own in variables.items():
+            for k in range(own.array.ndim):
+                self.axes[self.datasets if batch and not k else plates.of_axis(name, k - batch)].append((name, k))
+
+    def orders(self, plate: Plate) -> dict[Axis, Order]:
+        indexes = {(name, k): self.variables[name].indexes.get(k) for name, k in self.axes.get(plate, ())}
+        return {axis: Order(axis[0], index) for axis, index in indexes.items() if index is not None}
+
+    def fitted_orders(self, plate: Plate) -> list[Order]:
+        return [Order(axis[0], self.fitted.indexes[axis]) for axis in plate.axes if axis in self.fitted.indexes]
+
+    def align(self, plate: Plate, coded: Collection[Levels]) -> None:
+        """Without text codes, a plate keeps the order that it has, or takes that of its first labelled axis.
+
+        `coded` has the levels of the other plates.
+        """
+        orders, fitted = self.orders(plate), self.fitted_orders(plate)
+        settled = [order for order in fitted if order.name in self.kept]
+        moves: dict[Axis, tuple[np.ndarray, Order]] = {}
+        for axis, order in orders.items():
+            if not is_text(order.index):
+                move = self._by_number(plate, order, [other for other in settled if not is_text(other.index)])
+            else:
+                others = [other for other in settled if is_text(other.index) and other.index.is_unique]
+                move = self._by_text(plate, order, others, [other for other in fitted if is_text(other.index)])
+                move = move or _following(plate, order, coded)
+            if move:
+                moves[axis] = move
+            if not any(order.index is other.index for other in settled) and (not move or move[1] not in settled):
+                settled.append(Order(order.name, move[1].index) if move else order)
+        self.move(plate, moves, bool(plate.codes) and not any(numbered(o.index) is not None for o in orders.values()))
+
+    def _by_number(self, plate: Plate, order: Order, settled: list[Order]) -> tuple[np.ndarray, Order] | None:
+        has_codes = any(name in self.variables or name in self.fitted.values for name in plate.codes)
+        if has_codes and (found := numbered(order.index)) is not None:
+            return found, Order(order.name, order.index[found])
+        if any(agree(order.index, other.index) for other in settled):
+            return None
+        for other in settled:
+            if (found := reordering(order, other)) is not None:
+                return found, other
+            if is_key(order.index) and is_key(other.index) and order.index.names == other.index.names:
+                text = f"{order.name} and {other.name} have different indexes, and are matched by position."
+                warnings.warn(f"{text} If that is meant, drop the indexes with .to_numpy().", ModelWarning, 6)
+                break
+        return None
+
+    def _by_text(
+        self, plate: Plate, order: Order, settled: list[Order], fitted: list[Order]
+    ) -> tuple[np.ndarray, Order] | None:
+        if any(agree(order.index, other.index) for other in settled):
+            return None
+        former = [other for other in fitted if other.name == order.name]
+        # New cases need not be those of the other fitted data, which a prediction may never read.
+        new_cases = not self.refit and self._is_of_cases(plate)
+        for other in settled:
+            if new_cases and other.name in self.kept and len(other.index) != len(order.index):
+                continue
+            if overlap(order.index, other.index) or any(agree(own.index, other.index) for own in former):
+                return positions(order, other), other
+        if not order.index.is_unique:
+            return None
+        for other in former or fitted:
+            other = Order(f"the fitted {other.name}", other.index)
+            if other.index.is_unique and other.index.isin(order.index).all():
+                labels = extended(tuple(other.index), order.name, order.index)
+                whole = Order(other.name, text_index(labels))
+                return positions(order, whole), whole
+            if former and not self.refit and not new_cases:
+                return positions(order, other), other
+        return None
+
+    def _is_of_cases(self, plate: Plate) -> bool:
+        """Whether new data may bring other things than the fit has: the rows of a response, or what no draw is of."""
+        random = [(name in self.fitted.values, k) for name, k in plate.axes if name in self._random]
+        return (True, 0) in random or all(observed for observed, _ in random)
+
+    def unlabelled(self, plate: Plate, aligned: Collection[Axis]) -> list[str]:
+        """The variables whose order along a plate matters, and is given by position alone."""
+        orders = self.orders(plate).items()
+        labelled = {*aligned, *(axis for axis, order in orders if is_text(order.index) or is_key(order.index))}
+        axes = [axis for axis in self.axes.get(plate, ()) if axis not in labelled]
+        return [name for name, k in axes if order_matters(self.variables[name].array, k)]
+
+    def move(
+        self, plate: Plate, moves: Mapping[Axis, tuple[np.ndarray, Order]], has_numeric_codes: bool = False
+    ) -> None:
+        """Takes the cells at these positions along each axis, which then has that order."""
+        moved = [name for (name, _), (found, _) in moves.items() if (found != np.arange(len(found))).any()]
+        for (name, k), (found, order) in moves.items():
+            self.variables[name] = self.variables[name].taken(k, found, order.index)
+        if not moved:
+            return
+        unlabelled = self.unlabelled(plate, moves)
+        unlabelled += [name for name in plate.codes if has_numeric_codes and name in self.variables]
+        if unlabelled:
+            index = next(order.index for (name, _), (_, order) in moves.items() if name == moved[0])
+            text = f"{moved[0]} is put in the order {listed(index)} by its labels. {unlabelled[0]} has none, and is"
+            warnings.warn(f"{text} taken to be in that order already. Label it too, to be sure.", ModelWarning, 6)
+
+
+def _following(plate: Plate, order: Order, coded: Collection[Levels]) -> tuple[np.ndarray, Order] | None:
+    """An array that the model ties to no other, as in `h[j - 1]`, still follows the plate whose labels it has."""
+    for levels in coded if len({name for name, _ in plate.axes}) == 1 and order.index.is_unique else ():
+        if len(levels) == len(order.index) and order.index.isin(levels).all():
+            whole = Order(order.name, text_index(levels))
+            return positions(order, whole), whole
+    return None

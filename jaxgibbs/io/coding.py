@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,25 +14,18 @@ import numpy as np
 
 from jaxgibbs.compiler.labels import Labels, axis_labels
 from jaxgibbs.compiler.plates import Axis, Plate, Plates, find_plates
-from jaxgibbs.compiler.uses import Kind, Use, find_uses
+from jaxgibbs.compiler.uses import Kind, find_uses
 from jaxgibbs.errors import DataError, ModelWarning
-from jaxgibbs.io.aligning import (
-    Order,
-    agree,
-    as_levels,
-    numbered,
-    overlap,
-    positions,
-    reordering,
-    text_index,
-)
-from jaxgibbs.io.cells import Coded, Value, alphabetical, warn_of_twins
+from jaxgibbs.io.aligning import Aligner, Order, as_levels, positions, text_index
+from jaxgibbs.io.cells import Coded, Value, alphabetical, spelling, warn_of_twins
 from jaxgibbs.io.data import Data, merge, read_parts
 from jaxgibbs.io.keys import keyed
-from jaxgibbs.io.labelled import Labelled, is_key, is_text
-from jaxgibbs.io.levels import Levels, extended, hint, listed, named_as, pooled, recoded
+from jaxgibbs.io.labelled import Labelled, is_text
+from jaxgibbs.io.levels import Levels, check_uses, extended, hint, listed, named_as, pooled, recoded, refuse_twin
 from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Program, Stochastic
+from jaxgibbs.language.syntax import Program
+
+_COMPONENTS = 10_000  # a longer axis is of cases, whose labels need not be compared to find the plates
 
 
 def read_for(program: Program, source: Any) -> Data:
@@ -68,9 +60,10 @@ def read_further(
     if not batch:
         parts = keyed(parts, _plates(program, fitted, given, False), used, fitted, refit)
     variables = merge(parts)
-    coder = _Coder(program, fitted, {n: x for n, x in variables.items() if n in used}, refit or batch, batch, set_aside)
-    data = Data.of(variables | coder.variables)
-    return replace(data, indexes={(name, k - batch): index for (name, k), index in data.indexes.items()})
+    own = {name: x for name, x in variables.items() if name in used}
+    plates = _plates(program, fitted, own, batch)
+    coder = _Coder(program, Aligner(program, plates, fitted, own, refit or batch, batch, set_aside))
+    return replace(_as_data(variables | coder.variables, batch), faults=coder.faults)
 
 
 def labels_of(
@@ -87,49 +80,36 @@ def labels_of(
 
 
 def plates_of(program: Program, data: Data, batched: Collection[str] = ()) -> Plates:
-    return find_plates(program, {n: x[0] if n in batched else x for n, x in data.values.items()}, data.levels)
+    values = {name: x[0] if name in batched else x for name, x in data.values.items()}
+    short = {axis: index for axis, index in data.indexes.items() if len(index) <= _COMPONENTS and is_text(index)}
+    return find_plates(program, values, data.levels, {axis: index for axis, index in short.items() if axis[1] >= 0})
 
 
 def _plates(program: Program, fitted: Data, variables: Mapping[str, Labelled], batch: bool) -> Plates:
-    new = Data.of(variables)
+    new = _as_data(variables, batch)
     batched = [name for name, x in new.values.items() if batch and x.ndim and len(x)]
     return plates_of(program, replace(fitted | new, levels=new.levels | fitted.levels), batched)
 
 
+def _as_data(variables: Mapping[str, Labelled], batch: bool) -> Data:
+    data = Data.of(variables)
+    return replace(data, indexes={(name, k - batch): index for (name, k), index in data.indexes.items()})
+
+
 class _Coder:
-    """Codes and aligns `variables`, one plate at a time."""
+    """Codes and aligns the aligner's `variables`, one plate at a time."""
 
-    def __init__(
-        self,
-        program: Program,
-        fitted: Data,
-        variables: Mapping[str, Labelled],
-        refit: bool,
-        batch: bool,
-        set_aside: Collection[str],
-    ) -> None:
-        self.variables, self._fitted, self._refit, self._batch = dict(variables), fitted, refit, batch
-        self._kept = fitted.values.keys() - variables.keys() - set(set_aside)
-        self._random = {r.target.name for r, _ in walk.relations(program.model) if isinstance(r, Stochastic)}
-        self._plates, self._uses = _plates(program, fitted, variables, batch), find_uses(program)
-        datasets = Plate()
-        self._axes: dict[Plate, list[Axis]] = defaultdict(list)  # of the arrays as they are given
-        for name, own in variables.items():
-            for k in range(own.array.ndim):
-                self._axes[datasets if batch and not k else self._plates.of_axis(name, k - batch)].append((name, k))
-        text = [*fitted.levels, *(name for name, own in variables.items() if isinstance(own.value, Coded))]
-        coded = dict.fromkeys(plate for name in text if (plate := self._plates.of_values(name)))
-        self._levels = {plate: levels for plate in coded if (levels := self._code(plate))}
-        for plate in self._axes:
-            if plate not in self._levels:
-                self._align_uncoded(plate)
-
-    def _orders(self, plate: Plate) -> dict[Axis, Order]:
-        indexes = {(name, k): self.variables[name].indexes.get(k) for name, k in self._axes.get(plate, ())}
-        return {axis: Order(axis[0], index) for axis, index in indexes.items() if index is not None}
-
-    def _fitted_orders(self, plate: Plate) -> list[Order]:
-        return [Order(axis[0], self._fitted.indexes[axis]) for axis in plate.axes if axis in self._fitted.indexes]
+    def __init__(self, program: Program, aligner: Aligner) -> None:
+        self._aligner, self.variables, self._fitted = aligner, aligner.variables, aligner.fitted
+        self._refit, self._batch, self._kept = aligner.refit, aligner.batch, aligner.kept
+        self._uses, self.faults = find_uses(program), dict[int, DataError]()
+        aligner.align(aligner.datasets, ())
+        text = [*self._fitted.levels, *self._columns(self.variables)]
+        coded = dict.fromkeys(plate for name in text if (plate := aligner.plates.of_values(name)))
+        levels = {plate: own for plate in coded if (own := self._code(plate))}
+        for plate in aligner.axes:
+            if plate not in levels and plate is not aligner.datasets:
+                aligner.align(plate, levels.values())
 
     def _set(self, name: str, value: Value) -> None:
         self.variables[name] = replace(self.variables[name], value=value)
@@ -138,29 +118,72 @@ class _Coder:
         """Gives the plate's codes their one set of levels, and puts its labelled axes in that order."""
         names = [name for name in plate.codes if name in self.variables]
         known = [self._fitted.levels[name] for name in plate.codes if name in self._fitted.levels]
-        known += [tuple(order.index) for order in self._fitted_orders(plate) if plate.codes and is_text(order.index)]
+        fitted = [order for order in self._aligner.fitted_orders(plate) if is_text(order.index)]
+        known += [tuple(order.index) for order in fitted]
         old = max(known, key=len, default=())
         if not old and self._keeps_numbers(plate, names):
             return ()
         levels = old or pooled(self._columns(names))
         for name in names:
             self._set(name, named_as(self.variables[name].value, levels))
+            if self._batch and old:
+                self._blank_faults(name, old)
         columns = self._columns(names)
-        orders = {axis: own for axis, order in self._orders(plate).items() if (own := as_levels(order, levels))}
+        orders = {axis: own for axis, order in self._aligner.orders(plate).items() if (own := as_levels(order, levels))}
         in_use = {label: name for name, column in columns.items() for label in column.used()}
         levels = self._grown(old, columns, orders) if old else self._first_levels(plate, columns, orders)
+        if old and self._refit and not self._batch:
+            if self._replaces_groups(plate, levels, columns, in_use):
+                old, levels = (), self._first_levels(plate, columns, orders)
+            elif levels not in (old, alphabetical(levels)) and (plain := self._aligner.unlabelled(plate, orders)):
+                text = f"{plain[0]} has no labels, and is taken to be in the order {listed(levels)}, new labels last."
+                warnings.warn(f"{text} Label it, to be sure.", ModelWarning, 6)
         self._check_room(plate, levels, old, in_use, orders)
         for name in plate.codes:
             if name in columns or (name in self._kept and name in self._fitted.levels):
-                _check_uses(name, self._uses.get(name, ()), levels, old, name in columns and columns[name].declared)
+                check_uses(name, self._uses.get(name, ()), levels, old, name in columns and columns[name].declared)
         for name in names:
             if name in columns or name in self._fitted.levels:
                 self._set(name, recoded(self.variables[name].value, levels, name))
-        # A category may list levels for which the model has no cell.
-        wanted = levels[: plate.size] if all(len(o.index) < len(levels) for o in orders.values()) else levels
-        whole = Order(next(iter(columns), plate.codes[0]), text_index(wanted)) if orders else None
-        self._move(plate, {axis: (positions(order, whole), whole) for axis, order in orders.items() if whole}, False)
+        # A category may list further levels, for which the model has no cell.
+        wanted = levels
+        if in_use.keys().isdisjoint(levels[plate.size :]) and all(len(o.index) < len(levels) for o in orders.values()):
+            wanted = levels[: plate.size]
+        for order in fitted if self._refit and not self._batch else ():
+            if order.name in self._kept and (lacking := [x for x in levels[len(order.index) :] if x in in_use]):
+                problem = f"{order.name} has no value for {listed(lacking)}, which {in_use[lacking[0]]} has"
+                raise DataError(problem, None, f"Give {order.name} again, with every label.")
+        if orders:
+            whole = Order(next(iter(columns), plate.codes[0]), text_index(wanted))
+            self._aligner.move(plate, {axis: (positions(order, whole), whole) for axis, order in orders.items()})
         return levels
+
+    def _replaces_groups(
+        self, plate: Plate, levels: Levels, columns: Mapping[str, Coded], in_use: Collection[str]
+    ) -> bool:
+        """Whether the data brings a whole set of groups, for which the old codes leave no room and are not needed."""
+        if plate.size is None or set(in_use).isdisjoint(levels[plate.size :]):
+            return False
+        return self._kept.isdisjoint([*plate.codes, *dict(plate.axes)]) and len(pooled(columns)) == plate.size
+
+    def _blank_faults(self, name: str, old: Levels) -> None:
+        """A label that would be refused fails only the data sets that have it."""
+        column = self.variables[name].value
+        if not isinstance(column, Coded) or not column.codes.ndim:
+            return
+        errors: dict[int, DataError] = {}
+        known, spellings = set(old), {spelling(level): level for level in old}
+        for code, label in enumerate(column.labels, 1):
+            try:
+                if label not in known:
+                    refuse_twin(name, label, spellings)
+                    check_uses(name, self._uses.get(name, ()), (*old[:2], label), old[:2], False)
+            except DataError as error:
+                errors[code] = error
+        faulty = np.isin(column.codes, list(errors))
+        for dataset, code in zip(np.nonzero(faulty)[0].tolist(), column.codes[faulty].tolist(), strict=True):
+            self.faults.setdefault(dataset, errors[int(code)])
+        self._set(name, replace(column, codes=np.where(faulty, np.nan, column.codes)))
 
     def _columns(self, names: Collection[str]) -> dict[str, Coded]:
         return {name: value for name in names if isinstance(value := self.variables[name].value, Coded)}
@@ -177,9 +200,8 @@ class _Coder:
         distinct = np.unique(np.concatenate([[np.nan], *(x.ravel() for x in numbers.values())]))[:-1]
         fit = ((distinct >= 1) & (distinct <= (plate.size or len(distinct))) & (distinct % 1 == 0)).all()
         as_number = any(use.kind not in (Kind.CODE, Kind.SHOWN) for n in names for use in self._uses.get(n, ()))
-        was_number = any(
-            name in self._kept or (name in self._fitted.values and not self._refit) for name in plate.codes
-        )
+        before = self._kept if self._refit and plate.size else self._fitted.values
+        was_number = any(name in before for name in plate.codes)
         if plate.axes and not (fit or as_number or was_number):
             return False
         for name, x in numbers.items():
@@ -229,111 +251,3 @@ class _Coder:
                 remedy = f"{hint(label, old)} {more}" if new else "Fitted labels keep their codes."
                 remedy += " To code the labels afresh, build a new Model." * self._refit
                 raise DataError(f"{in_use[label]} has the label '{label}'{new}, and {room}", None, remedy)
-
-    def _align_uncoded(self, plate: Plate) -> None:
-        """Without text codes, a plate keeps the order that it has, or takes that of its first labelled axis."""
-        orders, fitted = self._orders(plate), self._fitted_orders(plate)
-        settled = [order for order in fitted if order.name in self._kept]
-        moves: dict[Axis, tuple[np.ndarray, Order]] = {}
-        for axis, order in orders.items():
-            if not is_text(order.index):
-                move = self._by_number(plate, order, [other for other in settled if not is_text(other.index)])
-            else:
-                others = [other for other in settled if is_text(other.index) and other.index.is_unique]
-                move = self._by_text(plate, order, others, [other for other in fitted if is_text(other.index)])
-            if move:
-                moves[axis] = move
-            if not any(order.index is other.index for other in settled) and (not move or move[1] not in settled):
-                settled.append(Order(order.name, move[1].index) if move else order)
-        self._move(plate, moves, bool(plate.codes) and not any(numbered(o.index) is not None for o in orders.values()))
-
-    def _by_number(self, plate: Plate, order: Order, settled: list[Order]) -> tuple[np.ndarray, Order] | None:
-        has_codes = any(name in self.variables or name in self._fitted.values for name in plate.codes)
-        if has_codes and (found := numbered(order.index)) is not None:
-            return found, Order(order.name, order.index[found])
-        if any(agree(order.index, other.index) for other in settled):
-            return None
-        for other in settled:
-            if (found := reordering(order, other)) is not None:
-                return found, other
-            if is_key(order.index) and is_key(other.index) and order.index.names == other.index.names:
-                text = f"{order.name} and {other.name} have different indexes, and are matched by position."
-                warnings.warn(f"{text} If that is meant, drop the indexes with .to_numpy().", ModelWarning, 6)
-                break
-        return None
-
-    def _by_text(
-        self, plate: Plate, order: Order, settled: list[Order], fitted: list[Order]
-    ) -> tuple[np.ndarray, Order] | None:
-        if any(agree(order.index, other.index) for other in settled):
-            return None
-        former = [other for other in fitted if other.name == order.name]
-        for other in settled:
-            if overlap(order.index, other.index) or any(agree(own.index, other.index) for own in former):
-                return positions(order, other), other
-        if not order.index.is_unique:
-            return None
-        for other in former or fitted:
-            other = Order(f"the fitted {other.name}", other.index)
-            if other.index.is_unique and other.index.isin(order.index).all():
-                labels = extended(tuple(other.index), order.name, order.index)
-                whole = Order(other.name, text_index(labels))
-                return positions(order, whole), whole
-            if former and not self._refit and not self._is_of_cases(plate):
-                return positions(order, other), other
-        # An array that the model reads only as in `h[j - 1]` still follows the plate whose labels it has.
-        for levels in self._levels.values() if len({name for name, _ in plate.axes}) == 1 else ():
-            if len(levels) == len(order.index) and order.index.isin(levels).all():
-                whole = Order(order.name, text_index(levels))
-                return positions(order, whole), whole
-        return None
-
-    def _is_of_cases(self, plate: Plate) -> bool:
-        """Whether new data may bring other things than the fit has: the rows of a response, or what no draw is of."""
-        random = [(name in self._fitted.values, k) for name, k in plate.axes if name in self._random]
-        return (True, 0) in random or all(observed for observed, _ in random)
-
-    def _move(self, plate: Plate, moves: Mapping[Axis, tuple[np.ndarray, Order]], has_numeric_codes: bool) -> None:
-        moved = [name for (name, _), (found, _) in moves.items() if (found != np.arange(len(found))).any()]
-        for (name, k), (found, order) in moves.items():
-            self.variables[name] = self.variables[name].taken(k, found, order.index)
-        if not moved:
-            return
-        orders = self._orders(plate)
-        labelled = {axis for axis, order in orders.items() if is_text(order.index) or is_key(order.index)} | {*moves}
-        unlabelled = [n for n, k in self._axes[plate] if (n, k) not in labelled and _varies(self.variables[n].array, k)]
-        unlabelled += [name for name in plate.codes if has_numeric_codes and name in self.variables]
-        if unlabelled:
-            index = next(order.index for (name, _), (_, order) in moves.items() if name == moved[0])
-            text = f"{moved[0]} is put in the order {listed(index)} by its labels. {unlabelled[0]} has none, and is"
-            warnings.warn(f"{text} taken to be in that order already. Label it too, to be sure.", ModelWarning, 6)
-
-
-def _varies(array: np.ndarray, axis: int) -> bool:
-    """Whether the order along an axis matters. It does not for a constant or for a multiple of the identity."""
-    if array.ndim == 2 and array.shape[0] == array.shape[1] > 1:
-        return not np.array_equal(array, np.where(np.eye(len(array), dtype=bool), array[0, 0], array[0, 1]))
-    return not np.array_equal(array, np.roll(array, 1, axis), equal_nan=True)
-
-
-def _check_uses(name: str, uses: Collection[Use], levels: Levels, old: Levels, declared: bool) -> None:
-    """Refuses text where the model would compute with its codes."""
-    if levels == old:
-        return
-    codes = ", ".join(f"'{label}' is {code}" for code, label in enumerate(levels[:4], 1)) + ", ..." * (len(levels) > 4)
-    for use in uses:
-        if use.kind is Kind.SUCCESSES:
-            example = f"{name} == '{levels[-1]}'" if levels else "0 and 1"
-            raise DataError(f"{name} is text, but the model needs 0 and 1, or counts", use.span, f"Give {example}.")
-        if use.kind is Kind.LITERAL and not old and use.literal not in range(1, len(levels) + 2):
-            problem = f"{name} is text, and none of its codes is {use.literal:g}: {codes}"
-            raise DataError(problem, use.span, f"Compare with a code, or give {name} as numbers.")
-        if len(levels) == 2 and not old:
-            continue
-        found = f"has the new label '{levels[len(old)]}'" if old else f"is text with the labels {listed(levels)}"
-        if use.kind is Kind.AMOUNT:
-            remedy = f"Give {name} as numbers, or give each label an effect of its own, as in b[{name}[i]]."
-            raise DataError(f"{name} {found}, but the model computes with it", use.span, remedy)
-        if use.kind is Kind.ORDER and (old or not declared):
-            remedy = "Give the labels in their order, to a new Model, as a pd.Categorical or an R factor."
-            raise DataError(f"{name} {found}, but the model needs to know their order", use.span, remedy)

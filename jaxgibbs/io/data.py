@@ -38,6 +38,7 @@ class Data:
     levels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     indexes: dict[tuple[str, int], pd.Index] = field(default_factory=dict)
     origin: Data | None = None
+    faults: dict[int, DataError] = field(default_factory=dict)  # in a batch, by the data set's position from 0
 
     @classmethod
     def of(cls, variables: Mapping[str, Labelled]) -> Data:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from jaxgibbs.compiler.uses import Kind, Use
 from jaxgibbs.errors import DataError, closest
 from jaxgibbs.io.cells import Coded, Value, alphabetical, as_label, as_numbers, spelling
 
@@ -21,7 +22,9 @@ def pooled(columns: Mapping[str, Coded]) -> Levels:
     """The labels of all the columns. Those of categories come first, in their order, and the rest alphabetically."""
     orders = {name: column.labels for name, column in columns.items() if column.declared}
     first = _merged(orders)
-    return first + alphabetical({label for column in columns.values() for label in column.labels}.difference(first))
+    rest = alphabetical({label for column in columns.values() for label in column.labels}.difference(first))
+    numbers = as_numbers(rest)
+    return first + (rest if numbers is None else tuple(rest[k] for k in np.argsort(numbers)))
 
 
 def _merged(orders: Mapping[str, Levels]) -> Levels:
@@ -58,16 +61,23 @@ def extended(levels: Levels, name: str, labels: Iterable[str]) -> Levels:
         return levels
     spellings = {spelling(level): level for level in levels}
     for label in new:
-        if twin := spellings.get(spelling(label)):
-            raise DataError(
-                f"{name} has the label '{label}', which differs only in case or spacing from '{twin}'",
-                remedy=f"Did you mean '{twin}'? Spell it so, or give a new group a name of its own.",
-            )
+        refuse_twin(name, label, spellings)
     return (*levels, *new)
+
+
+def refuse_twin(name: str, label: str, spellings: Mapping[str, str]) -> None:
+    """`spellings` has each known label by its `spelling`."""
+    if twin := spellings.get(spelling(label)):
+        raise DataError(
+            f"{name} has the label '{label}', which differs only in case or spacing from '{twin}'",
+            remedy=f"Did you mean '{twin}'? Spell it so, or give a new group a name of its own.",
+        )
 
 
 def named_as(value: Value, levels: Levels) -> Value:
     """Where the levels are numbers, the value's numbers as labels. Elsewhere numbers stay, as they are the codes."""
+    if isinstance(value, Coded) and set(value.labels) <= set(levels):
+        return value
     known, numbers = as_numbers(levels), value.numbers if isinstance(value, Coded) else value
     if known is None or numbers is None:
         return value
@@ -90,6 +100,29 @@ def recoded(value: Value, levels: Levels, name: str) -> Coded:
                 f"{name} has the label '{label}', which the fitted data does not", None, hint(label, levels)
             )
     return Coded(value.look_up([codes.get(label, np.nan) for label in value.labels]), levels, value.declared)
+
+
+def check_uses(name: str, uses: Collection[Use], levels: Levels, old: Levels, declared: bool) -> None:
+    """Refuses text where the model would compute with its codes. The `old` levels have passed already."""
+    if levels == old:
+        return
+    codes = ", ".join(f"'{label}' is {code}" for code, label in enumerate(levels[:4], 1)) + ", ..." * (len(levels) > 4)
+    for use in uses:
+        if use.kind is Kind.SUCCESSES:
+            example = f"{name} == '{levels[-1]}'" if levels else "0 and 1"
+            raise DataError(f"{name} is text, but the model needs 0 and 1, or counts", use.span, f"Give {example}.")
+        if use.kind is Kind.LITERAL and not old and use.literal not in range(1, len(levels) + 2):
+            problem = f"{name} is text, and none of its codes is {use.literal:g}: {codes}"
+            raise DataError(problem, use.span, f"Compare with a code, or give {name} as numbers.")
+        if len(levels) == 2 and not old:
+            continue
+        found = f"has the new label '{levels[len(old)]}'" if old else f"is text with the labels {listed(levels)}"
+        if use.kind is Kind.AMOUNT:
+            remedy = f"Give {name} as numbers, or give each label an effect of its own, as in b[{name}[i]]."
+            raise DataError(f"{name} {found}, but the model computes with it", use.span, remedy)
+        if use.kind is Kind.ORDER and (old or not declared):
+            remedy = "Give the labels in their order, to a new Model, as a pd.Categorical or an R factor."
+            raise DataError(f"{name} {found}, but the model needs to know their order", use.span, remedy)
 
 
 def hint(label: str, levels: Sequence[str]) -> str:
