@@ -36,7 +36,6 @@ def axis_labels(
     for name, shape in shapes.items():
         for position, size in enumerate(shape):
             plate = plates.of_axis(name, position)
-            own: Labels | None
             if plate in found:
                 own = _padded(found[plate] or (), size)
                 own = own[:size] if size == plate.size else own  # a category may list levels that have no cell

@@ -275,8 +275,8 @@ class _Finder:
             classes.of(_Values(name)).levels = set(levels)
         for link in self._direct:
             classes.join(link)
-        for axis, own in labels.items():
-            classes.of(axis).labels.update(own)
+        for axis, names in labels.items():
+            classes.of(axis).labels.update(names)
         # An array such as `zero[]` or `alpha[]` may serve several priors, so it joins last, and never unlike labels.
         fillers = self._fillers() - labels.keys() if labels or self._levels else set()
         links = [*([counter, *axes] for counter, axes in self._counted.items()), *self._indirect]

@@ -1,7 +1,7 @@
 """Checks that a fit's draws mean to a model what they meant to the one that made them.
 
-A fit records its labels and a digest of each of its data. One that an earlier version made is compared by the data
-that it holds.
+A fit records its labels and a digest of each of its data. One from a batch, or from an earlier version, is
+compared by the data that it holds.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _SAME_MODEL = "Use the model that made the fit. For other data, use its with_dat
 
 def record(compiled: Compiled) -> str:
     """What a fit keeps of the data that it was made with, as JSON."""
-    data = compiled.given.only(walk.names(compiled.program))
+    data = compiled.data.only(walk.names(compiled.program))
     digests = _digests(data)
     origin = digests if data.origin is None or _is_first(data) else _digests(data.origin)
     return json.dumps({"digests": digests, "origin": origin, "levels": data.levels})
@@ -64,7 +64,7 @@ def check_fit(
         _check_other_data(made, purpose)
         change = _Change(compiled, made.changed, stored)
         change.check_summaries()
-        change.check_cases(needs)
+        change.check_cases(fit, needs)
     _check_coordinates(compiled, fit)
 
 
@@ -112,8 +112,9 @@ def _inferred(data: Data, stored: Mapping[str, np.ndarray]) -> _Provenance:
 
     first = data.origin or data
     if (changed := differing(data)) and differing(first):
-        remedy = "An earlier version made it, which may have coded or aligned labels otherwise. Sample again, or use "
-        raise ModelError(f"the fit holds other data for {', '.join(changed)}", None, f"{remedy}the model that made it.")
+        remedy = "Use the data that made it, or sample again. "
+        remedy += "It is of a batch, or from an earlier version that may have coded or aligned labels otherwise."
+        raise ModelError(f"the fit holds other data for {', '.join(changed)}", None, remedy)
     return _Provenance(changed, True, first.levels if changed else data.levels)
 
 
@@ -230,7 +231,10 @@ class _Change:
         self._plates: Plates = plates_of(compiled.program, compiled.data)
         self._random = _random(compiled.program)
         arrays = compiled.joint.arrays
-        self._observed = [a for name, a in arrays.items() if name in self._random and a.data is not None and a.shape]
+        # The components of one vector node, as in `y[1:K] ~ dmulti(p[], n)`, are not cases.
+        targets = [r.target for r, _ in walk.relations(compiled.program.model) if isinstance(r, Stochastic)]
+        by_row = {own.name for own in targets if own.subscripts and not _is_whole(own.subscripts[0])}
+        self._observed = [a for name, a in arrays.items() if name in by_row and a.data is not None and a.shape]
         self._cases = {plate for a in self._observed if not (plate := self._plates.of_axis(a.name, 0)).codes}
 
     def check_summaries(self) -> None:
@@ -253,12 +257,12 @@ class _Change:
 
     def _spans_cases(self, variable: Variable) -> bool:
         subscripts = variable.subscripts or (None,) * self._plates.ranks.get(variable.name, 0)
-        whole = [k for k, own in enumerate(subscripts) if own is None or (isinstance(own, Call) and own.name == ":")]
+        whole = [k for k, own in enumerate(subscripts) if _is_whole(own)]
         return any(self._plates.of_axis(variable.name, k) in self._cases for k in whole)
 
-    def check_cases(self, needs: Callable[[Compiled], Collection[str]] | None) -> None:
+    def check_cases(self, fit: Fit, needs: Callable[[Compiled], Collection[str]] | None) -> None:
         """An unknown with a cell for each case describes the fitted cases only."""
-        other = {plate for plate in self._cases if self._has_other_cases(plate)}
+        other = {plate for plate in self._cases if self._has_other_cases(plate) and not self._is_labelled(plate, fit)}
         pieces = [piece for piece in self._compiled.joint.pieces if other & self._axes(piece.name)]
         needed = needs(self._compiled) if needs and pieces else None
         for piece in pieces:
@@ -267,12 +271,16 @@ class _Change:
             span, name = piece.statement.relation.span, piece.name
             if any(self._axes(a.name) <= self._axes(name) for a in self._observed if a.name in self._changed):
                 problem = f"{name} has a cell for each case, and the fit's draws are for other cases than the model's"
-                remedy = "To score cases with latent nodes of their own, fit with their responses set to NA."
-                raise ModelError(problem, span, f"{remedy} To predict them, pass their data to predict().")
-            if all(axis not in self._compiled.labels for plate in other & self._axes(name) for axis in plate.axes):
-                text = f"The rows of the model's data are taken to be the fitted rows, each with its draws of {name}."
-                warnings.warn(f"{text} Label the rows in both, so that this can be checked.", ModelWarning, 4)
-                return
+                remedy = "To score new cases, fit with their responses as NA. To predict them, pass them to predict(). "
+                raise ModelError(problem, span, f"{remedy}If they are the fitted cases, label the rows in both.")
+            text = f"The rows of the model's data are taken to be the fitted rows, each with its draws of {name}."
+            warnings.warn(f"{text} Label the rows in both, so that this can be checked.", ModelWarning, 4)
+            return
+
+    def _is_labelled(self, plate: Plate, fit: Fit) -> bool:
+        """In both, so that `_check_coordinates` can tell whether the cases are the same."""
+        firsts = [_coordinates(fit, *axis)[:1] for axis in plate.axes if axis in self._compiled.labels]
+        return any(isinstance(label, str) for first in firsts for label in first)
 
     def _axes(self, name: str) -> set[Plate]:
         return {self._plates.of_axis(name, k) for k in range(len(self._compiled.joint.arrays[name].shape))}
@@ -281,6 +289,10 @@ class _Change:
         """Data that only fills in or blanks out cells is of the same cases."""
         names, values = self._changed & {name for name, _ in plate.axes}, self._compiled.data.values
         return any(_differ(self._stored.get(name), values.get(name), False) for name in names)
+
+
+def _is_whole(subscript: Expression | None) -> bool:
+    return subscript is None or (isinstance(subscript, Call) and subscript.name == ":")
 
 
 def _summaries(expression: Expression) -> Iterator[Call]:
