@@ -43,6 +43,10 @@ def load(name: str, folder: Path | None = None) -> Case:
         return Case(code, data, ("alpha", "beta", "gamma", "b", "g", "G2"), _alligators, modules=("",))
     if name == "logistic":
         return Case(code, data, ("beta",), _logistic)
+    if name == "occupancy":
+        return Case(code, data, ("alpha", "beta", "p"), _occupancy)
+    if name == "hidden_markov":
+        return Case(code, data, ("stay", "rate"), _hidden_markov)
     ridge, errors = divmod("abcdef".index(name[-1]), 3)
     monitor = ("b0", "b", "sigma", "outlier", *["phi"] * ridge)
     return Case(code, data, monitor, functools.partial(_stacks, errors, ridge))
@@ -100,6 +104,37 @@ def _logistic(data: Data) -> dict[str, Any]:
     return {"beta": beta}
 
 
+def _occupancy(data: Data) -> dict[str, Any]:
+    import jax
+    import jax.numpy as jnp
+    import numpyro
+
+    alpha, beta = (_draw(name, "Normal", 0, 0.4**-0.5) for name in ("alpha", "beta"))
+    p, seen, eta = _draw("p", "Beta", 1, 1), data["y"].sum(axis=1), alpha + beta * data["forest"]
+    present = jax.nn.log_sigmoid(eta) + seen * jnp.log(p) + (data["visits"] - seen) * jnp.log1p(-p)
+    numpyro.factor("y", jnp.where(seen > 0, present, jnp.logaddexp(present, jax.nn.log_sigmoid(-eta))).sum())
+    return {"alpha": alpha, "beta": beta, "p": p}
+
+
+def _hidden_markov(data: Data) -> dict[str, Any]:
+    import jax
+    import jax.numpy as jnp
+    import numpyro
+
+    stay, quiet = _draw("stay", "Beta", 2, 1, shape=(2,)), _draw("quiet", "Gamma", 1, 0.2)
+    rate = jnp.stack([quiet, quiet + _draw("extra", "Gamma", 2, 0.2)])
+    move, emitted = (
+        jnp.log(jnp.where(np.eye(2), stay[:, None], 1 - stay[:, None])),
+        data["y"][:, None] * jnp.log(rate) - rate,
+    )
+
+    def forward(before: Any, now: Any) -> Any:
+        return jax.nn.logsumexp(before[:, None] + move, axis=0) + now, None
+
+    numpyro.factor("y", jax.nn.logsumexp(jax.lax.scan(forward, emitted[0], emitted[1:])[0]))
+    return {"stay": stay, "rate": rate}
+
+
 def _columns(data: Data, names: tuple[str, ...]) -> np.ndarray:
     return np.column_stack([data[name] for name in names])
 
@@ -122,8 +157,7 @@ _GLMM = """model {
 }"""
 
 
-def _glmm_data(rng: np.random.Generator) -> dict[str, Any]:
-    n, clinics = 10_000, 100
+def glmm_data(rng: np.random.Generator, n: int = 10_000, clinics: int = 100) -> dict[str, Any]:
     x = np.column_stack([rng.normal(size=(n, 3)), rng.random((n, 2)) < [0.5, 0.25]])
     clinic = rng.integers(clinics, size=n)
     eta = -1 + x @ [0.5, 0.3, 0.2, -0.2, 0.6] + rng.normal(0, 0.6, clinics)[clinic]
@@ -249,7 +283,7 @@ def _robust(data: Data) -> dict[str, Any]:
 
 # A short warm-up cannot learn a dense mass matrix over hundreds of effects, so those cases try only a diagonal one.
 _LARGE: dict[str, tuple[Any, ...]] = {
-    "logit_glmm": (_GLMM, _glmm_data, ("b0", "b", "sd.clinic", "odds.ratio"), _glmm, ("glm",), (False,)),
+    "logit_glmm": (_GLMM, glmm_data, ("b0", "b", "sd.clinic", "odds.ratio"), _glmm, ("glm",), (False,)),
     "linear_mixed": (
         _MIXED,
         _mixed_data,
