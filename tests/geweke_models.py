@@ -402,3 +402,60 @@ def near_misses(rng, n):
         "n": rng.poisson(np.c_[r, r + 1]),
     }
     return {}, {"a": a, "b": b, "c": c, "tau": tau, "p": p, "r": r}, observed
+
+
+@model(
+    """a ~ dnorm(0, 1); s ~ dunif(0.5, 3)
+    for (j in 1:2) { z[j] ~ dbern(0.4); b[j] ~ dt(0.5, pow(s, -2), 4) }
+    for (i in 1:4) { y[i] ~ dbin(ilogit(a + inprod(z * b, x[i, ])), 6) }""",
+    ["jumps of z"],
+)
+def selection(rng, n):
+    x, a, s = rng.normal(size=(4, 2)) + 0.5, rng.normal(size=(n, 1)), rng.uniform(0.5, 3, (n, 1))
+    z, b = rng.binomial(1, 0.4, (n, 2)), 0.5 + s * rng.standard_t(4, (n, 2))
+    return {"x": x}, {"a": a, "s": s, "z": z, "b": b}, {"y": rng.binomial(6, expit(a + (z * b) @ x.T))}
+
+
+@model(
+    """for (i in 1:12) {
+      z[i] ~ dcat(c(3, 1, 2)); r[i] ~ dgamma(shape[z[i]], rate[z[i]]); p[i] ~ dunif(0.1, 6.3)
+      y[i] ~ dpois(r[i] + equals(z[i], 2) * p[i])
+    }""",
+    ["jumps of z", "with z summed out"],
+)
+def mixture_priors(rng, n):
+    """The units jump side by side."""
+    shape, rate, z = np.array([30, 1.5, 4]), np.array([10, 0.2, 4]), choose(rng, np.broadcast_to([3, 1, 2], (n, 12, 3)))
+    r, p = rng.gamma(shape[z - 1], 1 / rate[z - 1]), rng.uniform(0.1, 6.3, (n, 12))
+    return {"shape": shape, "rate": rate}, {"z": z, "r": r, "p": p}, {"y": rng.poisson(r + (z == 2) * p)}
+
+
+@model(
+    """k ~ dcat(w); cut ~ dunif(0, 20); a ~ dgamma(2, 1); b ~ dgamma(3, 1); c ~ dnorm(a, 1) T(0, )
+    for (i in 1:20) { y[i] ~ dpois(ifelse(i <= k, a, b) + step(i - cut) * c) }""",
+    ["jumps of k, cut"],
+)
+def change_points(rng, n):
+    w, i = np.arange(1.0, 21), np.arange(1, 21)
+    k, cut = choose(rng, np.broadcast_to(w, (n, 1, 20))), rng.uniform(0, 20, (n, 1))
+    a, b = rng.gamma(2, size=(n, 1)), rng.gamma(3, size=(n, 1))
+    c = scipy.stats.truncnorm(-a, np.inf, a).rvs(random_state=rng)
+    y = rng.poisson(np.where(i <= k, a, b) + (i >= cut) * c)
+    return {"w": w}, {"k": k, "cut": cut, "a": a, "b": b, "c": c}, {"y": y}
+
+
+@model("k ~ dgamma(0.1, 0.02); y ~ dpois(3 + k)", ["between the prior and the peak"])
+def plateau(rng, n):
+    k = rng.gamma(0.1, 50, n)
+    return {}, {"k": k}, {"y": rng.poisson(3 + k)}
+
+
+@model(
+    "a ~ dnorm(0.5, 1); b ~ dnorm(0.5, 1); y[1] ~ dpois(a + b); y[2] ~ dpois(a - b / 2)",
+    ["Hamiltonian", "if the gradient block struggles"],
+)
+def walls(rng, n):
+    """A state with a negative mean has no density, so the prior is cut off there."""
+    a, b = rng.normal(0.5, 1, (2, 5 * n))
+    a, b = (x[(a + b > 0) & (a > b / 2)][:n] for x in (a, b))
+    return {}, {"a": a, "b": b}, {"y": rng.poisson(np.c_[a + b, a - b / 2])}

@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from geweke import Experiment
@@ -14,9 +15,9 @@ from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
 from jaxgibbs.compiler import factors
 from jaxgibbs.graph import algebra, depends
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.kernels import forward, variates
+from jaxgibbs.kernels import forward, laplace, variates
 from jaxgibbs.kernels.metric import Metric
-from jaxgibbs.planner.rules import enumeration, exchange, gradient, relaxation, slicing, summing
+from jaxgibbs.planner.rules import enumeration, exchange, gradient, jumps, relaxation, slicing, summing
 from jaxgibbs.planner.update import Move
 from jaxgibbs.program import coordinates, tethers
 
@@ -36,10 +37,13 @@ def awkward(tuning):
         size = tuning["centre"].size
         root = np.tril(rng.uniform(-0.4, 0.4, (size, size)), -1) + np.diag(rng.uniform(0.7, 1.2, size))
         new |= {"tries": np.array(2.0), "centre": np.full(size, 0.3), "root": root, "whiten": np.linalg.inv(root)}
-    if "anchor" in tuning:
+    if "anchor" in tuning and "sum" in tuning:
         new["anchor"] = rng.integers(5, 20, tuning["anchor"].shape).astype(float)
     if "rejections" in tuning:
         new["rejections"] = np.array(0.5)
+    if "evidence" in tuning:
+        size = tuning["anchor"].size
+        new |= {"anchor": rng.normal(size=size), "evidence": rng.uniform(1, 50, size), "rate": np.array(1.6)}
     if "width" in tuning:
         new["width"] = tuning["width"] * rng.uniform(0.1, 1, tuning["width"].shape) + 0.3
     assert new.keys() <= tuning.keys()
@@ -51,7 +55,10 @@ def experiment(name):
     return Experiment(code, simulate, plain)
 
 
-@pytest.mark.parametrize("name", MODELS)
+JUMPING = ["selection", "mixture_priors", "change_points", "plateau"]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in JUMPING])
 def test_a_sweep_keeps_the_joint_distribution(name):
     own = experiment(name)
     for words in MODELS[name][2]:
@@ -66,6 +73,15 @@ def test_a_sweep_keeps_the_joint_distribution(name):
 def test_the_relaxed_move_alone_keeps_the_joint_distribution():
     outcome = experiment("population").run(only="real numbers", tune=awkward)
     assert min(outcome.moved.values()) > 0.1, outcome.moved
+    assert outcome.z < outcome.limit, outcome.worst
+
+
+@pytest.mark.parametrize("name", JUMPING)
+def test_jumps_alone_keep_the_joint_distribution(name):
+    own = experiment(name)
+    assert all(words in str(own.plan) for words in MODELS[name][2]), own.plan
+    outcome = own.run(only="jumps", tune=awkward)
+    assert min(outcome.moved.values()) > 0.2, outcome.moved
     assert outcome.z < outcome.limit, outcome.worst
 
 
@@ -162,7 +178,30 @@ def _flattened_exact(init, self, *arguments):
     self.needs = [*self.needs, self._exact]
 
 
+def _chart_without_its_constant(log_slope, self, ev):
+    return lambda q: log_slope(self, ev)(q) - 1.8
+
+
+def _always_upwards(other_value, self, ev, noise, now, cells):
+    return jnp.maximum(other_value(self, ev, noise, now, cells), other_value(self, ev, noise, now, cells))
+
+
 FAULTS = {
+    "jump judged by a flattened proposal": (
+        "selection",
+        "jumps",
+        wrap(laplace.Fit, "log_densities", lambda f, *a: 0.6 * f(*a)),
+    ),
+    "jump with a Jacobian up to a constant": (
+        "plateau",
+        "jumps",
+        wrap(jumps.Jump, "_log_slope", _chart_without_its_constant),
+    ),
+    "jump of a switch that is not symmetric": (
+        "change_points",
+        "jumps",
+        wrap(jumps.Jump, "_other_value", _always_upwards),
+    ),
     "dense normal draw too wide": ("conjugate", "normal", wrap(SparseCholesky, "draw", _noise_too_large)),
     "multivariate draw too wide": ("multivariate", "normal", wrap(SparseCholesky, "draw", _noise_too_large)),
     "eliminated draw too wide": ("effects", "normal", wrap(SparseCholesky, "draw", _noise_too_large)),

@@ -161,7 +161,7 @@ def test_the_scale_of_normal_effects_moves_with_them_and_alone():
 
 def test_effects_are_rescaled_unless_their_prior_reads_a_summed_out_state():
     effects = "s ~ dunif(0, 10)", "z[i] ~ dbern(0.5); u[i] ~ dnorm({}, pow(s, -2)); c[i] ~ dpois(exp(u[i] + z[i]))"
-    (free,), (tied,) = (updates_of(plan_of(effects[0], effects[1].format(mean)), "u") for mean in ("0", "z[i]"))
+    free, tied = (updates_of(plan_of(effects[0], effects[1].format(mean)), "u")[0] for mean in ("0", "z[i]"))
     assert "u rescaled" in free.title
     assert "z summed out" in tied.title
     assert "rescaled" not in tied.title

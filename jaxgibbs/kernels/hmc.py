@@ -23,6 +23,7 @@ _REJECTION, _LEAST_REJECTION = 0.07, 0.03  # aimed at; each window with divergen
 _LENGTH = 1.5  # about a quarter period, after which a normal target has forgotten its start
 _EARLY_STEPS, _MOST_STEPS = 24, 256
 _DIVERGENCE = 1000.0
+_OFTEN_REFUSED = 0.3  # a share of trajectories well above any that the step size aims at
 
 
 class Point(NamedTuple):
@@ -30,6 +31,11 @@ class Point(NamedTuple):
     log_density: jax.Array
     gradient: jax.Array
     notes: Any  # arrays that the caller wants from the same evaluation
+
+
+class _Approach(NamedTuple):
+    met: jax.Array  # whether the trajectory has been on an invalid point
+    energy: jax.Array  # at the last point before that
 
 
 class Outcome(NamedTuple):
@@ -58,6 +64,8 @@ def initial_tuning(size: int) -> Tuning:
         "climbing": 1.0,
         "divergences": 0.0,
         "rejection": _REJECTION,
+        "refusals": 0.0,
+        "refused": 1.0,
     }
     sums = {name: np.zeros(size) for name in ("jump", "growth", "stride", "width")} | {
         "draws": history,
@@ -67,9 +75,39 @@ def initial_tuning(size: int) -> Tuning:
 
 
 def struggles(tuning: Tuning, clock: Clock) -> jax.Array:
-    """Whether warm-up met divergences, or needed far smaller steps than a normal target would. Constant after it."""
+    """Whether warm-up met divergences or many rejections, or needed far smaller steps than a normal target would.
+
+    It is constant after warm-up.
+    """
     small = tuning["log_step"] < _natural_step(tuning["scale"].size) - 1
-    return (small | (tuning["rejection"] < 0.9 * _REJECTION)) & ~(clock.adapting & clock.within(schedule.SHAPE))
+    troubled = small | (tuning["rejection"] < 0.9 * _REJECTION) | is_refused(tuning, clock)
+    return troubled & ~(clock.adapting & clock.within(schedule.SHAPE))
+
+
+def is_refused(tuning: Tuning, clock: Clock) -> jax.Array:
+    """Whether many trajectories failed in the last window of warm-up, as they do at a wall, or none has been seen."""
+    return tuning["refused"] > _OFTEN_REFUSED
+
+
+def log_volume(xp: Any, tuning: Tuning, clock: Clock) -> Any:
+    """Of the region that each chain is in, up to a constant; NaN if it has not moved.
+
+    A normal coordinate's variance is the spread of its draws over that of their gradients, even before a chain mixes.
+    """
+    age, recent = _history(xp, tuning, clock)
+    share = (age < recent)[:, None] / xp.maximum(recent, 1)
+    draws, slopes = (
+        xp.sum(share * (x - xp.sum(share * x, axis=2, keepdims=True)) ** 2, axis=2)
+        for x in (tuning["draws"] - tuning["position"][:, :, None], tuning["slopes"] - tuning["gradient"][:, :, None])
+    )
+    return 0.25 * xp.sum(xp.log(draws / slopes), axis=-1)
+
+
+def _history(xp: Any, tuning: Tuning, clock: Clock) -> tuple[Any, Any]:
+    """The age of each slot of the history, and the age below which a slot belongs to the settled part of the window."""
+    slots = tuning["draws"].shape[2]
+    recent = xp.minimum(xp.floor(0.8 * tuning["count"][0, 0]), xp.clip(clock.number - climb.SWEEPS, 0, slots))
+    return (clock.number - 1 - xp.arange(slots)) % slots, recent
 
 
 def _metric(tuning: Tuning) -> Metric:
@@ -98,17 +136,21 @@ def transition(
     allowed: Callable[[Point], jax.Array],
     tuning: Tuning,
     clock: Clock,
+    walls: bool = False,
+    movable: Any = True,
 ) -> Outcome:
     """One trajectory, as one loop so that `evaluate(position, probing)` is compiled once.
 
     Its `first_turn` is 1 if `start` is complete, 0 if that must be evaluated, and -1 if a probe is wanted there first.
+    With `walls`, the density may be invalid in places that the posterior touches. A trajectory that reaches one with
+    little energy error is no sign of too long a step, so it does not shrink the step or count as a divergence.
+    A start that is not `movable` stays where it is.
     """
     shape, dtype = _metric(tuning), start.position.dtype
-    # A low-discrepancy sequence shared by all chains. Now and then small steps let a chain leave a stiff region.
-    phase = ((clock.number.astype(jnp.uint32) * np.uint32(2654435769)) >> 8).astype(dtype) * 2.0**-24
+    # Now and then small steps let a chain leave a stiff region.
     careful = clock.number % 16 == 15
     # Jitter keeps a long trajectory from ending half a period on, at the distance from the mode where it began.
-    jitter = jnp.minimum(0.45 * tuning["length"], 1.0) * (phase - 0.5)
+    jitter = jnp.minimum(0.45 * tuning["length"], 1.0) * (clock.phase(dtype) - 0.5)
     time = tuning["length"] * (1 + jitter) * jnp.where(careful, 0.5, 1.0).astype(dtype)
     longest = jnp.exp(tuning["log_step"]) * jnp.where(careful, 0.25, 1.0).astype(dtype)
     early = clock.within(schedule.EARLY) & clock.adapting
@@ -119,7 +161,7 @@ def transition(
     normal = noise.normal(start.position.shape)
 
     def leap(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        turn, probed, first, last, momentum, strides = state
+        turn, probed, first, last, momentum, strides, approach = state
         kick = jnp.where(turn > 1, 1.0, jnp.where(turn == 1, 0.5, 0.0)).astype(dtype)
         momentum = momentum + kick * push * last.gradient
         drift = jnp.where(climbing, jnp.sign(last.gradient) * strides.size, glide * shape.velocity(momentum))
@@ -128,6 +170,11 @@ def transition(
         point = point._replace(gradient=jnp.where(jnp.isfinite(point.gradient), point.gradient, 0.0))
         adjusted, kept = climb.adjusted(strides, last.gradient, point.gradient, point.log_density - last.log_density)
         stepped = climbing & (turn > 0)
+        if walls:
+            level = momentum + jnp.where(turn > 0, 0.5 * push, 0.0) * point.gradient
+            energy = 0.5 * jnp.sum(level * shape.velocity(level)) - point.log_density
+            met = (turn > 0) & (approach.met | ~jnp.isfinite(point.log_density))
+            approach = _Approach(met, jnp.where(met, approach.energy, energy))
         strides, last = _either(stepped, adjusted, strides), _either(stepped & ~kept, last, point)
         return (
             turn + 1,
@@ -136,11 +183,13 @@ def transition(
             last,
             momentum,
             strides,
+            approach,
         )
 
     strides = climb.Strides(jnp.where(clock.number == 0, 0.1 * shape.scale, tuning["stride"]), tuning["width"])
-    state = jnp.asarray(first_turn, jnp.int32), start.notes, start, start, shape.momentum(normal), strides
-    _, probed, start, end, momentum, strides = lax.while_loop(lambda state: state[0] <= steps, leap, state)
+    approach = _Approach(jnp.array(False), 0.5 * jnp.sum(normal * normal) - start.log_density) if walls else None
+    state = jnp.asarray(first_turn, jnp.int32), start.notes, start, start, shape.momentum(normal), strides, approach
+    _, probed, start, end, momentum, strides, approach = lax.while_loop(lambda state: state[0] <= steps, leap, state)
     momentum = momentum + 0.5 * push * end.gradient
     velocity, rise = shape.velocity(momentum), end.log_density - start.log_density
     gain = rise - 0.5 * (jnp.sum(momentum * velocity) - jnp.sum(normal * normal))
@@ -148,21 +197,30 @@ def transition(
     far, open_ended = rise > 10 + 3 * math.sqrt(normal.size), jnp.any(strides.size > 1e3 * shape.scale)
     gain = jnp.where(climbing, jnp.where(far | open_ended, 0.0, -jnp.inf), gain)
     gain = jnp.where((gain < jnp.inf) & allowed(end), gain, -jnp.inf)
-    accepted, diverged = jnp.log(noise.uniform()) < gain, (gain < -_DIVERGENCE) & ~climbing
-    point = _either(accepted, end, start)
+    # A start whose density has rounded to nothing is left for any point that has some, and teaches nothing.
+    sound = jnp.isfinite(start.log_density) & movable
+    accepted = movable & jnp.where(sound, jnp.log(noise.uniform()) < gain, jnp.isfinite(end.log_density) & allowed(end))
+    point, blocked = _either(accepted, end, start), jnp.array(False)
+    if approach is not None:
+        before = 0.5 * jnp.sum(normal * normal) - start.log_density - approach.energy
+        blocked = approach.met & ~accepted & ~climbing
+        gain = jnp.where(blocked & sound, before, gain)
+    diverged = (gain < -_DIVERGENCE) & ~climbing & sound
 
     # The rounding of a large density rejects moves however small the step, which must not shrink for that.
     chance = jnp.exp(jnp.minimum(gain + 2 * np.finfo(dtype).eps * jnp.abs(start.log_density), 0.0))
+    chance = jnp.where(sound, chance, 0.0)
     aim = jnp.where(early, _EARLY_REJECTION, tuning["rejection"])
     rate = jnp.where(careful & ~diverged, 0.0, 0.7 * aim**-0.5 * (tuning["count"] + 3) ** -0.6)
     lost = diverged & (tuning["count"] < 25) & early
-    change = jnp.where(clock.adapting & ~climbing, jnp.where(lost, -1.4, rate * (chance - 1 + aim)), 0.0)
+    change = jnp.where(clock.adapting & ~climbing & sound, jnp.where(lost, -1.4, rate * (chance - 1 + aim)), 0.0)
     goes_on = (
         climbing
         & (far | open_ended)
         & (clock.number + 1 < climb.SWEEPS)
         & Clock(clock.number + 1, clock.warmup).within(schedule.EARLY)
     )
+    chance = jnp.where(blocked, 0.0, chance)
     jump, velocity = (jnp.where(chance > 0, x, 0.0) for x in (end.position - start.position, velocity))
     slot, weight = clock.number % len(tuning["draws"]), jnp.where(careful, 0.0, chance)
     learned = {
@@ -170,6 +228,7 @@ def transition(
         "count": tuning["count"] + 1,
         "climbing": goes_on,
         "divergences": tuning["divergences"] + diverged,
+        "refusals": tuning["refusals"] + ~accepted,
         "stride": strides.size,
         "width": strides.width,
         "scale": jnp.where(climbing & ~goes_on & (strides.width > 0), strides.width, shape.scale),
@@ -199,15 +258,13 @@ def _length_factor(xp: Any, tuning: Tuning, used: Any) -> Any:
 
 def retune(xp: Any, tuning: Tuning, clock: Clock, magnified: Any = 1.0) -> Tuning:
     """Pools the chains at the end of a window. The coordinates are about to be `magnified` by that factor."""
-    slots, size = tuning["draws"].shape[2:]
-    count = tuning["count"][0, 0]
-    age = (clock.number - 1 - xp.arange(slots)) % slots
-    recent = xp.minimum(xp.floor(0.8 * count), xp.clip(clock.number - climb.SWEEPS, 0, slots))
+    size, count, (age, recent) = tuning["draws"].shape[3], tuning["count"][0, 0], _history(xp, tuning, clock)
     reshaping, last = clock.within(schedule.METRIC), clock.number == clock.warmup
     new = {
         name: xp.zeros_like(tuning[name])
-        for name in ("count", "climbs", "divergences", "step_sum", "weight", "jump", "growth")
+        for name in ("count", "climbs", "divergences", "step_sum", "weight", "jump", "growth", "refusals")
     }
+    new["refused"] = xp.mean(tuning["refusals"], axis=1, keepdims=True) / xp.maximum(count, 1)
     if xp is not np or reshaping:
         old = Metric(*(x[:, 0] for x in _metric(tuning)))
         factor = xp.broadcast_to(magnified, old.scale.shape)[:, None, None]

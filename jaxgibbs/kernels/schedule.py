@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 # In thousandths of the warm-up. Each stage keeps fixed what the later ones tune against.
 ENDS = (20, 35, 60, 100, 170, 300, 500, 700, 800, 900, 1000)
 FIRST, EARLY, SHAPE, METRIC = 100, 170, 300, 700
@@ -30,6 +32,10 @@ class Clock:
     @property
     def adapting(self) -> Any:
         return self.number < self.warmup
+
+    def phase(self, dtype: Any) -> Any:
+        """A low-discrepancy sequence in [0, 1) that all chains share, so that their loops are equally long."""
+        return ((self.number.astype(np.uint32) * np.uint32(2654435769)) >> 8).astype(dtype) * 2.0**-24
 
     def within(self, thousandths: int) -> Any:
         return self.number <= self.warmup // 1000 * thousandths + self.warmup % 1000 * thousandths // 1000

@@ -9,20 +9,26 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
+import scipy.sparse as sparse
 
 from jaxgibbs.analysis.conjugacy import Conditional, conditional
 from jaxgibbs.analysis.discrete import CountSum, DiscreteSum, GroupSum, states
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
+from jaxgibbs.analysis.plateaus import find_plateaus
+from jaxgibbs.analysis.smoothness import has_walls
+from jaxgibbs.analysis.switches import Units, can_switch, find_switched, is_plain_real
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Node
+from jaxgibbs.kernels import hmc
 from jaxgibbs.planner.candidate import Candidate, Rule
 from jaxgibbs.planner.rules.conjugate import ConjugateDraw
 from jaxgibbs.planner.rules.enumeration import Enumerate, Enumeration
 from jaxgibbs.planner.rules.exchange import Exchange, Exchanges
 from jaxgibbs.planner.rules.gaussian import GaussianBlock
 from jaxgibbs.planner.rules.gradient import GradientBlock
+from jaxgibbs.planner.rules.jumps import Budget, Jumps
 from jaxgibbs.planner.rules.marginal import MarginalScales
 from jaxgibbs.planner.rules.relaxation import RelaxedCounts
 from jaxgibbs.planner.rules.slicing import Slice, Slicing
@@ -51,6 +57,21 @@ MOST_DENSE_EFFECTS = 50  # non-centring factorises a matrix of this many rows in
 MOST_MARGINAL_SCALES = 8  # coordinates that one fitted t distribution can still propose well
 SLOW_SCALES = (0.6, 0.85)  # lag-1 autocorrelations above which one marginal proposal pays for itself, and two
 
+# Jumps between modes.
+MOST_SWITCHES = 3  # with few values, on which one cell may hang; a cell below more is seldom left without data
+MOST_CHANGE_POINTS = 10  # switches with many values on which one cell may hang; more are the labels of a mixture
+MOST_JUMPING_CELLS = 64  # that hang on one switch; Newton's method takes a gradient for each
+MOST_SHARED_CELLS = 4  # neighbours, such as an intercept, that jump along
+MOST_ALONG = 8  # other coefficients of the same variable that do so, and make up for those correlated with them
+MANY_SITES = 10  # above so many independent switches are the states of sites, which pin their parameters down together
+# What jumps may cost, in multiples of the rest of the sweep. A switch may have no other way to change, a change point
+# needs many tries to hit a narrow mode, and states of sites and plateaus seldom need them at all.
+SWITCH_EFFORT, CHANGE_POINT_EFFORT, SAFETY_EFFORT = 4.0, 1.0, 0.25
+SHORT_SWEEP = 80_000  # operations; no one waits for a sweep this short, so jumps may spend as if it were this long
+SELDOM_SWITCHED = 0.1  # of the sweeps; a switch that Gibbs steps change more often needs only the safety effort
+FEWEST_TURNS = 0.125  # a sweep, whatever they cost
+TURNS_OF_A_CHANGE_POINT = 4  # a sweep at most; other units get one
+
 # Compilation takes time for each update, so above MOST_UPDATES of one kind those of a few cells share one.
 MOST_UPDATES, FEW_CELLS = 6, 8
 
@@ -65,6 +86,8 @@ class Selection:
         self.model, self.plain, self.open = model, plain, list(model.joint.pieces)
         self.chosen: list[Candidate] = []
         self.passed_over: list[Candidate] = []
+        self.jumping: list[tuple[Units, float]] = []  # each with the most effort that it is worth
+        self.apart: set[Piece] = set()  # neither summed out nor in the gradient block
         self.reasons: dict[Piece, dict[str, str]] = {piece: {} for piece in self.open}
 
     @property
@@ -134,6 +157,96 @@ def _exchange(selection: Selection) -> None:
     selection.note("faster update", set(selection.open) - set(selection.free), "the plain one was asked for")
 
 
+def _find_switches(selection: Selection) -> None:
+    """With its switch summed out, a coefficient has a narrow peak on a wide prior, and no step size suits both.
+
+    So the switch is kept, and the coefficient gets an exact draw or a slice, which need no step size. The states of
+    many sites gain more from being summed out, unless what hangs on them is normal.
+    """
+    model, free = selection.model, selection.free
+    if not (switches := [piece for piece in free if can_switch(model, piece)]):
+        return
+    reals = [piece for piece in free if is_plain_real(model, piece)]
+    few = [piece for piece in switches if piece.discrete and states(piece) <= FEW_VALUES]
+    many = [piece for piece in switches if piece not in few and piece.leaf.size <= MOST_CHANGE_POINTS]
+    if units := find_switched(model, many, reals, MOST_CHANGE_POINTS, MOST_JUMPING_CELLS, alone=False):
+        selection.jumping.append((units, CHANGE_POINT_EFFORT))
+    for group in _alike(few):
+        if not (units := find_switched(model, group, reals, MOST_SWITCHES, MOST_JUMPING_CELLS, alone=True)):
+            continue
+        pieces = [*units.switches, *units.reals]
+        data = [factor.density for factor in model.factors(pieces) if factor.observed]
+        are_sites = units.count > MANY_SITES and units.are_independent(data)
+        others = model.blanket(units.switches) - leaves_of(pieces)
+        if are_sites and (any(leaf.range.whole for leaf in others) or not units.are_independent(model.terms(pieces))):
+            continue  # a site's state could not jump without the states around it
+        if _only_shifts(units) or (are_sites and not all(model.is_normal([piece]) for piece in units.reals)):
+            selection.jumping.append((units, SAFETY_EFFORT))
+        else:
+            selection.jumping.append((units, SWITCH_EFFORT))
+            selection.apart.update(pieces)
+            selection.note(Summing.name, units.switches, "it switches continuous unknowns, which jump with it")
+            selection.note(GradientBlock.name, units.reals, "its scale changes with a switch")
+
+
+def _only_shifts(units: Units) -> bool:
+    """Whether the switches set the means of normal priors and not their scales, so that one step size serves."""
+    switches, laws = leaves_of(units.switches), [piece.prior.law for piece in units.reals]
+    moved = [[any(node.leaves & switches for node in value.nodes) for value in law.parameters] for law in laws]
+    return all(
+        law.distribution.normal_form and own[0] and not any(own[1:]) for law, own in zip(laws, moved, strict=True)
+    )
+
+
+def _alike(switches: Sequence[Piece]) -> list[list[Piece]]:
+    """Each long variable alone, so that its units can move side by side, and all short ones together."""
+    variables = by_variable(switches)
+    long = [own for own in variables if sum(piece.leaf.size for piece in own) > MANY_SITES]
+    short = [piece for own in variables if own not in long for piece in own]
+    return [*long, short] if short else long
+
+
+def _find_plateaus(selection: Selection) -> None:
+    """An exact draw has no plateau to miss. From here on, local moves leave alone what a jump has put on an edge."""
+    model, taken = selection.model, {piece for units, _ in selection.jumping for piece in units.reals}
+    reals = [piece for piece in selection.free if piece not in taken and is_plain_real(model, piece)]
+    exact = _exact_updates(model, reals)[0]
+    if level := find_plateaus(model, [piece for piece in reals if piece not in exact]):
+        cells = sparse.eye_array(sum(piece.leaf.size for piece in level), dtype=bool, format="csr")
+        selection.jumping.append((Units(level, cells), SAFETY_EFFORT))
+    selection.model = model.with_tails_of(piece for units, _ in selection.jumping for piece in units.reals)
+
+
+def _shared(selection: Selection, units: Units) -> tuple[list[Piece], np.ndarray]:
+    """Small neighbours that must make up for a jump, as an intercept does. Parents of the cells stay put.
+
+    They are other pieces, and cells of the units' own pieces: all of those if they are few, or else those in no unit.
+    """
+    model, pieces = selection.model, [*units.switches, *units.reals]
+    if units.count > 1 and units.are_independent(model.terms(pieces)):
+        return [], np.zeros(0, int)
+    near = frozenset().union(*(factor.leaves for factor in model.factors(units.reals) if factor.observed))
+    near -= frozenset().union(*(piece.prior.leaves for own, _ in selection.jumping for piece in own.reals))
+    shared: list[Piece] = []
+    for piece in model.joint.pieces:
+        fits = sum(own.leaf.size for own in (*shared, piece)) <= MOST_SHARED_CELLS
+        if fits and piece.leaf in near and piece.name not in selection.plain and is_plain_real(model, piece):
+            shared.append(piece)
+    every, idle = np.arange(units.cells.shape[1]), np.flatnonzero(units.cells.sum(axis=0) == 0)
+    along = every if units.count > 1 and every.size <= MOST_ALONG else idle
+    return shared, along if along.size <= MOST_ALONG else every[:0]
+
+
+def _jump(selection: Selection) -> None:
+    rest = sum(candidate.cost for candidate in selection.chosen) if selection.jumping else 0.0
+    for units, effort in selection.jumping:
+        is_change_point, spend = effort == CHANGE_POINT_EFFORT, max(rest, SHORT_SWEEP)
+        least, turns = (effort, TURNS_OF_A_CHANGE_POINT) if is_change_point else (SAFETY_EFFORT, 1)
+        budget = Budget(least * spend, effort * spend, SELDOM_SWITCHED, FEWEST_TURNS, turns)
+        shared, along = _shared(selection, units)
+        selection.take(selection.ask(Jumps(units, along, budget), [*units.reals, *shared]))
+
+
 def _objection(model: ModelView, total: DiscreteSum) -> str | None:
     """Why a sum is not worth its cost."""
     pieces = total.pieces
@@ -155,7 +268,7 @@ def _objection(model: ModelView, total: DiscreteSum) -> str | None:
 def _sum_out(selection: Selection) -> None:
     """Takes the largest variables first. One that shares a density with an earlier sum must join that sum."""
     model, rule, sums = selection.model, Summing(COUNT_BLOCK, JOINT_STATES_OF_MANY), list[Candidate]()
-    variables = by_variable(piece for piece in selection.free if piece.discrete)
+    variables = by_variable(piece for piece in selection.free if piece.discrete and piece not in selection.apart)
     for pieces in sorted(variables, key=lambda pieces: -sum(piece.leaf.size for piece in pieces)):
         near = [own for own in sums if model.blanket(pieces) & leaves_of(own.writes)]
         objections: list[object] = []
@@ -214,7 +327,7 @@ def _gradient_block(selection: Selection) -> None:
     model = selection.marginal
     if not (widest := next(selection.ask(GRADIENT_BLOCK, selection.free, model), None)):
         return
-    smooth = widest.writes
+    smooth = [piece for piece in widest.writes if piece not in selection.apart]
     exact, better = _exact_updates(model, smooth)
     around = model.blanket(piece for total in model.sums for piece in total.pieces)
     hard = [piece for piece in smooth if piece not in exact]
@@ -228,14 +341,28 @@ def _gradient_block(selection: Selection) -> None:
         chosen += rest
     else:
         selection.note(GRADIENT_BLOCK.name, rest, "a slice is cheaper for so few parameters of priors and precisions")
-    if len(chosen) < len(smooth):
+    if len(chosen) < len(widest.writes):
         selection.passed_over.append(widest)
     for block in selection.ask(GRADIENT_BLOCK, [piece for piece in smooth if piece in chosen], model):
         selection.take([block])
-        # A bound that is known far less well than what it bounds, as below an empty category, makes a funnel.
-        bounding = frozenset().union(*(piece.prior.edges for piece in block.writes))
-        for pieces in _blocks(model, [piece for piece in block.writes if piece.leaf in bounding]):
-            selection.take(selection.ask(Slicing(standby_for=block), pieces))
+        _stand_by(selection, block)
+
+
+def _stand_by(selection: Selection, block: Candidate) -> None:
+    """Slices for the pieces of a gradient block that warm-up may find in trouble.
+
+    A bound that is known far less well than what it bounds, as below an empty category, makes a funnel. A plateau needs
+    other steps than its peak. A wall may refuse most trajectories, and then none of the block moves. Most walls are
+    never touched, so one update serves for all their pieces, which is quickest to compile.
+    """
+    bounding = frozenset().union(*(piece.prior.edges for piece in block.writes))
+    level = {piece for units, _ in selection.jumping if not units.switches for piece in units.reals}
+    awkward = [piece for piece in block.writes if piece.leaf in bounding or piece in level]
+    for pieces in _blocks(selection.model, awkward):
+        selection.take(selection.ask(Slicing(block, hmc.struggles), pieces))
+    if has_walls(selection.model, block.writes):
+        others = [piece for piece in block.writes if piece not in awkward]
+        selection.take(selection.ask(Slicing(block, hmc.is_refused), others))
 
 
 def _with_scales(selection: Selection, block: Candidate) -> Candidate:
@@ -303,6 +430,8 @@ def _slice(selection: Selection) -> None:
 # Earlier stages have first pick.
 STAGES: tuple[Callable[[Selection], None], ...] = (
     _exchange,
+    _find_switches,
+    _find_plateaus,
     _sum_out,
     _gradient_block,
     _gaussian_blocks,
@@ -310,6 +439,7 @@ STAGES: tuple[Callable[[Selection], None], ...] = (
     _relax_counts,
     _enumerate,
     _slice,
+    _jump,
 )
 
 

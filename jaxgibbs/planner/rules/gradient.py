@@ -15,7 +15,7 @@ from jaxgibbs.analysis.cost import GRADIENT, operations
 from jaxgibbs.analysis.discrete import Tables
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, choose_effects
-from jaxgibbs.analysis.smoothness import differentiable
+from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
@@ -32,6 +32,9 @@ from jaxgibbs.planner.update import Move, Tuning, Update
 from jaxgibbs.program.tethers import TetheredCoordinates
 
 _TYPICAL_STEPS = 6
+_MOST_LOST = 200  # sweeps in a row at a state with no density, after which rounding is not its cause
+_NEGLIGIBLE = 30  # a log ratio of masses
+_UNSEEN_WIDTH = 20  # a log ratio of widths
 
 
 class Gradient(Update):
@@ -40,7 +43,7 @@ class Gradient(Update):
     A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects.
     """
 
-    name = "hmc"
+    name, version = "hmc", 2
     statistics, pools = ("diverging", "n_steps"), schedule.ENDS
 
     def __init__(self, model: ModelView, pieces: Sequence[Piece], most_dense: int) -> None:
@@ -75,7 +78,9 @@ class Gradient(Update):
         )
         self._roots += [root for root in self._system if root]
         self._inverses = [part.inverse for part in parts if part.pieces]
-        self._inside = g.all_of(part.inside for part in parts)
+        self._off_edge = g.all_of(g.reduce("min", model.off_edge(piece), piece.leaf.size) for piece in pieces)
+        self._inside = g.all_of([*(part.inside for part in parts), own(self._off_edge)])
+        self._walls = has_walls(model, pieces)
         # If no other update changes this density, a trajectory can start from the last one's gradient.
         summed = [piece for total in sums if total.is_complete for piece in total.pieces]
         self._alone = model.blanket([*pieces, *hidden]) <= leaves_of([*pieces, *summed])
@@ -83,6 +88,7 @@ class Gradient(Update):
             *self._roots,
             *self._inverses,
             self._inside,
+            self._off_edge,
             *self._values.values(),
             *(effects.needs if effects else []),
         ]
@@ -102,7 +108,12 @@ class Gradient(Update):
         effects = self._effects.initial_tuning() if self._effects else {}
         scale = np.where(np.arange(self._size) < self._parts[0].leaf.size, 1.0, FIRST_INFORMATION**0.5)
         return (
-            hmc.initial_tuning(self._size) | {"scale": scale} | effects | last | flags | {"log_density": np.zeros(())}
+            hmc.initial_tuning(self._size)
+            | {"scale": scale}
+            | effects
+            | last
+            | flags
+            | {name: np.zeros(()) for name in ("log_density", "log_volume", "lost")}
         )
 
     def _log_density(self, ev: Evaluator, position: Any, offset: Any) -> tuple[Any, Any]:
@@ -143,9 +154,12 @@ class Gradient(Update):
         position = jnp.where(known, tuning["position"], position)
         start = hmc.Point(position, tuning["log_density"], tuning["gradient"], (here[count:], here[count:]))
         first_turn = jnp.where(probing, -1, known)
-        outcome = hmc.transition(
-            noise, evaluate, start, first_turn, lambda end: self._placed(ev, end)(self._inside)[0] != 0, tuning, clock
-        )
+
+        def allowed(end: hmc.Point) -> Any:
+            return self._placed(ev, end)(self._inside)[0] != 0
+
+        movable = ev(self._off_edge)[0] != 0
+        outcome = hmc.transition(noise, evaluate, start, first_turn, allowed, tuning, clock, self._walls, movable)
         point, moved = outcome.point, self._placed(ev, outcome.point)
         values = {own: jnp.where(outcome.accepted, moved(node), ev(own)) for own, node in self._values.items()}
         learned = outcome.tuning | point._asdict() | {"diverging": outcome.diverged, "n_steps": outcome.steps}
@@ -153,16 +167,25 @@ class Gradient(Update):
         if effects:
             slopes = outcome.start.notes[1], outcome.probed[1]
             learned |= effects.observe(ev, here[count:], slopes, (probing, offset), tuning)
-        return Move(values, jnp.isfinite(point.log_density), learned)
+        lost = jnp.where(jnp.isfinite(point.log_density) | ~movable, 0, tuning["lost"] + 1)
+        return Move(values, lost < _MOST_LOST, learned | {"lost": lost})
 
     def stranded(self, tuning: Tuning) -> tuple[np.ndarray, np.ndarray] | None:
-        """A gap that no difference in the modes' widths could make up. Only a whole density can be compared."""
-        height = tuning["log_density"]
-        return (
-            (height < height.max(axis=1, keepdims=True) - 30 - self._size, height.argmax(axis=1))
-            if self._alone
-            else None
-        )
+        """Chains whose region has negligible mass by Laplace's estimate. Only a whole density can be compared.
+
+        The margin allows for the spread of the log density over typical draws, and for correlations, which the volume
+        ignores. A chain that cannot move shows no volume, and is given a far larger one than any other.
+        """
+        if not self._alone:
+            return None
+        height, volume = tuning["log_density"], tuning["log_volume"]
+        known = np.isfinite(volume)
+        mass = np.where(known & np.isfinite(height), height + volume, -np.inf)
+        widest = np.max(np.where(known, volume, -np.inf), axis=1, keepdims=True)
+        at_most = height + np.where(known, volume, widest + _UNSEEN_WIDTH * self._size)
+        best, margin = mass.argmax(axis=1), _NEGLIGIBLE + self._size
+        lower = height < np.take_along_axis(height, best[:, None], axis=1) - margin
+        return lower & (at_most < mass.max(axis=1, keepdims=True) - margin), best
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
         rescaled: Tuning = {}
@@ -170,7 +193,8 @@ class Gradient(Update):
         if self._effects:
             rescaled, factors = self._effects.retune(xp, tuning, clock)
             magnified = xp.concatenate([magnified[:, : self._parts[0].leaf.size], factors], axis=1)
-        return hmc.retune(xp, tuning, clock, magnified) | rescaled | {"known": xp.zeros_like(tuning["known"])}
+        measured = {"known": xp.zeros_like(tuning["known"]), "log_volume": hmc.log_volume(xp, tuning, clock)}
+        return hmc.retune(xp, tuning, clock, magnified) | rescaled | measured
 
 
 @dataclass(frozen=True)

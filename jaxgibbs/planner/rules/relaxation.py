@@ -49,9 +49,13 @@ def _unrounded(roots: Sequence[Node]) -> list[Node]:
 
 
 class Relaxed(Update):
-    """A Hamiltonian proposal for counts and their continuous neighbours, rounded and then judged exactly."""
+    """A Hamiltonian proposal for counts and their continuous neighbours, rounded and then judged exactly.
 
-    name = "relaxation"
+    A count at its lower bound stays there, and no other may reach it. Such a count often has no smooth neighbourhood,
+    as under a rate of 0. Its coordinate is then a standard normal stand-in.
+    """
+
+    name, version = "relaxation", 2
     pools = schedule.ENDS
 
     def __init__(self, model: ModelView, counts: Sequence[Piece], reals: Sequence[Piece], least_success: float) -> None:
@@ -80,20 +84,28 @@ class Relaxed(Update):
         ev.hoist([self._smooth, self._exact], self._moving)
         (reals, counts), split = map(ev, self._starts), self._reals.leaf.size
 
+        lower, upper = map(ev, self._bounds)
+        held = counts <= lower
+
         def smooth(position: Any) -> Any:
-            return ev.given({self._reals.leaf: position[:split], self._real_counts: position[split:]})(self._smooth)[0]
+            loose = position[split:]
+            there = ev.given({self._reals.leaf: position[:split], self._real_counts: jnp.where(held, counts, loose)})
+            return there(self._smooth)[0] - 0.5 * jnp.sum(jnp.where(held, loose * loose, 0.0))
 
         def evaluate(position: Any, probing: Any) -> hmc.Point:
             return hmc.Point(position, *jax.value_and_grad(smooth)(position), ())
 
         def rounded(point: hmc.Point) -> tuple[Evaluator, Any]:
-            whole = jnp.floor(point.position[split:] + 0.5)
-            inside = jnp.clip(whole, *map(ev, self._bounds))
+            loose = point.position[split:]
+            whole = jnp.where(held, counts, jnp.floor(loose + 0.5))
+            inside = jnp.where(held, counts, jnp.clip(whole, lower + 1, upper))
             there = ev.given({self._reals.leaf: point.position[:split], self._counts.leaf: inside})
             possible = jnp.all(inside == whole) & (there(self._inside)[0] != 0)
-            return there, jnp.where(possible, there(self._exact)[0] - point.log_density, -jnp.inf)
+            exact = there(self._exact)[0] - 0.5 * jnp.sum(jnp.where(held, loose * loose, 0.0))
+            return there, jnp.where(possible, exact - point.log_density, -jnp.inf)
 
-        position = jnp.concatenate([reals, counts + noise.uniform(counts.shape) - 0.5])
+        loose = jnp.where(held, noise.normal(counts.shape), counts + noise.uniform(counts.shape) - 0.5)
+        position = jnp.concatenate([reals, loose])
         start = hmc.Point(position, jnp.zeros((), position.dtype), position, ())
         outcome = hmc.transition(noise, evaluate, start, 0, lambda end: jnp.array(True), tuning, clock)
         there, excess = rounded(outcome.point)

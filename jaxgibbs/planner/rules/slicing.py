@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,9 @@ from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.kernels.slice import PROBES, learn_width, slice_move
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
-from jaxgibbs.program.coordinates import Coordinates
+from jaxgibbs.program.coordinates import Coordinates, dimension
+
+Trouble = Callable[[Tuning, Clock], Any]
 
 
 class Slice(Update):
@@ -37,10 +39,16 @@ class Slice(Update):
         self._coordinates = coordinates = Coordinates(pieces)
         self._inverse, self._bounds = coordinates.inverse, bounds_of(pieces) if self._whole else ()
         edges = [g.apply("penalty", chart.inside) for chart in coordinates.charts.values()]
-        terms = [*coordinates.terms(model.terms(pieces)), *edges]
+        off_edge = [model.off_edge(piece) for piece in pieces]
+        self._movable = g.concat(
+            [own if own.leaves else g.literal(1, dimension(p)) for p, own in zip(pieces, off_edge, strict=True)]
+        )
+        tails = [g.apply("penalty", own) for own in off_edge if own.leaves]
+        terms = [*coordinates.terms([*model.terms(pieces), *tails]), *edges]
         self._colouring = Colouring(terms, {coordinates.leaf: np.arange(coordinates.leaf.size)})
         self.title = f"{'discrete ' * self._whole}slice sampling{self._colouring.words}"
         self.needs = [*self._colouring.needs, self._inverse, *self._bounds, *coordinates.values.values()]
+        self.needs += [self._movable] if tails else []
 
     @property
     def cost(self) -> float:
@@ -54,13 +62,14 @@ class Slice(Update):
         leaf, density, start = self._coordinates.leaf, self._colouring.density, ev(self._inverse)
         bounds = [ev(bound) for bound in self._bounds]
         ev.hoist([density], [leaf])
+        movable = ev(self._movable) != 0 if self._movable.leaves else None
 
         def log_density(q: Any) -> Any:
             inside = jnp.clip(q, *bounds) if bounds else q
             return jnp.where(inside == q, ev.given({leaf: inside})(density), -jnp.inf)
 
         def move(noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-            q, valid = state
+            (q, valid), active = state, active if movable is None else active & movable
             shift, fine = slice_move(noise, lambda shift: log_density(q + shift), tuning["width"], active, self._whole)
             return q + shift, valid & fine
 
@@ -71,15 +80,13 @@ class Slice(Update):
 
 
 class StandbySlice(Slice):
-    """Moves unknowns and their bounds one at a time, but only if warm-up finds that the gradient block struggles.
-
-    It does where a bound is known far less well than what it bounds, as below an empty category.
-    """
+    """Slices for unknowns of a gradient block, made only `when` that block's tuning shows that it needs help."""
 
     name = "standby_slice"
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece], block: Update) -> None:
+    def __init__(self, model: ModelView, pieces: Sequence[Piece], block: Update, when: Trouble) -> None:
         super().__init__(model, pieces)
+        self._when = when
         self.watched, self.title = block, f"{self.title}, if the gradient block struggles"
 
     @property
@@ -92,7 +99,7 @@ class StandbySlice(Slice):
             return [move.values[piece.leaf] for piece in self.pieces], move.valid, move.tuning["width"]
 
         still = [ev(piece.leaf) for piece in self.pieces], jnp.array(True), tuning["width"]
-        values, valid, width = lax.cond(hmc.struggles(tuning["watched"], clock), moved, lambda: still)
+        values, valid, width = lax.cond(self._when(tuning["watched"], clock), moved, lambda: still)
         return Move({piece.leaf: x for piece, x in zip(self.pieces, values, strict=True)}, valid, {"width": width})
 
 
@@ -101,10 +108,11 @@ class Slicing:
     """Proposes one update of all the free pieces, which are all discrete or all continuous."""
 
     standby_for: Candidate | None = None  # a gradient block, which the update then only helps out
+    when: Trouble = hmc.struggles
     name = "slice sampling"
 
     def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
         if block := self.standby_for:
-            yield Candidate(free, lambda: StandbySlice(model, free, block.update), assists=free)
+            yield Candidate(free, lambda: StandbySlice(model, free, block.update, self.when), assists=free)
         else:
             yield Candidate(free, functools.partial(Slice, model, free))

@@ -1,0 +1,149 @@
+"""Finds the continuous cells whose meaning hangs on a switch.
+
+A switch is a bounded unknown that multiplies them by something that may be 0, chooses among them by `ifelse` or a
+subscript, or enters their prior. It is discrete, or acts through a step, as a continuous change point does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sparse
+
+from jaxgibbs.analysis.colouring import Colouring
+from jaxgibbs.analysis.latents import cell_numbers, leaves_of
+from jaxgibbs.analysis.smoothness import jumps
+from jaxgibbs.analysis.view import ModelView
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends
+from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Take, dependants
+from jaxgibbs.graph.rewrites import PRODUCTS
+
+
+@dataclass(frozen=True)
+class Units:
+    """Sets of cells that move together. `cells` has a row for each unit, and a column for each cell of the `reals`.
+
+    With `switches`, unit `k` also has the cell `switch_cells[k]` of those.
+    """
+
+    reals: Sequence[Piece]
+    cells: sparse.csr_array
+    switches: Sequence[Piece] = ()
+    switch_cells: np.ndarray | None = None
+
+    @property
+    def count(self) -> int:
+        return int(self.cells.shape[0])
+
+    def colouring(self, terms: Sequence[Node]) -> Colouring:
+        """Of the units. Cells that are in none get the first one's number, which can only add colours."""
+        pairs = [(self.reals, *self.cells.nonzero())]
+        pairs += [(self.switches, np.arange(self.count), self.switch_cells)] if self.switches else []
+        numbers = {}
+        for pieces, units, cells in pairs:
+            owner = np.zeros(sum(piece.leaf.size for piece in pieces), int)
+            owner[cells] = units
+            numbers |= {leaf: owner[at] for leaf, at in cell_numbers(pieces).items()}
+        return Colouring(terms, numbers)
+
+    def are_independent(self, terms: Sequence[Node]) -> bool:
+        """Whether no cell, and no row of the terms, belongs to two units."""
+        return bool(self.cells.sum(axis=0).max() == 1) and self.colouring(terms).count == 1
+
+
+def reads(nodes: Sequence[Node], pieces: Sequence[Piece]) -> list[sparse.csr_array]:
+    """For each node, which cells of the pieces each element reads."""
+    return depends.reads(nodes, cell_numbers(pieces), sum(piece.leaf.size for piece in pieces))
+
+
+def _gates(roots: Sequence[Node], switches: frozenset[Leaf]) -> Iterator[tuple[Node, Node]]:
+    """Pairs of nodes of one size, of which the first decides whether the second counts."""
+    vanishing: set[Node] = set()
+    for node in dependants(roots, switches):
+        is_product = isinstance(node, Apply) and node.name in PRODUCTS
+        may_be_zero = node.leaves <= switches and node.range.whole and node.range.lower <= 0 <= node.range.upper
+        if may_be_zero or ((is_product or isinstance(node, Take | Concat)) and vanishing.intersection(node.children)):
+            vanishing.add(node)
+        if is_product:
+            for gate, other in (node.children, node.children[::-1]):
+                if gate in vanishing:
+                    yield g.spread(gate, node.size), g.spread(other, node.size)
+        elif isinstance(node, Pick):
+            yield g.spread(node.choice, node.size), node
+        elif isinstance(node, Apply) and node.name == "ifelse":
+            yield g.spread(node.children[0], node.size), node
+
+
+def is_plain_real(model: ModelView, piece: Piece) -> bool:
+    """Whether its cells are continuous scalars with fixed bounds, in which the density has a gradient."""
+    if piece.discrete or piece.tied or piece.space != "interval":
+        return False
+    return not any(piece.leaf in jumps(factor) | factor.edges for factor in model.factors([piece]))
+
+
+def can_switch(model: ModelView, piece: Piece) -> bool:
+    bounded = all(end.finite and not end.leaves for end in (piece.lower, piece.upper))
+    if piece.tied or piece.space != "interval" or not bounded:
+        return False
+    return piece.discrete or any(piece.leaf in jumps(factor) for factor in model.factors([piece]))
+
+
+def _informed_elsewhere(model: ModelView, switches: frozenset[Leaf], reals: Sequence[Piece]) -> np.ndarray:
+    """The cells that are parameters of a law which reads no switch, and so are never left to their prior."""
+    laws = [[node for value in factor.law.values for node in value.nodes] for factor in model.factors(reals)]
+    nodes = [node for law in laws if not any(node.leaves & switches for node in law) for node in law]
+    used = depends.upstream(depends.everywhere(nodes), leaves_of(reals))
+    return np.concatenate([used.get(piece.leaf, np.zeros(piece.leaf.size, bool)) for piece in reals])
+
+
+def find_switched(
+    model: ModelView,
+    switches: Sequence[Piece],
+    reals: Sequence[Piece],
+    most_switches: int,
+    most_cells: int,
+    alone: bool,
+) -> Units | None:
+    """A unit for each cell of a switch, with the cells that hang on it and on at most `most_switches` in all.
+
+    The means of a mixture hang on every label, and so on none in particular. With `alone`, a cell that a switch
+    multiplies or chooses counts only if no other law informs it.
+    """
+    gating, gated = leaves_of(switches), leaves_of(reals)
+    factors = model.factors(switches)
+    pairs = list(_gates([node for factor in factors for value in factor.law.values for node in value.nodes], gating))
+    priors = [(p.prior.density, p.leaf) for p in reals if not p.shape and p.prior.density.size == p.leaf.size]
+    pairs += priors
+    if not (pairs := [(gate, other) for gate, other in pairs if gate.leaves & gating and other.leaves & gated]):
+        return None
+    try:
+        gates, others = reads([gate for gate, _ in pairs], switches), reads([other for _, other in pairs], reals)
+    except depends.Entangled:
+        return None
+    never_off = _informed_elsewhere(model, gating, reals) & alone
+    others = [
+        own if pair in priors else sparse.csr_array(own.multiply(~never_off))
+        for pair, own in zip(pairs, others, strict=True)
+    ]
+    sharp = [np.flatnonzero(np.diff(gate.indptr) <= most_switches) for gate in gates]
+    links = sum(gate[rows].T @ other[rows] for gate, other, rows in zip(gates, others, sharp, strict=True))
+    links = sparse.csr_array(links.multiply(links.sum(axis=0) <= most_switches))
+    links.eliminate_zeros()
+    sizes = np.diff(links.indptr)
+    if not (used := np.flatnonzero((sizes > 0) & (sizes <= most_cells))).size:
+        return None
+    kept_switches, switch_columns = _holding(switches, used)
+    kept_reals, columns = _holding(reals, links[used].indices)
+    return Units(kept_reals, links[used][:, columns], kept_switches, np.searchsorted(switch_columns, used))
+
+
+def _holding(pieces: Sequence[Piece], cells: np.ndarray) -> tuple[list[Piece], np.ndarray]:
+    """The pieces that hold any of some cells, and all the cells of those."""
+    numbers = cell_numbers(pieces)
+    owner = np.repeat(np.arange(len(pieces)), [piece.leaf.size for piece in pieces])
+    kept = [pieces[k] for k in np.unique(owner[cells])]
+    return kept, np.concatenate([numbers[piece.leaf] for piece in kept])

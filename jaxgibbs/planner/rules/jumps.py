@@ -1,0 +1,279 @@
+"""The rule for modes that local moves do not cross: a switch jumps together with the cells that hang on it.
+
+Given a coefficient that is switched off and has wandered away, its switch never comes on. Given the rates on each side
+of a false change point, that point is the best one. So this update proposes another value of the switch, and with it
+new values of those cells, from a mixture of their prior and the Laplace approximation of their conditional. That is
+close to a move with the cells integrated out. Without a switch, the same mixture joins a peak to its plateau.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sparse
+from jax import lax
+
+from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
+from jaxgibbs.analysis.switches import Units
+from jaxgibbs.analysis.view import ModelView
+from jaxgibbs.compiler.forward import Simulation
+from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import linear
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.kernels import laplace, schedule
+from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.library.registry import DISTRIBUTIONS
+from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.update import Move, Tuning, Update
+from jaxgibbs.program.coordinates import Coordinates
+
+_TYPICAL_NEWTON_STEPS = 3
+_MEMORY = 0.9  # of the running mean of modes, from which Newton's method starts
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The operations that jumps may spend in a sweep, and the limits on their turns in a sweep.
+
+    They spend the `most` if warm-up finds a switch that jumps, and that other updates change in under a `seldom` share
+    of the sweeps.
+    """
+
+    least: float
+    most: float
+    seldom: float
+    fewest_turns: float
+    most_turns: float
+
+    def turns(self, cost: float) -> tuple[float, float]:
+        fewest, most = (min(max(own / cost, self.fewest_turns), self.most_turns) for own in (self.least, self.most))
+        return fewest, most
+
+
+class _State(NamedTuple):
+    x: jax.Array
+    switches: jax.Array
+    anchor: jax.Array  # the running mean of each coordinate's modes
+    evidence: jax.Array  # the running sum of their precisions
+
+
+def _prior_draw(piece: Piece, moving: frozenset[Leaf]) -> Node | None:
+    """None unless the prior is known to be normalised, and stays fixed while the cells move."""
+    prior, law = piece.prior, piece.prior.law
+    known = DISTRIBUTIONS.get(law.distribution.name) is law.distribution and law.distribution.draw is not None
+    if not known or law.censored or law.shape or prior.observed or prior.mask is not None:
+        return None
+    if any(node.leaves & moving for value in law.values for node in value.nodes):
+        return None
+    return Simulation(piece.leaf, piece.statement, prior.rows, law, (None, None), None).draw
+
+
+def _joined(ev: Evaluator, pieces: Sequence[Piece]) -> jax.Array:
+    """The cells of some pieces, and a spare one at which the padding of a table points."""
+    return jnp.concatenate([*(ev(piece.leaf) for piece in pieces), jnp.zeros(1, ev.dtype)])
+
+
+def _parted(x: jax.Array, pieces: Sequence[Piece]) -> dict[Leaf, jax.Array]:
+    return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(pieces).items()}
+
+
+class Jump(Update):
+    """Each turn moves one unit, or all of them side by side if they are independent.
+
+    In half of the turns the `shared` pieces, such as an intercept, move too, and so do the cells `along` of the units'
+    own pieces. Tables have the axes (turn, lane, slot). Cells that can be drawn from their prior have the first slots.
+    """
+
+    name = "jump"
+    pools = (schedule.SHAPE, schedule.METRIC)
+
+    def __init__(
+        self, model: ModelView, units: Units, shared: Sequence[Piece], along: np.ndarray, budget: Budget
+    ) -> None:
+        self._reals, self._switches = reals, switches = [*units.reals, *shared], units.switches
+        self.pieces, self._budget = [*switches, *reals], budget
+        terms, self._coordinates = model.terms(self.pieces), Coordinates(reals)
+        abreast = not shared and not along.size and units.are_independent(terms)
+        self._density = units.colouring(terms).density if abreast else linear.varying_sum(terms, leaves_of(self.pieces))
+
+        draws = [_prior_draw(piece, leaves_of(reals)) if piece in units.reals else None for piece in reals]
+        zeros = [g.literal(0, piece.leaf.size) for piece in reals]
+        self._draw = g.concat([draw or zero for draw, zero in zip(draws, zeros, strict=True)])
+        self._prior = g.concat([p.prior.density if d else z for p, d, z in zip(reals, draws, zeros, strict=True)])
+        sizes = [piece.leaf.size for piece in reals]
+        drawn, self._size = np.repeat([bool(draw) for draw in draws], sizes), sum(sizes)
+        own = _slots(units.cells, drawn, self._size)
+        others = np.r_[along, np.arange(units.cells.shape[1], self._size)]
+        table = np.hstack([own, np.where((others[:, None] == own[:, None]).any(axis=2), self._size, others)])
+        self._is_own = np.arange(table.shape[1]) < own.shape[1]
+        self._shape = (1, *table.shape) if abreast else (units.count, 1, table.shape[1])
+        self._tables = [g.constant(x.ravel()) for x in (table, np.r_[drawn, False][table] & self._is_own)]
+        if switches:
+            whole = np.concatenate([np.full(piece.leaf.size, float(piece.discrete)) for piece in switches])
+            self._tables += [g.constant(units.switch_cells), *bounds_of(switches), g.constant(whole)]
+
+        charts = self._coordinates.charts
+        self._value, self._inverse = g.concat([own.value for own in charts.values()]), self._coordinates.inverse
+        self._slope = g.concat([g.spread(own.log_jacobian, piece.leaf.size) for piece, own in charts.items()])
+        self._bounds = bounds_of(reals)
+        self.needs = [self._density, self._draw, self._prior, self._value, self._inverse, self._slope]
+        self.needs += [*self._bounds, *self._tables]
+
+        once = operations([self._density, self._value], leaves_of(self.pieces) | {self._coordinates.leaf})
+        lanes, slots = self._shape[1:]
+        newton = (slots + 1) * GRADIENT * once + lanes * (slots**3 + 50 * slots)
+        self._turn_cost = (1 + bool(switches)) * _TYPICAL_NEWTON_STEPS * newton + 2 * once + 100 * self._size
+        self._rates = replace(budget, most_turns=budget.most_turns * self._shape[0]).turns(self._turn_cost)
+        self.title = "jumps between the prior and the peak"
+        if switches:
+            self.title = f"jumps of {', '.join(dict.fromkeys(p.name for p in switches))} with what hangs on it"
+
+    @property
+    def cost(self) -> float:
+        return self._rates[0] * self._turn_cost
+
+    def initial_tuning(self) -> Tuning:
+        starts = {"anchor": np.zeros(self._size + 1), "evidence": np.zeros(self._size + 1)}
+        size = sum(piece.leaf.size for piece in self._switches) + 1
+        changes = {name: np.zeros(size) for name in ("last", "jumped", "stepped")}
+        return starts | changes | {"sweeps": np.zeros(1), "rate": np.array(float(self._rates[1]))}
+
+    def _other_value(self, ev: Evaluator, noise: Noise, now: jax.Array, cells: jax.Array) -> jax.Array:
+        """Uniform between the bounds, but never the current whole number. That is symmetric."""
+        lower, upper, whole = (jnp.asarray(ev(node))[cells] for node in self._tables[3:])
+        other = lower + (upper - lower) * noise.uniform(cells.shape)
+        other = jnp.where(whole != 0, jnp.floor(other) + (jnp.floor(other) >= now), other)
+        return jnp.minimum(other, upper)
+
+    def _log_slope(self, ev: Evaluator) -> Callable[[jax.Array], jax.Array]:
+        """The log Jacobian of each cell's chart, with its constant, which a mixture with the prior needs."""
+        leaf, origin = self._coordinates.leaf, jnp.zeros(self._size, ev.dtype)
+        slope = jax.jvp(lambda q: ev.given({leaf: q})(self._value), (origin,), (jnp.ones_like(origin),))[1]
+        constant = jnp.log(jnp.abs(slope)) - ev.given({leaf: origin})(self._slope)
+        return lambda q: jnp.append(ev.given({leaf: q[:-1]})(self._slope) + constant, 0.0)
+
+    def _turn(self, ev: Evaluator, noise: Noise, turn: jax.Array, state: _State, start: jax.Array) -> _State:
+        x, switches, anchor, evidence = state
+        cells, drawn = (jnp.asarray(ev(node)).reshape(self._shape)[turn] for node in self._tables[:2])
+        cells, drawn, log_slope = cells.astype(jnp.int32), drawn != 0, self._log_slope(ev)
+        free = (cells < self._size) & (self._is_own | (noise.uniform() < 0.5))
+        lower, upper = (jnp.append(ev(bound), 0.0)[cells] for bound in self._bounds)
+        options = switches[None]
+        if self._switches:
+            own = jnp.asarray(ev(self._tables[2])).reshape(self._shape[:2])[turn].astype(jnp.int32)
+            options = jnp.stack([switches, switches.at[own].set(self._other_value(ev, noise, switches[own], own))])
+
+        def at(x: jax.Array, switches: jax.Array) -> Evaluator:
+            return ev.given(_parted(x, self._reals) | _parted(switches, self._switches))
+
+        def coordinates(x: jax.Array) -> jax.Array:
+            return jnp.append(at(x, switches)(self._inverse), 0.0)
+
+        def placed(slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """All the coordinates and all the values, with the slots put in."""
+            q = here.at[cells].set(jnp.where(free, slots, here[cells]))
+            values = jnp.append(ev.given({self._coordinates.leaf: q[:-1]})(self._value), 0.0)
+            return q, x.at[cells].set(jnp.where(free, values[cells], x[cells]))
+
+        def approximate(switches: jax.Array) -> laplace.Fit:
+            def target(slots: jax.Array) -> jax.Array:
+                q, values = placed(slots)
+                return at(values, switches)(self._density) + jnp.sum(jnp.where(free, log_slope(q)[cells], 0.0), axis=1)
+
+            width = jnp.where(evidence > 0, lax.rsqrt((1 - _MEMORY) * evidence), 1.0)
+            return laplace.fit(target, jnp.where(start, here, anchor)[cells], width[cells], free)
+
+        def weight(x: jax.Array, switches: jax.Array, fit: laplace.Fit) -> jax.Array:
+            """The log density over that of the proposal."""
+            there, q = at(x, switches), coordinates(x)
+            near = fit.log_densities(jnp.where(free, q[cells], fit.mode)) - log_slope(q)[cells]
+            wide = jnp.where(drawn, jnp.append(there(self._prior), 0.0)[cells], near)
+            proposal = jnp.logaddexp(*(jnp.sum(jnp.where(free, part, 0.0), axis=1) for part in (near, wide)))
+            return there(self._density) - proposal
+
+        here = coordinates(x)
+        fits = jax.vmap(approximate)(options)
+        ends = jax.tree.map(lambda own: jnp.stack([own[0], own[-1]]), (options, fits))
+        new = placed(jax.tree.map(lambda own: own[-1], fits).draw(noise))[1][cells]
+        simulator = at(x, options[-1])
+        simulator.stream = noise.split()
+        from_prior = drawn & (noise.uniform((len(cells), 1)) < 0.5)
+        new = jnp.where(from_prior, jnp.append(simulator(self._draw), 0.0)[cells], new)
+        inside = (new > lower) & (new < upper)
+        before, after = jax.vmap(weight)(jnp.stack([x, x.at[cells].set(jnp.where(inside, new, x[cells]))]), *ends)
+        possible = jnp.all(inside | ~free, axis=1) & jnp.isfinite(after)
+        taken = possible & (jnp.log(noise.uniform(possible.shape)) < after - before)
+        x = x.at[cells].set(jnp.where(taken[:, None] & free, new, x[cells]))
+        if self._switches:
+            switches = switches.at[own].set(jnp.where(taken, options[1, own], switches[own]))
+
+        # The narrowest modes weigh most: from there Newton's method finds a wide one, but not the other way round.
+        sharpness = jnp.where(fits.converged[..., None] & free, fits.precision, 0.0)
+        total = _MEMORY * evidence[cells] + jnp.sum(sharpness, axis=0)
+        pull = jnp.sum(jnp.where(sharpness > 0, sharpness * (fits.mode - anchor[cells]), 0.0), axis=0)
+        anchor = anchor.at[cells].add(jnp.where(total > 0, pull / total, 0.0))
+        return _State(x, switches, anchor, evidence.at[cells].set(total))
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+        ev.hoist([self._density, self._prior, *self._bounds, *self._tables], leaves_of(self.pieces))
+        turns = jnp.floor(tuning["rate"] + clock.phase(ev.dtype)).astype(jnp.int32)
+        count, stream = self._shape[0], noise.split()
+        first = jnp.floor(count * noise.uniform()).astype(jnp.int32)
+
+        def turn(k: jax.Array, old: _State) -> _State:
+            # Warm-up also searches from where the chain is. Later a fit must not depend on the cells that it moves.
+            noise = stream.at(k)
+            new = self._turn(ev.given({}), noise, (first + k) % count, old, clock.adapting & (noise.uniform() < 0.3))
+            starts = (jnp.where(clock.adapting, a, b) for a, b in zip(new[2:], old[2:], strict=True))
+            return _State(new.x, new.switches, *starts)
+
+        old = _State(_joined(ev, self._reals), _joined(ev, self._switches), tuning["anchor"], tuning["evidence"])
+        new = lax.fori_loop(jnp.int32(0), turns, turn, old)
+        counts = {"sweeps": 1, "jumped": new.switches != old.switches, "stepped": old.switches != tuning["last"]}
+        learned = {name: tuning[name] + x for name, x in counts.items()}
+        learned |= {"anchor": new.anchor, "evidence": new.evidence, "last": new.switches}
+        return Move(_parted(new.x, self._reals) | _parted(new.switches, self._switches), True, tuning | learned)
+
+    def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
+        sums = {name: xp.sum(tuning[name], axis=1) for name in ("sweeps", "jumped", "stepped")}
+        needed = (sums["jumped"] > 0) & (sums["stepped"] < self._budget.seldom * sums["sweeps"])
+        pays = xp.any(needed, axis=1, keepdims=True)
+        return tuning | {name: 0 * tuning[name] for name in sums} | {"rate": xp.where(pays, *self._rates[::-1])}
+
+
+def _slots(cells: sparse.csr_array, drawn: np.ndarray, size: int) -> np.ndarray:
+    """Each unit's cells in a row, the `drawn` ones first, padded with `size`."""
+    units, columns = cells.nonzero()
+    order = np.lexsort((~drawn[columns], units))
+    units, columns = units[order], columns[order]
+    slots = np.arange(units.size) - np.searchsorted(units, units)
+    table = np.full((cells.shape[0], slots.max() + 1), size)
+    table[units, slots] = columns
+    return table
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """Proposes jumps of some units. Other free pieces move along with every unit."""
+
+    units: Units
+    along: np.ndarray  # cells of the units' pieces that move along with every unit
+    budget: Budget
+    name = "jump"
+
+    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+        shared = [piece for piece in free if piece not in self.units.reals]
+        writes = [*self.units.switches, *self.units.reals, *shared]
+        yield Candidate(
+            writes, functools.partial(Jump, model, self.units, shared, self.along, self.budget), assists=writes
+        )
