@@ -43,7 +43,7 @@ def awkward(tuning):
         new["rejections"] = np.array(0.5)
     if "evidence" in tuning:
         size = tuning["anchor"].size
-        new |= {"anchor": rng.normal(size=size), "evidence": rng.uniform(1, 50, size), "rate": np.array(1.6)}
+        new |= {"anchor": rng.normal(size=size), "evidence": rng.uniform(1, 50, size), "rate": np.array(0.9)}
     if "width" in tuning:
         new["width"] = tuning["width"] * rng.uniform(0.1, 1, tuning["width"].shape) + 0.3
     assert new.keys() <= tuning.keys()

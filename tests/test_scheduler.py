@@ -1,9 +1,11 @@
 """Rules stand alone, and the scheduler refuses a sweep that would not keep the posterior."""
 
 import ast
+import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxgibbs as jg
@@ -87,3 +89,10 @@ def test_a_runner_up_can_join_the_plan(plan):
         wider = plan.including(extra)
         assert wider.updates == (*plan.updates, extra.update)
         assert extra.cost > 0
+
+
+def test_a_printed_plan_shares_out_the_cost(plan):
+    shares = [int(share) for share in re.findall(r"^ ?\d+\. +(\d+)%", str(plan), re.MULTILINE)]
+    assert len(shares) == len(plan.updates)
+    assert abs(sum(shares) - 100) <= 2
+    assert np.argmax(shares) == np.argmax([update.cost for update in plan.updates])

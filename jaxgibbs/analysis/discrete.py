@@ -127,12 +127,14 @@ class DiscreteSum:
         entries = math.prod(self._paths.shape) * self.states ** (1 + self.is_chained)
         return operations(tables.nodes) + self.states * operations(tables.nodes, self._slots) + 4 * entries
 
-    def draw(self, ev: Evaluator, tables: Tables, noise: Noise, anchor: Array) -> tuple[dict[Leaf, Array], Array]:
-        """New values of the cells, and whether each had a value that is possible."""
+    def draw(self, ev: Evaluator, tables: Tables, noise: Noise, anchor: Array) -> dict[Leaf, Array]:
+        """New values of the cells. A lane in which every weight has rounded to nothing keeps its old ones."""
         table = self._table(self.candidates(ev, anchor), tables)
         chosen, possible = (forward.draw_chains if self.is_chained else forward.draw_states)(noise, table)
         x = self._decoded(ev, anchor, ev.take(chosen.ravel(), self._position).astype(ev.dtype))
-        return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.pieces).items()}, jnp.all(possible)
+        drawn = ev.take(jnp.broadcast_to(possible, chosen.shape).ravel(), self._position)
+        x = jnp.where(drawn, x, jnp.concatenate([ev(piece.leaf) for piece in self.pieces]))
+        return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.pieces).items()}
 
 
 class _Coded(DiscreteSum):

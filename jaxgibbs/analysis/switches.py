@@ -41,18 +41,29 @@ class Units:
 
     def colouring(self, terms: Sequence[Node]) -> Colouring:
         """Of the units. Cells that are in none get the first one's number, which can only add colours."""
-        pairs = [(self.reals, *self.cells.nonzero())]
-        pairs += [(self.switches, np.arange(self.count), self.switch_cells)] if self.switches else []
-        numbers = {}
-        for pieces, units, cells in pairs:
-            owner = np.zeros(sum(piece.leaf.size for piece in pieces), int)
-            owner[cells] = units
-            numbers |= {leaf: owner[at] for leaf, at in cell_numbers(pieces).items()}
+        units, cells = self.cells.nonzero()
+        numbers = _owners(self.reals, cells, units)
+        if self.switch_cells is not None:
+            numbers |= _owners(self.switches, self.switch_cells, np.arange(self.count))
         return Colouring(terms, numbers)
+
+    def most_in_a_row(self, terms: Sequence[Node]) -> int:
+        """The largest number of units whose continuous cells one row of the terms reads."""
+        try:
+            rows = [matrix @ self.cells.T for matrix in reads(terms, self.reals)]
+        except depends.Entangled:
+            return self.count
+        return max((int(np.diff(sparse.csr_array(own).indptr).max()) for own in rows), default=0)
 
     def are_independent(self, terms: Sequence[Node]) -> bool:
         """Whether no cell, and no row of the terms, belongs to two units."""
         return bool(self.cells.sum(axis=0).max() == 1) and self.colouring(terms).count == 1
+
+
+def _owners(pieces: Sequence[Piece], cells: np.ndarray, units: np.ndarray) -> dict[Leaf, np.ndarray]:
+    owner = np.zeros(sum(piece.leaf.size for piece in pieces), int)
+    owner[cells] = units
+    return {leaf: owner[at] for leaf, at in cell_numbers(pieces).items()}
 
 
 def reads(nodes: Sequence[Node], pieces: Sequence[Piece]) -> list[sparse.csr_array]:
@@ -130,7 +141,8 @@ def find_switched(
         for pair, own in zip(pairs, others, strict=True)
     ]
     sharp = [np.flatnonzero(np.diff(gate.indptr) <= most_switches) for gate in gates]
-    links = sum(gate[rows].T @ other[rows] for gate, other, rows in zip(gates, others, sharp, strict=True))
+    first, *rest = (gate[rows].T @ other[rows] for gate, other, rows in zip(gates, others, sharp, strict=True))
+    links = sum(rest, first)
     links = sparse.csr_array(links.multiply(links.sum(axis=0) <= most_switches))
     links.eliminate_zeros()
     sizes = np.diff(links.indptr)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Joint
-from jaxgibbs.compiler.roles import Role
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy import Selection, select
+from jaxgibbs.planner.printing import describe
 from jaxgibbs.planner.scheduler import schedule
 from jaxgibbs.planner.update import Update
 
@@ -35,20 +35,7 @@ class Plan:
         return Plan(self.joint, schedule(self.joint.pieces, selection.chosen), selection)
 
     def __str__(self) -> str:
-        lines, explained = [], set()
-        for k, update in enumerate(self.updates, 1):
-            lines.append(f"{k}. {', '.join(piece.label for piece in update.pieces)}: {update.title}")
-            for piece in update.pieces:
-                if piece not in explained and not any(piece in later.pieces for later in self.updates[k:]):
-                    explained.add(piece)
-                    lines += [
-                        f"     {piece.label}: no {rule}, as {why}"
-                        for rule, why in self.selection.reasons[piece].items()
-                    ]
-        for role, words in ((Role.CENSORED, "Integrated out, and simulated"), (Role.FORWARD, "Simulated")):
-            if names := [group.site.statement.array.name for group in self.joint.groups if group.role == role]:
-                lines.append(f"{words} for kept draws only: {', '.join(dict.fromkeys(names))}")
-        return "\n".join(lines) or "The model has no unknowns."
+        return describe(self.joint, self.updates, self.selection)
 
     __repr__ = __str__
 

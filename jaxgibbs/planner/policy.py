@@ -45,6 +45,7 @@ MOST_JOINT_WORK, LEAST_JOINT_STATES = 1_000_000, 4  # joint values times rows, a
 COUNT_BLOCK = 20  # integers; holds most of a count whose standard deviation is up to 5
 LARGE_COUNT = 30  # an observation of this size suggests counts so large that rounding them hardly changes the density
 LEAST_RELAXED_SUCCESS = 0.03  # below which a trajectory on relaxed counts gains less than it costs
+MOST_EXCHANGES = 30  # pairs of cells of one sum in a sweep; each pair evaluates the density of the whole sum
 COUPLING_ROWS, MANY_COLOURS, FEW_COLOURS = 8, 8, 3  # so few densities seldom reject, and dropping them saves colours
 
 # Continuous unknowns.
@@ -153,7 +154,7 @@ def _is_enumerable(model: ModelView, pieces: Sequence[Piece]) -> bool:
 
 def _exchange(selection: Selection) -> None:
     """Cells that are held to a sum have no other way to move."""
-    selection.take(selection.ask(Exchanges(), selection.open))
+    selection.take(selection.ask(Exchanges(MOST_EXCHANGES), selection.open))
     selection.note("faster update", set(selection.open) - set(selection.free), "the plain one was asked for")
 
 
@@ -176,11 +177,13 @@ def _find_switches(selection: Selection) -> None:
             continue
         pieces = [*units.switches, *units.reals]
         data = [factor.density for factor in model.factors(pieces) if factor.observed]
-        are_sites = units.count > MANY_SITES and units.are_independent(data)
+        cells = sum(piece.leaf.size for piece in units.switches)
+        are_sites = cells > MANY_SITES and units.most_in_a_row(data) <= MOST_SWITCHES
         others = model.blanket(units.switches) - leaves_of(pieces)
         if are_sites and (any(leaf.range.whole for leaf in others) or not units.are_independent(model.terms(pieces))):
             continue  # a site's state could not jump without the states around it
-        if _only_shifts(units) or (are_sites and not all(model.is_normal([piece]) for piece in units.reals)):
+        all_normal = units.count == cells and all(model.is_normal([piece]) for piece in units.reals)
+        if _only_shifts(units) or (are_sites and not all_normal):
             selection.jumping.append((units, SAFETY_EFFORT))
         else:
             selection.jumping.append((units, SWITCH_EFFORT))
@@ -390,8 +393,8 @@ def _conjugate(selection: Selection) -> None:
 
 
 def _relax_counts(selection: Selection) -> None:
-    """Large counts are tied to each other and to their rates, so that single steps hardly move them."""
-    model, moved = selection.model, {piece for candidate in selection.chosen for piece in candidate.writes}
+    """Large counts are tied to each other and to their rates, so that neither single steps nor blocks move them far."""
+    model, moved = selection.model, {piece for candidate in selection.chosen for piece in candidate.settles}
     free = [p for p in model.joint.pieces if p.space != "fixed_sum" and not p.tied and dimension(p)]
     free = [piece for piece in free if piece.name not in selection.plain]
     counts = [piece for piece in free if piece.discrete and not _is_enumerable(model, [piece])]

@@ -35,7 +35,9 @@ class Update:
 
     name: str  # keys its stored parameters, so it never changes
     version = 1  # rises whenever those parameters change their meaning
-    title: str
+    title: str  # what it does to its pieces, in a printed plan
+    method = ""  # what its kind of update is, for a reader who knows JAGS
+    is_exact = False  # draws from the conditional itself, so that no reason for lacking a faster update is shown
     pieces: Sequence[Piece]
     needs: Sequence[Node | Index]  # every node and table that `step` evaluates
     partners: Sequence[Update] = ()  # set by the scheduler: redraw what this one sums out; `step` sees their tuning

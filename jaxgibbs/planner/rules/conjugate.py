@@ -29,6 +29,8 @@ class Conjugate(Update):
     """An exact draw of independent pieces of one family. Those of scalars share one draw."""
 
     name = "conjugate"
+    method = "An exact gamma, beta, Dirichlet or Wishart draw is a conjugate Gibbs step."
+    is_exact = True
     failure = "has a conditional distribution that is improper, or whose parameters overflow"
 
     def __init__(self, conditionals: Sequence[Conditional]) -> None:

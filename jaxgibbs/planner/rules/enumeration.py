@@ -41,6 +41,7 @@ class Enumerate(Update):
     """Draws each cell from its conditional, which is computed at all its values."""
 
     name = "enumeration"
+    method = "A draw among values is a Gibbs step for each cell, like the finite sampler of JAGS."
 
     def __init__(self, pieces: Sequence[Piece], terms: Sequence[Node], sums: Sequence[DiscreteSum]) -> None:
         self.pieces, self._states = pieces, int(max(map(states, pieces)))
@@ -60,22 +61,23 @@ class Enumerate(Update):
         once = operations([colouring.density], [self._coordinates.leaf]) + 4 * colouring.density.size
         return operations(self.needs) + turns * self._states * once
 
-    def _draw(self, ev: Evaluator, density: Node, noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        (x, valid), (lower, upper) = state, map(ev, self._bounds)
+    def _draw(self, ev: Evaluator, density: Node, noise: Noise, active: Any, x: Any) -> Any:
+        """A cell whose weights have all rounded to nothing keeps its value."""
+        lower, upper = map(ev, self._bounds)
         values = lower + jnp.arange(self._states, dtype=lower.dtype)[:, None]
         table = ev.given({self._coordinates.leaf: jnp.where(active & (values <= upper), values, x)})(density)
         chosen, possible = draw_states(noise, jnp.where(values <= upper, table, -jnp.inf))
-        return jnp.where(active & possible, lower + chosen, x), valid & jnp.all(possible | ~active)
+        return jnp.where(active & possible, lower + chosen, x)
 
-    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[Any, Any, Tuning]:
+    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[Any, Tuning]:
         draw = functools.partial(self._draw, ev, self.colouring.density)
-        return *self.colouring.each(ev, noise, draw, (ev(self._inverse), jnp.array(True))), tuning
+        return self.colouring.each(ev, noise, draw, ev(self._inverse)), tuning
 
     def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
         ev.hoist([need for need in self.needs if isinstance(need, Node)], [self._coordinates.leaf])
-        x, valid, tuning = self._sweep(ev, tuning, noise, clock)
+        x, tuning = self._sweep(ev, tuning, noise, clock)
         moved = ev.given({self._coordinates.leaf: x})
-        return Move({own: moved(node) for own, node in self._coordinates.values.items()}, valid, tuning)
+        return Move({own: moved(node) for own, node in self._coordinates.values.items()}, True, tuning)
 
 
 class LooselyCoupled(Enumerate):
@@ -99,26 +101,25 @@ class LooselyCoupled(Enumerate):
     def initial_tuning(self) -> Tuning:
         return {"rejections": np.ones(())}
 
-    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[Any, Any, Tuning]:
+    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[Any, Tuning]:
         def coupling(x: Any) -> Any:
             return ev.given({self._coordinates.leaf: x})(self._coupling)[0]
 
-        def propose(noise: Noise, active: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-            new, valid = self._draw(ev, self.light.density, noise, active, state[:2])
+        def propose(noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            new = self._draw(ev, self.light.density, noise, active, state[0])
             taken = jnp.log(noise.uniform()) < coupling(new) - coupling(state[0])
-            return jnp.where(taken, new, state[0]), valid, state[2] | ~taken
+            return jnp.where(taken, new, state[0]), state[1] | ~taken
 
-        x, valid, rejected = self.light.each(ev, noise, propose, (ev(self._inverse), jnp.array(True), jnp.array(False)))
+        x, rejected = self.light.each(ev, noise, propose, (ev(self._inverse), jnp.array(False)))
         count, colours, stream = self.colouring.count, ev(self.colouring.colours), noise.split()
         first = jnp.floor(count * noise.uniform()).astype(jnp.int32)
 
-        def single(k: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-            return self._draw(ev, self.colouring.density, stream.at(k), colours == (first + k) % count, state)
+        def single(k: Any, x: Any) -> Any:
+            return self._draw(ev, self.colouring.density, stream.at(k), colours == (first + k) % count, x)
 
         turns = jnp.clip(count * tuning["rejections"] ** 2, 1, count).astype(jnp.int32)
         rejections = tuning["rejections"] + jnp.where(clock.adapting, 0.02, 0.0) * (rejected - tuning["rejections"])
-        x, valid = lax.fori_loop(0, turns, single, (x, valid))
-        return x, valid, {"rejections": rejections}
+        return lax.fori_loop(0, turns, single, x), {"rejections": rejections}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,15 +27,14 @@ from jaxgibbs.kernels.slice import PROBES, learn_width, slice_move
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
 
-_MOST_PAIRS = 30  # of each sum, in one sweep
-
 
 class Exchange(Update):
     """Slice sampling along the line on which two cells, picked at random from each sum, keep their total."""
 
     name = "exchange"
+    method = "In an exchange one cell gains what another loses, so that their sum holds."
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece], sums: np.ndarray) -> None:
+    def __init__(self, model: ModelView, pieces: Sequence[Piece], sums: np.ndarray, most_pairs: int) -> None:
         self.pieces, self._whole, self._sums = pieces, pieces[0].discrete, Index.of(sums)
         self._leaf = Leaf("terms", sums.size, ranges.union(piece.leaf.range for piece in pieces))
         ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
@@ -43,7 +43,7 @@ class Exchange(Update):
         sizes, order = np.bincount(sums), np.argsort(sums, kind="stable")
         place = np.empty(sums.size)
         place[order] = np.arange(sums.size) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        self._repeats = int(np.clip(sizes.max() - 1, 1, _MOST_PAIRS))
+        self._repeats = int(np.clip(sizes.max() - 1, 1, most_pairs))
         self._fixed = [
             g.concat([piece.leaf for piece in pieces]),
             g.constant(sizes),
@@ -86,9 +86,11 @@ class Exchange(Update):
         return Move({own: moved(node) for own, node in self._values.items()}, valid, {"width": width})
 
 
+@dataclass(frozen=True)
 class Exchanges:
     """Proposes exchanges for the free pieces that are held to a sum."""
 
+    most_pairs: int  # of cells of each sum that trade in one sweep
     name = "exchange"
 
     def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
@@ -100,7 +102,7 @@ class Exchanges:
                 remedy = "Write it as a sequence of dbin nodes, or as independent dpois nodes."
                 raise ModelError(problem, piece.statement.relation.span, remedy)
             rows = np.arange(piece.leaf.size) % piece.rows
-            yield Candidate([piece], functools.partial(Exchange, model, [piece], rows))
+            yield Candidate([piece], functools.partial(Exchange, model, [piece], rows, self.most_pairs))
         for discrete in (False, True):
             sums = {
                 piece: np.zeros(piece.leaf.size, int)
@@ -115,4 +117,4 @@ class Exchanges:
                 count += total.totals.size
             if sums:
                 numbers = np.unique(np.concatenate([*sums.values()]), return_inverse=True)[1]
-                yield Candidate(list(sums), functools.partial(Exchange, model, list(sums), numbers))
+                yield Candidate(list(sums), functools.partial(Exchange, model, list(sums), numbers, self.most_pairs))

@@ -20,6 +20,8 @@ class Gaussian(Update):
     """One draw from a normal conditional."""
 
     name = "gaussian"
+    method = "A normal draw is a Gibbs step for a whole block, as in the glm module of JAGS."
+    is_exact = True
     failure = NormalConditional.failure
 
     def __init__(self, law: NormalConditional) -> None:

@@ -44,6 +44,10 @@ class Gradient(Update):
     """
 
     name, version = "hmc", 2
+    method = (
+        "Hamiltonian Monte Carlo moves a whole block along its gradient. Rescaled random effects are non-centred as "
+        "far as their data call for."
+    )
     statistics, pools = ("diverging", "n_steps"), schedule.ENDS
 
     def __init__(self, model: ModelView, pieces: Sequence[Piece], most_dense: int) -> None:

@@ -96,6 +96,10 @@ class Jump(Update):
 
     name = "jump"
     pools = (schedule.SHAPE, schedule.METRIC)
+    method = (
+        "A jump is a Metropolis step between modes, proposed from the prior and from a normal approximation of the "
+        "peak."
+    )
 
     def __init__(
         self, model: ModelView, units: Units, shared: Sequence[Piece], along: np.ndarray, budget: Budget
@@ -136,7 +140,7 @@ class Jump(Update):
         self._rates = replace(budget, most_turns=budget.most_turns * self._shape[0]).turns(self._turn_cost)
         self.title = "jumps between the prior and the peak"
         if switches:
-            self.title = f"jumps of {', '.join(dict.fromkeys(p.name for p in switches))} with what hangs on it"
+            self.title = f"jumps of {', '.join(dict.fromkeys(p.name for p in switches))} together with the others"
 
     @property
     def cost(self) -> float:

@@ -39,6 +39,11 @@ class Marginal(Update):
     """A draw of a normal block, and Metropolis proposals for its scales with the block integrated out."""
 
     name = "marginal_metropolis"
+    method = (
+        "A move by the marginal density is a Metropolis step for scales with the normal effects below them integrated"
+        " out."
+    )
+    is_exact = True
     pools = (schedule.FIRST, schedule.SHAPE, schedule.METRIC)
 
     def __init__(

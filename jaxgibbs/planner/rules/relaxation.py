@@ -56,6 +56,7 @@ class Relaxed(Update):
     """
 
     name, version = "relaxation", 2
+    method = "Counts as real numbers move together, and are then rounded and accepted by their exact density."
     pools = schedule.ENDS
 
     def __init__(self, model: ModelView, counts: Sequence[Piece], reals: Sequence[Piece], least_success: float) -> None:

@@ -33,6 +33,7 @@ class Slice(Update):
     """Slice sampling of each coordinate given the others, one colour at a time."""
 
     name = "slice"
+    method = "Slice sampling moves one cell at a time, as in JAGS, and is slow where unknowns are strongly correlated."
 
     def __init__(self, model: ModelView, pieces: Sequence[Piece]) -> None:
         self.pieces, self._whole = pieces, pieces[0].discrete

@@ -32,6 +32,11 @@ class Redraw(Update):
     """Draws the unknowns of a sum exactly, given all others."""
 
     name = "collapse"
+    method = (
+        "Summed out: other updates see the marginal likelihood, as if you had written it by hand. The states are then"
+        " drawn afresh."
+    )
+    is_exact = True
 
     def __init__(self, model: ModelView, total: DiscreteSum) -> None:
         self.pieces, self.sum = total.pieces, total
@@ -46,7 +51,7 @@ class Redraw(Update):
         return self.sum.cost(self._tables)
 
     def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
-        return Move(*self.sum.draw(ev, self._tables, noise, tuning.get("anchor")), tuning)
+        return Move(self.sum.draw(ev, self._tables, noise, tuning.get("anchor")), True, tuning)
 
 
 class RedrawCounts(Redraw):

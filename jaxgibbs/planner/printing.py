@@ -1,0 +1,56 @@
+"""A plan in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+
+from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.roles import Role
+from jaxgibbs.planner.policy import Selection
+from jaxgibbs.planner.update import Update
+
+_MOST_NAMED = 8  # pieces in one list
+_WIDTH = 100
+_COLOURS = "Cells of one colour are conditionally independent, and move at once."
+
+
+def _named(pieces: Sequence[Piece]) -> str:
+    more = len(pieces) - _MOST_NAMED
+    return ", ".join(piece.label for piece in pieces[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _share(cost: float, total: float) -> str:
+    if not cost:
+        return "idle"
+    return "<1%" if cost < 0.005 * total else f"{cost / total:.0%}"
+
+
+def _objections(pieces: Sequence[Piece], reasons: Mapping[Piece, Mapping[str, str]]) -> Iterator[str]:
+    """One line for each reason, with all the pieces that it holds for."""
+    grouped: dict[tuple[str, str], list[Piece]] = {}
+    for piece in pieces:
+        for reason in reasons[piece].items():
+            grouped.setdefault(reason, []).append(piece)
+    for (rule, why), own in grouped.items():
+        yield f"{_named(own)}: no {rule}, as {why}"
+
+
+def describe(joint: Joint, updates: Sequence[Update], selection: Selection) -> str:
+    """The updates with their shares of the cost, what stays outside the sweep, and a key to the methods."""
+    settled = {candidate.update: candidate.settles for candidate in selection.chosen}
+    costs = [update.cost for update in updates]
+    lines = ["Each iteration makes these updates, with about these shares of its cost:"] * bool(updates)
+    for k, (update, cost) in enumerate(zip(updates, costs, strict=True), 1):
+        lines.append(f"{k:2}. {_share(cost, sum(costs)):>4}  {_named(update.pieces)}: {update.title}")
+        if not update.is_exact:
+            lines += [" " * 12 + line for line in _objections(settled[update], selection.reasons)]
+    for role, words in ((Role.CENSORED, "Integrated out, and simulated"), (Role.FORWARD, "Simulated")):
+        if names := [group.site.statement.array.name for group in joint.groups if group.role == role]:
+            lines.append(f"{words} for kept draws only: {', '.join(dict.fromkeys(names))}")
+    key = [update.method for update in updates if update.method]
+    key += [_COLOURS] * any("colours" in update.title for update in updates)
+    lines += [""] * bool(key) + [
+        textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False) for text in dict.fromkeys(key)
+    ]
+    return "\n".join(lines) or "The model has no unknowns."
