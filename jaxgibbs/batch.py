@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.graph.algebra import groups
 from jaxgibbs.graph.symbolic import describe
-from jaxgibbs.io.data import Data, read_data
+from jaxgibbs.io.coding import read_further
+from jaxgibbs.io.data import Data
 from jaxgibbs.language import walk
 
 _AXIS = "Stack the data sets along a new first axis, as np.stack does, and give shared data to Model."
@@ -38,21 +39,22 @@ def split_batch(compiled: Compiled, data: Any, prepare: Callable[[Compiled], obj
 
     `prepare` does whatever else may refuse a group, such as planning it, so that only those to blame are rejected.
     """
-    batch = read_data(data, compiled.data.levels)
+    batch = read_further(compiled.program, compiled.data, data, batch=True)
     _check(compiled, batch)
-    given, names = Data(compiled.data.values | batch.values, compiled.data.levels | batch.levels), tuple(batch.values)
+    given, names = compiled.data | batch, tuple(batch.values)
     size = len(given.values[names[0]])
 
     def build(numbers: np.ndarray) -> Compiled:
         own = {name: x if len(numbers) == size else x[numbers] for name, x in batch.values.items()}
-        data = Data(given.values | own, given.levels)
+        data = replace(given, values=given.values | own)
         prepare(
             group := Compiled(compiled.program, data, compiled.library, compiled.plain, names, numbers, compiled.seed)
         )
         return group
 
     division = _Division(build)
-    found = division.divide(np.arange(size))
+    division.rejected |= batch.faults
+    found = division.divide(np.setdiff1d(np.arange(size), list(batch.faults)))
     rejected = dict(sorted(division.rejected.items()))
     if not found:
         first = rejected[0]
@@ -102,9 +104,9 @@ def compile_batch(compiled: Compiled, data: Any) -> tuple[Compiled, dict[int, Mo
     A copy of a valid data set stands in for each invalid one, so that the others keep their positions, and with them
     their random numbers.
     """
-    batch = read_data(data, compiled.data.levels)
+    batch = read_further(compiled.program, compiled.data, data, batch=True)
     _check(compiled, batch)
-    given = Data(compiled.data.values | batch.values, compiled.data.levels | batch.levels)
+    given = compiled.data | batch
     usable, rejected = given, dict[int, ModelError]()
     while True:
         try:
@@ -115,7 +117,7 @@ def compile_batch(compiled: Compiled, data: Any) -> tuple[Compiled, dict[int, Mo
                 raise
             rejected = found.errors | rejected
             rows = _stand_ins(len(next(iter(batch.values.values()))), rejected)
-            usable = Data(given.values | {name: x[rows] for name, x in batch.values.items()}, given.levels)
+            usable = replace(given, values=given.values | {name: x[rows] for name, x in batch.values.items()})
         else:
             rejected = dict(sorted(rejected.items()))
             batched.rejected, batched.given = rejected, given

@@ -16,7 +16,7 @@ from jaxgibbs.compiler.relations import Library
 from jaxgibbs.errors import ModelError
 from jaxgibbs.extensions import extends, traced_digest
 from jaxgibbs.io.data import Data
-from jaxgibbs.labels import axis_labels
+from jaxgibbs.io.unknowns import Arranger
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Program, Stochastic
 from jaxgibbs.planner.plan import Plan, make_plan
@@ -106,9 +106,14 @@ class Compiled:
         return outputs.default_names(self.joint)
 
     @functools.cached_property
+    def arranger(self) -> Arranger:
+        shapes = {name: array.shape for name, array in self.joint.arrays.items()}
+        return Arranger(self.program, self.data, shapes, self.batched)
+
+    @property
     def labels(self) -> dict[tuple[str, int], tuple[str, ...]]:
         """The text that names the cells along an axis of a variable, as `make_fit` takes it."""
-        return axis_labels(self.program, self.data.levels)
+        return self.arranger.labels
 
     @functools.cached_property
     def identity(self) -> str:

@@ -15,7 +15,6 @@ from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.layout import fill
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.io.data import read_inits
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.program.density import leaf_values
 from jaxgibbs.program.inits import given_values
@@ -65,7 +64,7 @@ class Kernel:
                 for array in dict.fromkeys(piece.statement.array for piece in joint.pieces)
             }
         count = int(np.clip(2_000_000 // max(self._sweep.work, 1), 4, _STARTS))
-        given = [given_values(joint, read_inits(inits, 1)[0])] * count
+        given = [given_values(joint, compiled.arranger.inits(inits, 1)[0])] * count
         self._starts, failures = self._sweep.start(np.arange(1), count, 0, given)
         if failures:
             raise failures[0]

@@ -12,8 +12,9 @@ from jaxgibbs import limits
 from jaxgibbs.compiled import Compiled
 from jaxgibbs.engine.settings import Precision, whole_number
 from jaxgibbs.errors import ModelError, ModelWarning, closest
+from jaxgibbs.estimate.matching import check_fit
 from jaxgibbs.extensions import make_library
-from jaxgibbs.io.data import Data, read_data
+from jaxgibbs.io.coding import read_for, read_further
 from jaxgibbs.io.text import FilePath, read_text
 from jaxgibbs.kernel import Kernel
 from jaxgibbs.language import walk
@@ -58,7 +59,7 @@ class Model:
             raise ModelError(problem, None, "Use Model.from_file for a path.")
         program, library = parse(code, name), make_library(functions, distributions)
         used = walk.names(program)
-        given = read_data(data, needed=used)
+        given = read_for(program, data)
         held = _plain_names(program, plain)
         self._compiled = Compiled(
             program, given, library, held, seed=None if seed is None else whole_number("seed", seed, 0)
@@ -72,10 +73,7 @@ class Model:
             functions=dict(functions or {}),
             distributions=dict(distributions or {}),
         )
-        self._data = Data(
-            {name: x for name, x in given.values.items() if name in used},
-            {name: labels for name, labels in given.levels.items() if name in used},
-        )
+        self._data = given.only(used)
         if unused := [name for name in given.values if name not in used]:
             twins = [f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))]
             warn(f"The model does not use the data {', '.join(unused)}.{''.join(twins)}", ModelWarning)
@@ -89,9 +87,7 @@ class Model:
 
     def with_data(self, data: Any) -> Model:
         """A new model with some of the data replaced or added. Values of the same shapes reuse the compiled program."""
-        old, new = self._data, read_data(data, needed=walk.names(self._compiled.program))
-        levels = {name: labels for name, labels in old.levels.items() if name not in new.values}
-        return self._rebuild(Data(old.values | new.values, levels | new.levels))
+        return self._rebuild(self._data | read_further(self._compiled.program, self._data, data, refit=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the text and the data, and compiles them again when it is loaded."""
@@ -220,6 +216,7 @@ class Model:
         """Posterior predictive draws, at the fitted covariates or at those in `data`."""
         from jaxgibbs.predictive import predict
 
+        check_fit(self._compiled, fit, "predict")
         return predict(self._compiled, fit, data, monitor, seed)
 
     def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
@@ -230,14 +227,16 @@ class Model:
 
     def log_likelihood(self, fit: Fit) -> Fit:
         """The fit with the log-likelihood of each observation, which `arviz.loo` needs."""
-        from jaxgibbs.comparison import add_log_likelihood
+        from jaxgibbs.comparison import add_log_likelihood, needed_names
 
+        check_fit(self._compiled, fit, "log_likelihood", needed_names)
         return add_log_likelihood(self._compiled, fit)
 
     def dic(self, fit: Fit) -> DIC:
         """The deviance information criterion."""
-        from jaxgibbs.comparison import dic
+        from jaxgibbs.comparison import dic, needed_names
 
+        check_fit(self._compiled, fit, "dic", needed_names)
         return dic(self._compiled, fit)
 
     def graph(self) -> Diagram:
@@ -250,6 +249,7 @@ class Model:
         """Writes one HTML file with the model, its plan, the summary, the diagnostics and plots."""
         from jaxgibbs.results.report import write_report
 
+        check_fit(self._compiled, fit, "report")
         write_report(self._compiled, fit, path)
 
     def log_density(self, values: Mapping[str, Any]) -> Any:
@@ -261,7 +261,7 @@ class Model:
         if not isinstance(values, Mapping):
             problem = f"the values must be a mapping, not {type(values).__name__}"
             raise ModelError(problem, None, 'Name each unknown, as in {"beta": beta}.')
-        return self._compiled.log_density(values)(values)
+        return self._compiled.log_density(values)(self._compiled.arranger.values(values))
 
     def kernel(self, warmup: int = 1000, inits: Any = None, monitor: Names = None) -> Kernel:
         """Pure `init(key)`, `step(key, state)` and `monitor(key, state)`."""

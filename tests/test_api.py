@@ -12,8 +12,6 @@ import pandas as pd
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.labels import axis_labels
-from jaxgibbs.language.parser import parse
 
 QUIET = {"progress": False, "check_convergence": False}
 LAKES = """model {
@@ -62,26 +60,6 @@ def test_fits_share_no_attributes(model, fit):
 def test_text_levels_label_the_rows(fit):
     rows = list(jg.summary(fit, ["u", "ratio"]).index)
     assert rows == [f"{name}[{lake}]" for name in ("u", "ratio") for lake in ("George", "Hancock", "Oklawaha")]
-
-
-@pytest.mark.parametrize(
-    ("body", "labelled"),
-    [
-        ("for (i in 1:N) { y[i] ~ dnorm(u[i, a[i]], 1) }", {("u", 1): "A"}),
-        (
-            "y ~ dnorm(u[a[1]], 1); for (j in 1:2) { u[j] ~ dnorm(m[j], 1) }; s <- sum(m[])",
-            {("u", 0): "A", ("m", 0): "A"},
-        ),
-        ("y ~ dnorm(u[a[1]] + c[1], 1); for (j in 1:2) { u[j] ~ dexp(1); c[j] ~ dexp(1) }", {("u", 0): "A"}),
-        ("y ~ dnorm(u[a[1]], v[b[1]]); for (j in 1:2) { w[j] <- u[j] + v[j] }", {("u", 0): "A", ("v", 0): "B"}),
-        ("y ~ dnorm(u[a[1]], u[b[1]])", {}),
-        ("y ~ dnorm(u[a[1] + 1], 1)", {}),
-        ("for (a in 1:2) { u[a] ~ dnorm(0, 1) }", {}),
-    ],
-)
-def test_labels_reach_only_the_axes_that_surely_mean_them(body, labelled):
-    found = axis_labels(parse(f"model {{ {body} }}", None), {"a": ("A",), "b": ("B",)})
-    assert found == {axis: (label,) for axis, label in labelled.items()}
 
 
 def test_arviz_reads_the_fit(fit, tmp_path):

@@ -11,7 +11,7 @@ ROOT = Path(jaxgibbs.__file__).parent
 LAYERS = [
     {"errors", "limits"},
     {"language"},
-    {"kernels", "labels", "closed_form"},
+    {"kernels", "closed_form"},
     {"library"},
     {"graph"},
     {"compiler"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,13 @@ import numpy as np
 from jaxgibbs.compiled import Compiled
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.errors import DataError, ModelError, closest
-from jaxgibbs.io.data import Data, read_data
 from jaxgibbs.program.inits import check_support, flat_values
 
 
 def read_fixed(compiled: Compiled, fixed: Any) -> dict[str, np.ndarray]:
     """Flat arrays by name, NaN in the cells that stay free. One number holds every cell that has a distribution."""
     joint, found = compiled.joint, {}
-    for name, value in read_data(fixed, compiled.data.levels).values.items():
+    for name, value in compiled.arranger.fixed(fixed).items():
         random = _random_cells(joint, name)
         array = joint.arrays[name]
         flat = flat_values(array, value, "fixed value") if value.ndim else np.where(random, value, np.nan)
@@ -60,5 +60,5 @@ def holding(compiled: Compiled, fixed: Mapping[str, np.ndarray]) -> Compiled:
                 raise DataError(problem, array.statements[0].relation.span, "Make that fixed value NA.")
             flat = np.where(np.isnan(flat), array.data, flat)
         values[name] = flat.reshape(flat.shape[:-1] + array.shape)
-    data = Data(values, compiled.data.levels)
+    data = replace(compiled.data, values=values)
     return Compiled(compiled.program, data, compiled.library, compiled.plain, compiled.batched) if fixed else compiled

@@ -20,7 +20,6 @@ from jaxgibbs.estimate.report import Report
 from jaxgibbs.estimate.result import Estimate, merged, only
 from jaxgibbs.estimate.surface import DENSE, NUMBERS
 from jaxgibbs.estimate.table import Table
-from jaxgibbs.io.data import read_inits
 from jaxgibbs.program.inits import given_values
 from jaxgibbs.program.starts import Starter
 
@@ -71,10 +70,12 @@ def _checked_kind(kind: str) -> str:
     return kind.lower()
 
 
-def _starts(problem: Problem, inits: Any, fixed: Mapping[str, np.ndarray]) -> list[dict[Piece, np.ndarray]]:
+def _starts(
+    compiled: Compiled, problem: Problem, inits: Any, fixed: Mapping[str, np.ndarray]
+) -> list[dict[Piece, np.ndarray]]:
     """The initial values of each start. Fixed values take the place of initial ones."""
     count = affordable(problem)[0] if inits is None else 1
-    sets = read_inits(inits, max(len(inits), 1) if isinstance(inits, list | tuple) else count)
+    sets = compiled.arranger.inits(inits, max(len(inits), 1) if isinstance(inits, list | tuple) else count)
     for own in sets:
         for name in own.keys() & fixed.keys():
             if own[name].size == fixed[name].size:
@@ -103,7 +104,7 @@ class _Task:
             self._report = Report(self._problem, compiled.joint, monitor, held)
             # Each data set gets the starts of its own call.
             self._starter = Starter(joint, np.zeros(compiled.datasets, int), priors=kind == "map")
-        self._starts = _starts(self._problem, inits, held)
+        self._starts = _starts(compiled, self._problem, inits, held)
 
     def solve(self, seed: int) -> tuple[Estimate, dict[int, ModelError]]:
         """The optima, and the errors of the data sets that have none."""

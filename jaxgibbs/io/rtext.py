@@ -13,6 +13,7 @@ from jaxgibbs import limits
 from jaxgibbs.errors import DataError, Source, Span
 from jaxgibbs.io.arrays import MAX_AXES, reshape
 from jaxgibbs.io.cells import NUMBER, Coded, interpret
+from jaxgibbs.io.labelled import Labelled, bare, with_names, with_row_names
 
 _BLANK = re.compile(r"[\s\x1a]*(?:#[^\n]*)?")
 # R writes doubles exactly in base 16, as in 0x1.8p+1, under control = "exact" or "hexNumeric".
@@ -57,7 +58,7 @@ def _number(word: str) -> float:
 
 
 class _Reader:
-    """Values are float arrays, object arrays (text), Coded (factors), _List, or None (NULL)."""
+    """Values are float arrays, object arrays (text), Coded (factors), Labelled, _List, or None (NULL)."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.text = source, source.text
@@ -193,14 +194,14 @@ class _Reader:
             return _List(arguments)
         if function == "structure":
             return self.structure(arguments, start)
-        parts = [part for _, part in arguments if part is not None]
+        parts = [bare(part) for _, part in arguments if part is not None]
         if not all(isinstance(part, np.ndarray) for part in parts):
             raise self.error(f"{function}() must hold plain values, not lists or factors", at=start)
         if sum(part.size for part in parts) > limits.CELLS:
             raise self.error(f"this vector has more cells than the limit of {limits.CELLS:,}", at=start)
         vector = np.concatenate([part.ravel(order="F") for part in parts]) if parts else np.empty(0)
         if function == "c":
-            return vector
+            return with_names(vector, [[name for name, _ in arguments]])
         if vector.dtype == object or (function in _EMPTY and vector.tolist() not in ([], [0])):
             raise self.error(f"this use of {function}() is not data", "Write the values out with c(...).", start)
         if function in _EMPTY:
@@ -231,13 +232,13 @@ class _Reader:
         return arguments
 
     def structure(self, arguments: list[tuple[str | None, Any]], at: int) -> Any:
-        given = dict(arguments)
+        given = {name: bare(item) for name, item in arguments}
+        names = given.get("names", given.get(".Names"))
         value = given.get(".Data", given.get(None))
         if isinstance(value, _List):
-            names = given.get("names", given.get(".Names"))
             if isinstance(names, np.ndarray) and names.size == len(value.items):
-                return _List([(str(name), item) for name, (_, item) in zip(names.flat, value.items, strict=True)])
-            return value
+                value = _List([(str(name), item) for name, (_, item) in zip(names.flat, value.items, strict=True)])
+            return _List([(name, with_row_names(item, given.get("row.names"))) for name, item in value.items])
         if not isinstance(value, np.ndarray):
             raise self.error("structure() has no values", "Write structure(c(...), .Dim = c(rows, columns)).", at)
         labels = given.get("levels", given.get(".Label"))
@@ -250,14 +251,15 @@ class _Reader:
         if extents is None:
             if any((name or "").lower().strip(".") == "dim" for name in given) or len(given) < len(arguments):
                 raise self.error("the dimensions of this structure() are not named", "Write .Dim = c(...).", at)
-            return value
+            return with_names(Labelled(value, getattr(arguments[0][1], "indexes", {})), [names])
         shape = self.shape(extents, size, at)
         # WinBUGS fills by row and R by column; only WinBUGS spells `.Data =` in a list.
         by_row = ".Data" in given and self.layout != "dump" and sum(n > 1 for n in shape) > 1
         if by_row and self.layout == "assigned list":
             remedy = "For WinBUGS's order (by row), remove the 'name <-' before list. For R's, remove '.Data ='."
             raise self.error("this array could be filled by row or by column", remedy, at)
-        return reshape(value, shape, "C" if by_row else "F")
+        dimnames = getattr(given.get("dimnames", given.get(".Dimnames")), "items", ())
+        return with_names(reshape(value, shape, "C" if by_row else "F"), [item for _, item in dimnames])
 
     def shape(self, extents: Any, size: int, at: int) -> tuple[int, ...]:
         numeric = isinstance(extents, np.ndarray) and extents.dtype != object and 0 < extents.size <= MAX_AXES

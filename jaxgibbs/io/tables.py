@@ -17,6 +17,7 @@ import pandas as pd
 from jaxgibbs.errors import DataError, ModelWarning
 from jaxgibbs.io.arrays import check_size, convert
 from jaxgibbs.io.cells import DateError, Value, interpret, is_number, tidy
+from jaxgibbs.io.labelled import with_row_names
 from jaxgibbs.io.rtable import SAMPLE, SEPARATORS, read_r_table
 from jaxgibbs.limits import CELLS
 
@@ -165,7 +166,7 @@ def _read_grid(grid: np.ndarray, name: str, needed: Needed, separator: str | Non
     if separator:
         _settle_decimal_mark(cells, separator, place)
     readers = {heading: partial(interpret, cells[j], partial(place, j)) for j, heading in enumerate(names) if heading}
-    return _collect(readers, needed)
+    return {name: with_row_names(x, None if names[0] else cells[0]) for name, x in _collect(readers, needed).items()}
 
 
 def _header_row(filled: np.ndarray, rows: np.ndarray) -> int:

@@ -39,7 +39,7 @@ class Chains:
         self._job = Job(
             model,
             monitored_names([model], None, DEFAULT_DRAWS * self._settings.chains),
-            given_inits(inits, self._settings.chains),
+            given_inits(model, inits, self._settings.chains),
         )
         self._snapshot = self._started()
 
@@ -126,7 +126,7 @@ class Chains:
     def set_state(self, values: Any) -> None:
         """Moves the chains to values that are given as `inits` are. Other cells, and the tuning, stay as they are."""
         joint, part = self._model.joint, self._snapshot.parts[0]
-        given = initial_values(self._model, given_inits(values, self._settings.chains)) or []
+        given = initial_values(self._model, given_inits(self._model, values, self._settings.chains)) or []
         now = stored_values(joint, part, np.arange(1))
         wanted = [{p: np.where(np.isnan(x), now[p][0, k], x) for p, x in own.items()} for k, own in enumerate(given)]
         if wanted:

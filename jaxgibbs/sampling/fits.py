@@ -14,6 +14,7 @@ from jaxgibbs.engine.result import Result, padded
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.engine.statistics import STATISTICS
+from jaxgibbs.estimate.matching import RECORD, record
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Stochastic
 from jaxgibbs.results.fit import FAILURES, Fit, group_names, make_fit
@@ -95,6 +96,7 @@ def _attributes(model: Compiled, settings: Settings, result: Result) -> dict[str
     example = next(iter(result.arrays.values() or next(iter(result.summary.values())).values()))
     return {
         "model": model.program.source.text,
+        RECORD: None if settings.batch else record(model),
         "draws": result.draws,
         **{name: getattr(settings, name) for name in ("warmup", "chains", "thin", "seed", "until_ess", "max_draws")},
         "precision": example.dtype.name,

@@ -19,7 +19,6 @@ from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.errors import ModelError, ModelWarning
 from jaxgibbs.io.cells import Coded
-from jaxgibbs.io.data import read_inits
 from jaxgibbs.results.fit import Fit, draws_of, group_names
 from jaxgibbs.sampling.finishing import finish
 from jaxgibbs.sampling.fits import snapshot_of
@@ -45,15 +44,17 @@ def recorded_names(model: Compiled, monitor: Names, settings: Settings, log_like
     return list(dict.fromkeys(names))
 
 
-def given_inits(inits: Any, chains: int) -> GivenInits:
-    return None if inits is None else read_inits(inits, chains)
+def given_inits(model: Compiled, inits: Any, chains: int) -> GivenInits:
+    return None if inits is None else model.arranger.inits(inits, chains)
 
 
 def sample(
     model: Compiled, settings: Settings, thin: int | None, monitor: Names, inits: Any, check: bool, log_likelihood: bool
 ) -> Fit:
     """If `thin` is None, warm-up chooses it."""
-    job = Job(model, recorded_names(model, monitor, settings, log_likelihood), given_inits(inits, settings.chains))
+    job = Job(
+        model, recorded_names(model, monitor, settings, log_likelihood), given_inits(model, inits, settings.chains)
+    )
     if thin is None and settings.checkpoint:
         thin = stored_header(settings.checkpoint).get("thin")
     return finish(
@@ -62,7 +63,7 @@ def sample(
 
 
 def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names, inits: Any, check: bool) -> Fit:
-    given = given_inits(inits, settings.chains)
+    given = given_inits(model, inits, settings.chains)
 
     def prepare(group: Compiled) -> None:
         group.monitoring(group.default_names if monitor is None else [])
