@@ -76,18 +76,18 @@ def note_frozen(fit: Fit, groups: Iterable[tuple[Joint, np.ndarray, Mapping[Piec
     held = {draws.name: (draws.values, start) for draws, start in zip(nodes.variables, nodes.starts, strict=False)}
     bad = np.zeros((nodes.variables[0].values.shape[2], nodes.starts[-1]), bool)
     for joint, numbers, last in groups:
-        watched = [piece for piece in joint.pieces if piece.name in held]
-        if summarised:
-            sd = fit[SUMMARY]["statistic"].values.tolist().index("sd")
-            known = (piece for piece in watched if piece in last)
-            still = {piece: held[piece.name][0][0, sd][np.ix_(numbers, piece.cells)] == 0 for piece in known}
-        else:
-            still = {piece: still_cells(held[piece.name][0], numbers, piece.cells) for piece in watched}
+        states = {} if summarised else {p: x.swapaxes(0, 1)[:STATES].astype(float) for p, x in last.items()}
+        still = {}
+        for piece in (piece for piece in joint.pieces if piece.name in held):
+            values, at = held[piece.name][0], (numbers[:, None], piece.cells)
+            if summarised:  # the medians stand in for a draw
+                statistics = dict(zip(fit[SUMMARY]["statistic"].values, values[0], strict=True))
+                still[piece], states[piece] = statistics["sd"][at] == 0, statistics["median"][at][None].astype(float)
+            else:
+                still[piece] = still_cells(values, numbers, piece.cells)
+                states[piece] = values[:STATES, -1][(..., *at)].astype(float)
         if not any(mask.any() for mask in still.values()):
             continue
-        states = {piece: x.swapaxes(0, 1)[:STATES].astype(float) for piece, x in last.items()}
-        for piece in () if summarised else watched:
-            states[piece] = held[piece.name][0][:STATES, -1][:, numbers[:, None], piece.cells].astype(float)
         for piece, mask in frozen_cells(joint, still, states, chains * length).items():
             if mask.any():
                 bad[np.ix_(numbers, held[piece.name][1] + piece.cells)] = mask
