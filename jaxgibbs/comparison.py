@@ -58,6 +58,12 @@ def _sums(joint: Joint, terms: list[Term]) -> list[Summed]:
                 joined = [p for own in interacting(taken + pieces, terms) if set(own) & set(pieces) for p in own]
                 sums = [_sum(joined, terms), *(own for own in sums if not set(own.pieces) & set(joined))]
                 taken += pieces
+    # Evidence that needs a sum may need that of several variables at once, as a pedigree does.
+    for joined in interacting([piece for pieces in variables for piece in pieces], terms):
+        left = leaves_of(piece for piece in joined if piece not in taken)
+        if any(term.fault and term.node.leaves & left for term in terms):
+            with contextlib.suppress(Declined):
+                sums = [_sum(joined, terms), *(own for own in sums if not set(own.pieces) & set(joined))]
     return sums
 
 

@@ -33,6 +33,7 @@ def survival(evidence, prior="dexp(r)"):
         "c[i] ~ dinterval(1 - exp(-r * t[i]), 1 - exp(-r * u[i]))",
         "c[i] ~ dinterval(-u[i], -t[i])",
         "c[i] ~ dbern(step(t[i] - u[i]))",
+        "c[i] ~ dbern(dinterval(t[i], u[i]))",
         "c[i] ~ dbern(equals(min(t[i], u[i]), u[i]))",
         "c[i] ~ dbin(ifelse(sqrt(t[i]) > sqrt(u[i]), 1, 0), 1)",
         "one[i] ~ dbern(c[i] * step(t[i] - u[i]) + (1 - c[i]) * step(u[i] - t[i]))",
@@ -123,6 +124,18 @@ def test_constraints_on_parameters_are_no_points():
     }"""
     found = scores(code, {"y": [1, 2, 3], "rising": [1, 1], "positive": 1}, b=[0, 1, 2], a=1)
     assert found.name == "y" and found.values == pytest.approx(stats.norm.logpdf([0, 0, 0]))
+
+
+def test_a_constraint_on_all_the_labels_is_no_point():
+    code = """model {
+      for (i in 1:2) { z[i] ~ dbern(p); y[i] ~ dnorm(z[i], 1) }; ok ~ dinterval(sum(z), 0); p ~ dbeta(1, 1)
+    }"""
+    assert scores(code, {"y": [1, 0], "ok": 1}, z=[1, 0], p=0.5).values == pytest.approx(stats.norm.logpdf([0, 0]))
+
+
+def test_states_that_depend_on_each_other_are_summed_out_of_sure_evidence():
+    code = "model { a ~ dbern(p); b ~ dbern(0.2 + 0.5 * a); x ~ dbern(a); y ~ dbern(0.5 * b); p ~ dbeta(1, 1) }"
+    assert np.exp(scores(code, {"x": 1, "y": 1}, p=0.4).values.sum()) == pytest.approx(0.4 * 0.7 * 0.5)
 
 
 def test_an_observed_sum_of_finite_counts_has_their_convolution():

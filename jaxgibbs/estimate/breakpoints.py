@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
-from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Reduce, Segment, Take
+from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Reduce, Rowwise, Segment, Take
 from jaxgibbs.graph.symbolic import Value, elementwise, opaque
 from jaxgibbs.library import functions
 from jaxgibbs.library.records import BINARY, Array, Function
@@ -166,6 +166,12 @@ def _below(search: _Search, moves: Callable[[Node], np.ndarray]) -> list[_Search
         case Pick():
             options = (search.of(node.options, level, node.start.array[at] + k) for k in range(node.width))
             return [search.of(node.choice, None), *options]
+        case Rowwise() if node.signature.name == "dinterval":
+            (value, cuts), (width,) = node.children, node.signature.shapes[1]
+            rows = cuts.size // width
+            each = (search.of(cuts, None, k * rows + at % rows).value for k in range(width))
+            gaps = (search.of(value, None).value - elementwise(_FINITE_OR_0, cut) for cut in each)
+            return [search.of(gap.flat(at.size), 0.0, np.arange(at.size)) for gap in gaps]
         case Apply():
             patterns = sum(moves(child)[at % child.size] << k for k, child in enumerate(node.children[:8]))
             parts = g.groups(np.asarray(patterns))

@@ -208,10 +208,11 @@ class _Cases:
         """Records the evidence and the faults of a suspect's rows, and gives the cell of each, or -1."""
         term, pieces, count = self._suspects[k], self._pieces, matrix.shape[0]
         decisive = is_decisive(term)
-        measured = self._by_cell([piece.statement.array.ever_given.any() for piece in pieces])
+        measured = self._by_cell([bool(piece.statement.array.ever_given.any()) for piece in pieces])
         fixed = self._by_cell([not any(node.leaves for v in p.prior.law.values for node in v.nodes) for p in pieces])
         single = self._by_cell([piece.statement.array.size == 1 for piece in pieces])
-        finite, discrete = self._by_cell(list(map(_is_finite, pieces))), self._by_cell([p.discrete for p in pieces])
+        finite = self._by_cell(list(map(_is_finite, pieces)))
+        addends = self._by_cell([piece.tied and piece.discrete for piece in pieces])
         latent = measured | ~(fixed & (self._shared | (single & self._looped)))
         if not decisive:  # it has a likelihood as it is, so only a value that nothing else reads is its own
             latent &= ~self._shared & (self._counts == 1) & ~finite & (measured | ~fixed)
@@ -227,8 +228,8 @@ class _Cases:
             (rank == rank[best]) | (self._owner[cells] == self._owner[cells[best]])
         )
         own, contested = cells[first], np.isin(having, rows[rival])
-        # Random effects that constrain each other, as in an ordering, are no case's own.
-        is_case = (many == 1) | (measured | discrete | ~self._shared)[own]
+        # Random effects that constrain each other, as in an ordering, are no case's own. Counts with a total are.
+        is_case = (many == 1) | (measured | addends | ~self._shared)[own]
         chosen = np.full(count, -1)
         faults = [("it reads several latent values of one case", np.flatnonzero(is_case & contested))]
         usable = np.flatnonzero(is_case & ~contested)
