@@ -26,7 +26,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxgibbs.compiler.arrays import ARRAY_FUNCTIONS
 from jaxgibbs.compiler.relations import Library
 from jaxgibbs.engine.compile import compiled, forget_lowerings, precision_scope
-from jaxgibbs.engine.guard import guarded
+from jaxgibbs.engine.guard import explaining
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
@@ -108,7 +108,7 @@ class _Mapped:
         count = len(rows[0])
         padded = [np.resize(x, (max(_LEAST_ROWS, 1 << (count - 1).bit_length()), *x.shape[1:])) for x in rows]
         shapes = tuple(x.shape for x in padded)
-        with precision_scope("float64"), jax.default_device(jax.local_devices(backend="cpu")[0]), guarded():
+        with precision_scope("float64"), jax.default_device(jax.local_devices(backend="cpu")[0]), explaining():
             if shapes not in self._on_host:
                 self._on_host[shapes] = compiled(jax.vmap(self._one), *padded)
             return np.array(self._on_host[shapes](*padded))[:count]

@@ -12,7 +12,7 @@ import pytest
 
 import jaxgibbs as jg
 from jaxgibbs.engine.compile import compiled, precision_scope
-from jaxgibbs.engine.guard import guarded
+from jaxgibbs.engine.guard import explaining
 
 QUICK = {"seed": 1, "draws": 20, "warmup": 40, "chains": 2, "progress": False, "check_convergence": False}
 
@@ -118,7 +118,7 @@ def test_the_guard_explains_what_jax_raises(caplog):
         raise RuntimeError("the solver gave up")
 
     def run(function):
-        with guarded(), precision_scope():
+        with explaining(), precision_scope():
             return np.asarray(compiled(function, np.ones(2))(np.ones(2)))
 
     with caplog.at_level(logging.CRITICAL), pytest.raises(jg.SamplingError, match=r"callback.*the solver gave up"):
@@ -127,5 +127,5 @@ def test_the_guard_explains_what_jax_raises(caplog):
         run(lambda x: jnp.full(2**50, x[0]))
     with pytest.raises(jg.ModelError, match="JAX failed with TypeError"):
         run(lambda x: x @ jnp.ones(3))
-    with pytest.raises(KeyError), guarded():
+    with pytest.raises(KeyError), explaining():
         raise KeyError("not JAX's")

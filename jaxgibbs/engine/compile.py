@@ -27,7 +27,7 @@ CPU_OPTIONS: dict[str, Any] = {
 _REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
 _MOST_KEPT = 32
 
-Rules = tuple[tuple[Any, Callable[..., Any]], ...]  # primitives, each with its lowering rule
+Rules = Any  # pairs of a primitive and its lowering rule, whose types are private to JAX
 
 _executables: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
 _lock = threading.Lock()

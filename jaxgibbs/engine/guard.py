@@ -3,30 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax
 
 from jaxgibbs.errors import ForkError, ModelError, SamplingError
 
+_Given = ParamSpec("_Given")
+_Result = TypeVar("_Result")
 _NO_MEMORY = ("resource_exhausted", "out of memory", "bad_alloc", "cannot allocate memory")
 _CALLBACK = ("callback error", "error calling callback")
 _SHOWN = 300  # characters of JAX's message
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """A scope, or with `@guarded()` a function, that no error of JAX's leaves. The cause stays attached."""
+def explaining() -> Iterator[None]:
+    """A scope that no error of JAX's leaves. The cause stays attached."""
     try:
         yield
-    except ModelError:
+    except (ModelError, Warning):
         raise
     except Exception as error:
         if isinstance(error, MemoryError) or _is_from_jax(error):
             raise _explained(error) from error
         raise
+
+
+def guarded(function: Callable[_Given, _Result]) -> Callable[_Given, _Result]:
+    """Runs a public function inside `explaining`. Warnings pass over its frame, as it is the package's own."""
+
+    @functools.wraps(function)
+    def inside(*arguments: _Given.args, **keywords: _Given.kwargs) -> _Result:
+        with explaining():
+            return function(*arguments, **keywords)
+
+    return inside
 
 
 def _is_from_jax(error: Exception) -> bool:

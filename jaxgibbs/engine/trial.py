@@ -23,7 +23,9 @@ class Judge(Protocol):
         """`values` are those of states, with the leading axes (sweep, data set, chain)."""
 
 
-def judge_float32(store: Store, program: Program, settings: Settings, first: int, stop: int, workers: Workers) -> list[str]:
+def judge_float32(
+    store: Store, program: Program, settings: Settings, first: int, stop: int, workers: Workers
+) -> list[str]:
     """Call it after each step of the rows `first:stop`. It leaves their chains as they were, and returns warnings.
 
     It acts when warm-up ends, before any draw is kept: a single run is refused, and a data set of a batch fails. If

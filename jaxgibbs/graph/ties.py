@@ -43,7 +43,8 @@ def _origin(node: Node) -> Origin:
     """The largest node that this one is known to be a selection of."""
     elements = np.arange(node.size)
     while node.origin:
-        node, elements = node.origin[0], node.origin[1].array[elements]
+        node, index = node.origin
+        elements = index.array[elements]
     return node, elements
 
 

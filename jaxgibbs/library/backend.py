@@ -20,7 +20,7 @@ from jax import lax
 
 from jaxgibbs.kernels import dense, elementary, vectorised
 from jaxgibbs.kernels.stored import stored
-from jaxgibbs.library.records import Array
+from jaxgibbs.library.records import ROUNDING, Array
 
 
 class Backend:
@@ -72,6 +72,11 @@ class Backend:
     def stored(self, x: Array) -> Array:
         """The same array, of which every reader sees the same bits."""
         return stored(x) if self.is_jax else x
+
+    def unrounded(self, x: Array, upper: float = np.inf) -> Array:
+        """Probabilities or weights, of which those that rounding took just below 0 or above `upper` are put back."""
+        inside = self.clip(x, 0.0, upper)
+        return self.where(self.abs(x - inside) <= ROUNDING, inside, x)
 
     def total(self, v: Array) -> Array:
         return self.sum(v, axis=-1)

@@ -67,7 +67,7 @@ def _multinomial_density(xp: Any, x: Array, w: Array, n: Array) -> Array:
 def _multinomial_draw(xp: Any, noise: Noise, w: Array, n: Array) -> Array:
     """Each count is binomial among the trials that the earlier categories left."""
     stream = noise.split()
-    w, n = xp.moveaxis(xp.asarray(w, float), -1, 0), xp.round(xp.asarray(n, float))
+    w, n = xp.moveaxis(xp.unrounded(xp.asarray(w, float)), -1, 0), xp.round(xp.asarray(n, float))
     remaining = lax.cumsum(w, axis=0, reverse=True)
     later = xp.concatenate([remaining[1:], xp.zeros_like(w[:1])])
     shares = xp.where(w == 0, 0.0, xp.where(later == 0, 1.0, w / (w + later)))

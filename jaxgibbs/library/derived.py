@@ -36,7 +36,7 @@ def _within(xp: Any, x: Array, domain: Domain) -> Array:
 def _valid(xp: Any, distribution: Distribution, *parameters: Array) -> Array:
     holds = xp.asarray(True)
     for parameter, value in zip(distribution.parameters, parameters, strict=True):
-        inside = ~xp.isnan(value) if parameter.infinite else _within(xp, value, parameter.domain)
+        inside = ~xp.isnan(value) if parameter.infinite else _within(xp, value, parameter.tolerated)
         holds = holds & _each(xp, inside, parameter.rank)
     for condition in distribution.conditions:
         holds = holds & condition.holds(xp, *parameters)

@@ -52,6 +52,8 @@ class Domain:
         return " ".join(["a whole number" if self.whole else "a finite number", " and ".join(words)]).strip()
 
 
+ROUNDING = 1e-9  # a probability such as a / (1 - sum(rest)) loses many digits
+
 REAL = Domain()
 POSITIVE = Domain(0, open_lower=True)
 NONNEGATIVE = Domain(0)
@@ -66,6 +68,13 @@ class Parameter:
     domain: Domain = REAL  # of each element
     rank: int = 0
     infinite: bool = False  # whether it may be any number, even an infinite one
+
+    @property
+    def tolerated(self) -> Domain:
+        """The values that pass its check. A probability or a weight that rounding took past 0 or 1 counts as 0 or 1."""
+        if self.domain == PROBABILITY or (self.domain == NONNEGATIVE and self.rank):
+            return Domain(-ROUNDING, self.domain.upper + ROUNDING)
+        return self.domain
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,13 @@ from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Constant, Leaf, Node
 from jaxgibbs.library.backend import NUMPY
 from jaxgibbs.planner.plan import Plan
+from jaxgibbs.program.tethers import TetheredCoordinates
 
 Trace = Mapping[Leaf, np.ndarray]  # (sweep, data set, chain, cell)
 
 _ROUNDING = 2.0**-24  # the largest relative error of a float32
 _LARGEST_COUNT = 2.0**24  # from which float32 skips whole numbers
+_GRADIENT = "hmc"
 _EXACT_DRAWS = ("conjugate", "gaussian")  # the updates that compare no densities
 _POINTS, _CURVATURES, _GROUPS = 12, 3, 4  # states at which densities and curvatures are taken; sets of cells
 
@@ -33,6 +35,8 @@ _POINTS, _CURVATURES, _GROUPS = 12, 3, 4  # states at which densities and curvat
 _SHIFT = 0.1  # posterior standard deviations
 _STEP = 0.3  # between neighbouring values, in standard deviations
 _NOISE = 0.6  # in a log density. Unlike a shift, it mostly averages out
+
+_FEW_VALUES = "the draws of {} would fall on too few values, as they do with a very distant bound"
 
 
 class Finding(NamedTuple):
@@ -58,6 +62,16 @@ def _scatter(errors: Sequence[np.ndarray]) -> np.ndarray:
     return np.where(2 * table.count(axis=0) > len(errors), np.ma.filled(table.std(axis=0), 0), np.inf)
 
 
+def _signs(count: int) -> np.ndarray:
+    """Random signs, with which the cross terms of a second difference cancel on average."""
+    return np.random.default_rng(0).choice([-1.0, 1.0], count)
+
+
+def _bend(below: np.ndarray, middle: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """The size of a second difference of the log density: a squared step, in standard deviations. 0 at an edge."""
+    return np.nan_to_num(np.abs(below + above - 2 * middle), posinf=0)[..., 0]
+
+
 def _deviation(x: np.ndarray) -> np.ndarray:
     """A standard deviation within chains, for each data set and cell, that ignores heavy tails."""
     return 1.48 * np.median(np.abs(x - np.median(x, axis=0)), axis=(0, 2))
@@ -81,6 +95,7 @@ class Audit:
             else:
                 yield self._conditioning(piece)
                 yield self._lattice(piece)
+        yield from (self._coordinates(update.pieces) for update in self._plan.updates if update.name == _GRADIENT)
         yield self._rounded_data(pieces)
         yield from self._arithmetic()
 
@@ -102,16 +117,15 @@ class Audit:
         """
         leaf, density, spread = piece.leaf, self._density([piece]), _deviation(self._trace[piece.leaf].astype(float))
         groups = min(leaf.size, _GROUPS)
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], leaf.size)
         shifts = np.zeros((_CURVATURES, groups, len(self._rows)))
         for k, point in enumerate(self._points[:_CURVATURES]):
             ev, x = Evaluator.on_host(point, self._rows), point[leaf]
             middle, sd = ev(density), np.maximum(spread, _ROUNDING * np.abs(x))
             for group in range(groups):
                 inside = np.arange(leaf.size) % groups == group
-                step = inside * signs * np.sqrt(_ROUNDING * (np.abs(x) + sd) * sd)
-                bend = ev.given({leaf: x + step})(density) + ev.given({leaf: x - step})(density) - 2 * middle
-                shifts[k, group] = np.where(np.isfinite(bend), np.abs(bend), 0)[..., 0] / math.sqrt(inside.sum())
+                step = inside * _signs(leaf.size) * np.sqrt(_ROUNDING * (np.abs(x) + sd) * sd)
+                below, above = (ev.given({leaf: x + side * step})(density) for side in (-1, 1))
+                shifts[k, group] = _bend(below, middle, above) / math.sqrt(inside.sum())
         text = "the posterior of {} is too narrow beside its distance from 0, or too strongly correlated"
         return Finding([piece], np.median(shifts, axis=0).max(axis=0) / _SHIFT, text)
 
@@ -123,8 +137,22 @@ class Audit:
         distinct = 1 + (gaps > 0).sum(axis=0)
         coarse = (visits >= distinct + x.shape[2] + 2) & (distinct > 1)  # all chains may have had one start
         step = np.where(coarse, gaps.min(axis=0, where=gaps > 0, initial=np.inf) / x.std(axis=(0, 2)), 0)
-        text = "the draws of {} fall on too few values, as they do between very distant bounds"
-        return Finding([piece], step.max(axis=-1) / _STEP, text)
+        return Finding([piece], step.max(axis=-1) / _STEP, _FEW_VALUES)
+
+    def _coordinates(self, pieces: Sequence[Piece]) -> Finding:
+        """The least step of an unconstrained coordinate, such as the log of the distance to a far bound."""
+        with deep_recursion():
+            chart, density = TetheredCoordinates(pieces), self._density(pieces)
+            inverse = chart.inverse
+        steps = []
+        for point in self._points[:_CURVATURES]:
+            ev = Evaluator.on_host(point, self._rows)
+            q, heights = ev(inverse), []
+            for side in (-1, 0, 1):
+                placed = ev.given({chart.leaf: q * (1 + side * _ROUNDING * _signs(q.shape[-1]))})
+                heights.append(ev.given({leaf: placed(node) for leaf, node in chart.values.items()})(density))
+            steps.append(2 * np.sqrt(_bend(*heights) / math.sqrt(q.shape[-1])))
+        return Finding(pieces, np.median(steps, axis=0) / _STEP, _FEW_VALUES)
 
     def _rounded_data(self, pieces: Sequence[Piece]) -> Finding:
         """A smooth error in the log density shifts the posterior by its standard deviation."""
@@ -141,7 +169,9 @@ class Audit:
         densities = [self._density(update.pieces) for update in updates]
         arguments, leaves = Arguments(densities), list(self._trace)
 
-        def evaluate(values: list[jax.Array], own: dict[str, jax.Array], shared: dict[str, jax.Array]) -> list[jax.Array]:
+        def evaluate(
+            values: list[jax.Array], own: dict[str, jax.Array], shared: dict[str, jax.Array]
+        ) -> list[jax.Array]:
             ev = Evaluator.traced(dict(zip(leaves, values, strict=True)), arguments, shared | own)
             return [ev(density) for density in densities]
 
@@ -153,7 +183,7 @@ class Audit:
         for k, (update, density) in enumerate(zip(updates, densities, strict=True)):
             errors = [np.where(np.isfinite(a), b[k] - a, 0) for a, b in zip(self._exact(density), found, strict=True)]
             # Other updates than the gradient block compare only each cell's own terms.
-            cells = 1 if update.name == "hmc" else sum(piece.rows for piece in update.pieces)
+            cells = 1 if update.name == _GRADIENT else sum(piece.rows for piece in update.pieces)
             text = "the log density of {} is lost in rounding, as with huge counts or very long sums"
             yield Finding(update.pieces, _scatter(errors) / math.sqrt(cells) / _NOISE, text)
 
