@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
 from jaxgibbs.errors import DataError
+from jaxgibbs.language import syntax
 
 if TYPE_CHECKING:
     from jaxgibbs.model import Model
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9._]*")
+
+DialectName = enum.StrEnum("DialectName", get_args(syntax.Dialect))  # type: ignore[misc]
 
 
 def file_option(name: str, text: str, metavar: str = "FILE") -> Any:
@@ -34,15 +38,20 @@ Monitor = Annotated[
     typer.Option(metavar="NAMES", help="Variables, such as beta,sigma. By default unknowns and derived quantities."),
 ]
 Plain = Annotated[bool, typer.Option("--plain", help="Use only scalar updates, to compare with the fast ones.")]
+Dialect = Annotated[
+    DialectName | None, typer.Option(help="How to read 1:n + k. By default, the reading that suits the data.")
+]
 Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV, with every digit.")]
 Coda = Annotated[Path | None, file_option("--coda", "Write CODA files for R into this folder.", "DIR")]
 
 
-def load_model(path: Path, data: Iterable[Path] | None, given: Iterable[str] | None, plain: bool = False) -> Model:
+def load_model(
+    path: Path, data: Iterable[Path] | None, given: Iterable[str] | None, dialect: Dialect, plain: bool = False
+) -> Model:
     sources = [*(data or ()), assignments(given, "--set")]
     from jaxgibbs.model import Model
 
-    return Model.from_file(path, sources, plain=plain)
+    return Model.from_file(path, sources, dialect=dialect and dialect.value, plain=plain)
 
 
 def names(lists: Iterable[str] | None) -> list[str] | None:

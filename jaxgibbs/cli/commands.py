@@ -16,6 +16,7 @@ from jaxgibbs.cli.arguments import (
     Coda,
     Csv,
     DataFiles,
+    Dialect,
     ModelFile,
     Monitor,
     Plain,
@@ -61,6 +62,7 @@ def sample(
     model: ModelFile,
     data: DataFiles = None,
     given: Assignments = None,
+    dialect: Dialect = None,
     inits: Annotated[list[Path] | None, file_option("--inits", "Initial values: one file, or one per chain.")] = None,
     monitor: Monitor = None,
     draws: Annotated[int, typer.Option(help="Draws kept per chain.")] = 1000,
@@ -86,7 +88,7 @@ def sample(
 
     inits = inits or []
     check_outputs({"--out": out, "--report": report, "--checkpoint": checkpoint}, [model, *(data or ()), *inits], coda)
-    loaded = load_model(model, data, given, plain)
+    loaded = load_model(model, data, given, dialect, plain)
     fit = loaded.sample(
         draws=draws,
         warmup=warmup,
@@ -126,10 +128,12 @@ def sample(
 
 
 @app.command()
-def check(model: ModelFile, data: DataFiles = None, given: Assignments = None, plain: Plain = False) -> None:
+def check(
+    model: ModelFile, data: DataFiles = None, given: Assignments = None, dialect: Dialect = None, plain: Plain = False
+) -> None:
     """Check a model's syntax. With data, compile it and print its plan."""
     if data or given:
-        print(load_model(model, data, given, plain).plan())
+        print(load_model(model, data, given, dialect, plain).plan())
         return
     from jaxgibbs.language.parser import parse
 
@@ -142,6 +146,7 @@ def optimize(
     model: ModelFile,
     data: DataFiles = None,
     given: Assignments = None,
+    dialect: Dialect = None,
     kind: Annotated[Estimate, typer.Option(help="The posterior mode, or maximum likelihood.")] = Estimate.map,
     fix: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Hold an unknown at a value. May be repeated.")
@@ -152,7 +157,7 @@ def optimize(
 ) -> None:
     """Print the most likely values and their standard errors."""
     fixed = assignments(fix, "--fix")
-    loaded = load_model(model, data, given)
+    loaded = load_model(model, data, given, dialect)
     best = loaded.optimize(kind.value, fixed=fixed or None, inits=inits, monitor=names(monitor))
     show(best.table(), csv)
     if best.dropped:
@@ -167,6 +172,7 @@ def graph(
     model: ModelFile,
     data: DataFiles = None,
     given: Assignments = None,
+    dialect: Dialect = None,
     out: Annotated[Path | None, file_option("--out", "Write to a .svg or .dot file, not to stdout.")] = None,
     form: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.dot,
 ) -> None:
@@ -176,7 +182,7 @@ def graph(
 
         check_outputs({"--out": out}, [model, *(data or ())])
         format_of(out)
-    diagram = load_model(model, data, given).graph()
+    diagram = load_model(model, data, given, dialect).graph()
     if out:
         diagram.save(out)
         note(f"Wrote {out}")
