@@ -41,17 +41,23 @@ Plain = Annotated[bool, typer.Option("--plain", help="Use only scalar updates, t
 Dialect = Annotated[
     DialectName | None, typer.Option(help="How to read 1:n + k. By default, the reading that suits the data.")
 ]
+DataSeed = Annotated[int | None, typer.Option(help="For ~ in the data block. By default, the same data in every run.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV, with every digit.")]
 Coda = Annotated[Path | None, file_option("--coda", "Write CODA files for R into this folder.", "DIR")]
 
 
 def load_model(
-    path: Path, data: Iterable[Path] | None, given: Iterable[str] | None, dialect: Dialect, plain: bool = False
+    path: Path,
+    data: Iterable[Path] | None,
+    given: Iterable[str] | None,
+    dialect: Dialect,
+    plain: bool = False,
+    seed: int | None = None,
 ) -> Model:
     sources = [*(data or ()), assignments(given, "--set")]
     from jaxgibbs.model import Model
 
-    return Model.from_file(path, sources, dialect=dialect and dialect.value, plain=plain)
+    return Model.from_file(path, sources, dialect=dialect and dialect.value, plain=plain, seed=seed)
 
 
 def names(lists: Iterable[str] | None) -> list[str] | None:

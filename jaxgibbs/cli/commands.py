@@ -16,6 +16,7 @@ from jaxgibbs.cli.arguments import (
     Coda,
     Csv,
     DataFiles,
+    DataSeed,
     Dialect,
     ModelFile,
     Monitor,
@@ -29,6 +30,8 @@ from jaxgibbs.cli.console import application, fail, note, show
 from jaxgibbs.cli.finishing import INTERRUPTED, Steps
 from jaxgibbs.cli.outputs import check_outputs
 from jaxgibbs.io.text import read_text
+from jaxgibbs.language import walk
+from jaxgibbs.language.parser import parse
 
 app = application("Fit BUGS and JAGS models. To start, try: jaxgibbs example line")
 
@@ -70,6 +73,7 @@ def sample(
     chains: Annotated[int, typer.Option(help="Chains, each from a start of its own.")] = 4,
     thin: Annotated[int, typer.Option(help="Sweeps per kept draw.")] = 1,
     seed: Annotated[int | None, typer.Option(help="Repeats a run. By default a fresh one, which is printed.")] = None,
+    data_seed: DataSeed = None,
     until_ess: Annotated[float | None, typer.Option(help="Go on until this effective sample size.")] = None,
     max_draws: Annotated[int | None, typer.Option(help="The most draws per chain for --until-ess.")] = None,
     precision: Annotated[Precision | None, typer.Option(help="Of the sampler's arithmetic.")] = None,
@@ -88,7 +92,9 @@ def sample(
 
     inits = inits or []
     check_outputs({"--out": out, "--report": report, "--checkpoint": checkpoint}, [model, *(data or ()), *inits], coda)
-    loaded = load_model(model, data, given, dialect, plain)
+    loaded = load_model(model, data, given, dialect, plain, data_seed)
+    if data_seed is None and walk.stochastic_names(parse(loaded.code).data):
+        note("The data block draws the same data whatever --seed is. For other data, give --data-seed.")
     fit = loaded.sample(
         draws=draws,
         warmup=warmup,
@@ -135,8 +141,6 @@ def check(
     if data or given:
         print(load_model(model, data, given, dialect, plain).plan())
         return
-    from jaxgibbs.language.parser import parse
-
     parse(read_text(model, limits.MODEL_BYTES), model.name)
     print(f"{model}: the syntax is correct. Add --data to check names, distributions and subscripts.")
 
@@ -147,6 +151,7 @@ def optimize(
     data: DataFiles = None,
     given: Assignments = None,
     dialect: Dialect = None,
+    data_seed: DataSeed = None,
     kind: Annotated[Estimate, typer.Option(help="The posterior mode, or maximum likelihood.")] = Estimate.map,
     fix: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Hold an unknown at a value. May be repeated.")
@@ -157,7 +162,7 @@ def optimize(
 ) -> None:
     """Print the most likely values and their standard errors."""
     fixed = assignments(fix, "--fix")
-    loaded = load_model(model, data, given, dialect)
+    loaded = load_model(model, data, given, dialect, seed=data_seed)
     best = loaded.optimize(kind.value, fixed=fixed or None, inits=inits, monitor=names(monitor))
     show(best.table(), csv)
     if best.dropped:
