@@ -87,7 +87,7 @@ def _unread_along(
             return np.zeros(0, int)
         loops = _loops_of(subscript, mention.loops)
         # Each case has its own first or last position, as in `for (t in first[i]:T)` or `y[i, first[i]:T]`.
-        ranges = [subscript] if isinstance(subscript, Call) and subscript.name == ":" else []
+        ranges: list[Expression] = [subscript] if isinstance(subscript, Call) and subscript.name == ":" else []
         ranges += [loop.values for loop in loops if loop.counter in _names(subscript)]
         ragged |= any(_loops_of(values, loops) for values in ranges)
         try:
