@@ -166,6 +166,11 @@ GRID = np.ones((4, 3))
         ("for (i in 1:4) { for (t in 1:2) { y[i, t] ~ @ } }", GRID, "y[,3]"),
         ("for (i in 1:2) { for (k in (2 * i - 1):(2 * i)) { y[k] ~ @ } }", [1] * 5, "y[5]"),
         ("for (i in 1:3) { y[i, ] ~ dmulti(f[1:3], 3) }", GRID, "y[4,]"),
+        ("for (i in 1:2) { for (j in (i + 1):3) { y[i, j] ~ @ } }", np.ones((4, 4)), "y[4,]"),
+        ("for (i in 2:4) { for (t in 1:3) { y[i, t] ~ @ } }", GRID, "y[1,]"),
+        # One triangle of a table of pairs.
+        ("for (i in 1:3) { for (j in (i + 1):4) { y[i, j] ~ @ } }", np.ones((4, 4)), None),
+        ("for (i in 2:4) { for (j in 1:(i - 1)) { y[j, i] ~ @ } }", np.ones((4, 4)), None),
         # Padding, a lag, and a hold-out that the model scores.
         ("for (i in 1:4) { y[i] ~ @ }", [1, 1, 1, 1, None], None),
         ("for (i in 2:4) { y[i] ~ dnorm(m * y[i - 1], 1) }", [1] * 4, None),
@@ -173,6 +178,7 @@ GRID = np.ones((4, 3))
         # Cells up to the first capture. The second animal is first caught on the last occasion.
         ("for (i in 1:4) { for (t in (f[i] + 1):3) { y[i, t] ~ @ } }", GRID, None),
         ("for (i in 1:3) { for (t in (f[i] + 1):4) { y[t, i] ~ @ } }", GRID, None),
+        ("for (i in 1:3) { for (t in 2:4) { y[t, i] ~ @ } }", GRID, None),
         ("for (i in 1:4) { for (t in 2:3) { y[i, t] ~ @ } }", GRID, None),
         ("for (i in 1:2) { for (k in (3 * i - 1):(3 * i)) { y[k] ~ @ } }", [1] * 6, None),
         # Rows of different lengths, and a switch for each row.

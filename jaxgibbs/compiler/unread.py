@@ -40,7 +40,7 @@ def unread_rows(program: Program, relations: Relations) -> list[str]:
     """A warning for each observed variable that has rows of data which nothing reads.
 
     Models skip cells on purpose, such as those up to an animal's first capture. So a row counts only if no loop comes
-    to it, and a later axis only at its far end.
+    to it, and an axis of occasions only at its far end.
     """
     made = {relation.target.name for relation, _ in walk.relations(program.data)}
     texts = []
@@ -76,29 +76,53 @@ def _unread_along(
     axis: int, array: Array, used: np.ndarray, mentions: list[_Mention], relations: Relations
 ) -> np.ndarray:
     """The positions along an axis, from 0, that hold data and that the model does not come to."""
-    others = tuple(k for k in range(used.ndim) if k != axis)
-    given, reached = array.ever_given.reshape(used.shape).any(axis=others), used.any(axis=others)
+    given, reached = _any_along(array.ever_given.reshape(used.shape), axis), _any_along(used, axis)
     if not (given & ~reached).any():
         return np.zeros(0, int)
-    ragged = False
+    ragged, of_cases = False, axis == 0
     for mention in mentions:
         subscripts = mention.variable.subscripts or ()
         if len(subscripts) != used.ndim or (subscript := subscripts[axis]) is None:
             return np.zeros(0, int)
         loops = _loops_of(subscript, mention.loops)
-        # Each case has its own first or last position, as in `for (t in first[i]:T)` or `y[i, first[i]:T]`.
-        ranges: list[Expression] = [subscript] if isinstance(subscript, Call) and subscript.name == ":" else []
-        ranges += [loop.values for loop in loops if loop.counter in _names(subscript)]
-        ragged |= any(_loops_of(values, loops) for values in ranges)
+        ragged |= _is_ragged(subscript, loops)
+        # In `y[t, i]` with the loop over t inside that over i, the rows are occasions.
+        of_cases &= not any(0 < len(_loops_of(other, mention.loops)) < len(loops) for other in subscripts if other)
+        if _is_triangular(mention.loops):  # of pairs, where one end of each axis appears only on the other
+            for other in np.flatnonzero(np.equal(used.shape, reached.size)).tolist():
+                reached |= _any_along(used, other)
         try:
             reached |= np.isin(np.arange(1, reached.size + 1), _positions(subscript, loops, mention, relations))
         except ModelError:  # it has no value where an inner loop is empty, so the model picks its rows itself
             return np.zeros(0, int)
-    rows = np.flatnonzero(given & ~reached)
-    beyond = rows[rows > np.flatnonzero(reached).max(initial=-1)]
-    if axis == 0:
-        return beyond if ragged else rows
+    unread = np.flatnonzero(given & ~reached)
+    beyond = unread[unread > np.flatnonzero(reached).max(initial=-1)]
+    if of_cases:
+        return beyond if ragged else unread
     return beyond[:0] if ragged else beyond
+
+
+def _any_along(cells: np.ndarray, axis: int) -> np.ndarray:
+    return np.asarray(cells.any(axis=tuple(k for k in range(cells.ndim) if k != axis)))
+
+
+def _is_ragged(subscript: Expression, loops: tuple[Loop, ...]) -> bool:
+    """Whether each case has its own first or last position, as in `for (t in first[i]:T)` or `y[i, first[i]:T]`."""
+    ranges = [loop.values for loop in loops if loop.counter in _names(subscript)]
+    if isinstance(subscript, Call) and subscript.name == ":":
+        ranges.append(subscript)
+    return any(_loops_of(values, loops) for values in ranges)
+
+
+def _is_triangular(loops: tuple[Loop, ...]) -> bool:
+    """Whether a bound is computed from a counter itself, as in `(i + 1):N`, and not from data that it selects."""
+    counters, pending = {loop.counter for loop in loops}, [loop.values for loop in loops]
+    while pending:
+        if not isinstance(node := pending.pop(), Variable):
+            pending += walk.children(node)
+        elif node.name in counters:
+            return True
+    return False
 
 
 def _names(expression: Expression) -> set[str]:
