@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NoReturn
 import typer
 
 from jaxgibbs.errors import ModelError
-from jaxgibbs.results.tables import as_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +53,8 @@ def note(message: str) -> None:
 
 
 def show(table: pd.DataFrame, csv: bool = False) -> None:
+    from jaxgibbs.results.tables import as_text  # which loads NumPy
+
     if csv:
         print(table.to_csv(na_rep="NA", lineterminator="\n"), end="", flush=True)
     else:
