@@ -141,8 +141,17 @@ def test_the_choice_is_kept():
     np.testing.assert_allclose(batch["posterior"]["p"].mean(["chain", "draw"]), [0.5, 0.125], atol=4 * 0.17 / 1200**0.5)
     fit = model.sample(**run)
     assert np.isfinite(model.predict(fit, seed=1)["posterior_predictive"]["y"].values).sum() == 1200 * 6
-    with pytest.raises(jg.ModelError, match="another model"):
-        built(COIN, TOSSES, dialect="jags")[0].extend(fit, 10)
+    other, _ = built(COIN, TOSSES, dialect="jags")
+    with pytest.raises(jg.ModelError, match="same dialect"):
+        other.extend(fit, 10)
+    with pytest.raises(jg.ModelError, match='dialect="winbugs"'):
+        other.predict(fit)
+
+
+def test_labelled_axes_pair_off_under_the_chosen_reading():
+    code = "model { y[1 : k + 1] ~ dmulti(p[1 : k + 1], 2) }"
+    model, _ = built(code, {"k": 2, "y": {"a": 2, "b": 0, "c": 0}, "p": {"c": 0.2, "b": 0.3, "a": 0.5}})
+    assert float(model.log_density({})) == pytest.approx(np.log(0.25))
 
 
 def test_readings_that_agree_settle_nothing():
