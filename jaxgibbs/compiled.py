@@ -120,8 +120,8 @@ class Compiled:
         return self.identity_with(self.data)
 
     def identity_with(self, data: Data) -> str:
-        """Changes with the model's text or the data. Stored fits hold it, so it must never change otherwise."""
-        digest = hashlib.sha256(self.program.source.text.encode(errors="replace"))
+        """Changes with the text, its reading or the data. Stored fits hold it, so it must never change otherwise."""
+        digest = hashlib.sha256((self.program.source.text + self.program.reading).encode(errors="replace"))
         for name in sorted(data.values.keys() & walk.names(self.program)):
             value = data.values[name]
             digest.update(f"{name}{value.shape}".encode(errors="replace"))

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgibbs import limits
 from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiler.dialects import choose_reading
+from jaxgibbs.compiler.unread import unread_rows
 from jaxgibbs.engine.settings import Precision, whole_number
 from jaxgibbs.errors import ModelError, ModelWarning, closest
 from jaxgibbs.estimate.matching import check_fit
@@ -19,7 +21,7 @@ from jaxgibbs.io.text import FilePath, read_text
 from jaxgibbs.kernel import Kernel
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
-from jaxgibbs.language.syntax import Program
+from jaxgibbs.language.syntax import Dialect, Program
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
@@ -40,7 +42,8 @@ class Model:
     `data` is a mapping, a DataFrame, a path, or a list of them. `plain` names the variables that must get the plain
     scalar updates, or is True for all. `name` is what messages call the text. `functions` and `distributions` add to
     the language: each maps a name to JAX code, or to what `jaxgibbs.function` or `jaxgibbs.distribution` makes of it.
-    `seed` is for `~` in a data block.
+    `seed` is for `~` in a data block. `dialect` says how to read a range such as `1 : n + k`: "jags", "winbugs", or
+    None to let the data decide.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class Model:
         code: str,
         data: Any = None,
         *,
+        dialect: Dialect | None = None,
         plain: bool | str | Iterable[str] = False,
         name: str | None = None,
         functions: Mapping[str, Any] | None = None,
@@ -57,23 +61,30 @@ class Model:
         if not isinstance(code, str):
             problem = f"the model must be text, not {type(code).__name__}"
             raise ModelError(problem, None, "Use Model.from_file for a path.")
-        program, library = parse(code, name), make_library(functions, distributions)
+        program, library = parse(code, name, dialect), make_library(functions, distributions)
         used = walk.names(program)
         given = read_for(program, data)
         held = _plain_names(program, plain)
-        self._compiled = Compiled(
-            program, given, library, held, seed=None if seed is None else whole_number("seed", seed, 0)
-        )
+        seed = None if seed is None else whole_number("seed", seed, 0)
+
+        def build(read: Program) -> Compiled:
+            realigned = read.reading != program.reading and given.indexes  # ranges say which labelled axes pair off
+            return Compiled(read, read_for(read, data) if realigned else given, library, held, seed=seed)
+
+        self._compiled, doubts = choose_reading(program, build)
+        for text in doubts + unread_rows(self._compiled.program, self._compiled.relations):
+            warn(text, ModelWarning)
         self._rebuild = functools.partial(
             type(self),
             code,
+            dialect=self._compiled.program.dialect,
             plain=held,
             name=name,
             seed=seed,
             functions=dict(functions or {}),
             distributions=dict(distributions or {}),
         )
-        self._data = given.only(used)
+        self._data = self._compiled.data.only(used)
         if unused := [name for name in given.values if name not in used]:
             twins = [f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))]
             warn(f"The model does not use the data {', '.join(unused)}.{''.join(twins)}", ModelWarning)

@@ -29,7 +29,7 @@ DATA = {
 def build(code, data=DATA):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "The model does not use")
+        warnings.filterwarnings("ignore", "The model does not use|.*the model never reads")
         return jg.Model(code if "model" in code else f"model {{ {code} }}", data)
 
 

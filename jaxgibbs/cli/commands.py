@@ -71,7 +71,7 @@ def sample(
     draws: Annotated[int, typer.Option(help="Draws kept per chain.")] = 1000,
     warmup: Annotated[int, typer.Option(help="Sweeps before the first draw: adaptation and burn-in.")] = 1000,
     chains: Annotated[int, typer.Option(help="Chains, each from a start of its own.")] = 4,
-    thin: Annotated[int, typer.Option(help="Sweeps per kept draw.")] = 1,
+    thin: Annotated[int | None, typer.Option(help="Sweeps per kept draw. Warm-up chooses it, up to 20.")] = None,
     seed: Annotated[int | None, typer.Option(help="Repeats a run. By default a fresh one, which is printed.")] = None,
     data_seed: DataSeed = None,
     until_ess: Annotated[float | None, typer.Option(help="Go on until this effective sample size.")] = None,

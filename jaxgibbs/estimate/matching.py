@@ -55,6 +55,10 @@ def check_fit(
     if "model" not in attrs:  # draws from elsewhere
         _check_coordinates(compiled, fit)
         return
+    theirs = attrs.get("dialect", None if RECORD in attrs else "jags")  # None where the readings agree
+    if compiled.program.ambiguous and len({theirs, compiled.program.dialect} - {None}) > 1:
+        problem, span = "the fit was made with another reading of this range", compiled.program.ambiguous[0].span
+        raise ModelError(problem, span, f'Build the Model with dialect="{theirs}".')
     names = walk.names(_checked_program(compiled.program, attrs["model"]))
     stored, data = _stored_data(fit), data.only(names)
     made = _recorded(data, json.loads(attrs[RECORD])) if RECORD in attrs else _inferred(data, stored)

@@ -13,7 +13,7 @@ from jaxgibbs.io.atomic import atomic
 from jaxgibbs.io.text import FilePath, unreadable
 from jaxgibbs.results.fit import Fit, as_tree, from_tree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEY = "jaxgibbs_format"
 
 

@@ -96,6 +96,7 @@ def _attributes(model: Compiled, settings: Settings, result: Result) -> dict[str
     example = next(iter(result.arrays.values() or next(iter(result.summary.values())).values()))
     return {
         "model": model.program.source.text,
+        "dialect": model.program.dialect,
         RECORD: None if settings.batch else record(model),
         "draws": result.draws,
         **{name: getattr(settings, name) for name in ("warmup", "chains", "thin", "seed", "until_ess", "max_draws")},

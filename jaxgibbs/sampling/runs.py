@@ -106,7 +106,7 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
 
 def _check_identity(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     if how := difference(stored, wanted):
-        remedy = "Build the Model from the same text and data as the fit."
+        remedy = "Build the Model from the same text and data as the fit, and in the same dialect."
         raise ModelError(f"the fit cannot be extended, as it was made {how}", None, remedy)
 
 
