@@ -12,6 +12,7 @@ import numpy as np
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.errors import ModelError
+from jaxgibbs.estimate.censoring import integrate_censored
 from jaxgibbs.estimate.smoothing import Smoothing
 from jaxgibbs.estimate.summing import Summed, interacting
 from jaxgibbs.estimate.terms import Term, terms_of
@@ -59,7 +60,7 @@ class Problem:
     """
 
     def __init__(self, joint: Joint, given: Mapping[str, Array], kind: str) -> None:
-        self.joint, everything = joint, terms_of(joint, given)
+        self.joint, everything = joint, integrate_censored(joint, terms_of(joint, given))
         terms = everything if kind == "map" else _likelihood(everything)
         if not terms:
             what = "node" if kind == "map" else "observed node"

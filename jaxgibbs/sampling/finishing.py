@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
+
 from jaxgibbs.engine.result import Result
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.errors import ConvergenceWarning, ModelError, ModelWarning
+from jaxgibbs.planner.stored_values import value_names
 from jaxgibbs.results import convergence
 from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
@@ -27,6 +30,9 @@ def finish(job: Job, settings: Settings, result: Result, check: bool, log_likeli
 
             with _keeping_the_fit("The log-likelihood", "model.log_likelihood(fit) tries again."):
                 fit = add_log_likelihood(job.model, fit)
+        if result.draws:  # whatever `check` is: the command and the report judge the fit later, without the model
+            with _keeping_the_fit("The convergence check", "Look at jaxgibbs.summary(fit) before you trust it."):
+                _note_frozen(job, result, fit)
         if result.draws and check:
             pieces = (piece for group in job.groups for piece in group.joint.pieces)
             improper = dict.fromkeys(piece.name for piece in pieces if piece.prior.law.distribution.draw is None)
@@ -36,6 +42,16 @@ def finish(job: Job, settings: Settings, result: Result, check: bool, log_likeli
         raised.fit = fit  # type: ignore[attr-defined]
         raise
     return fit
+
+
+def _note_frozen(job: Job, result: Result, fit: Fit) -> None:
+    groups = []
+    for group in job.groups:
+        parts = [p.named() for p in result.snapshot.parts if p.numbers[0] in group.numbers] if result.snapshot else []
+        names = value_names(group.joint.pieces) if parts else {}
+        last = {piece: np.concatenate([part[name] for part in parts]) for piece, name in names.items()}
+        groups.append((group.joint, group.numbers, last))
+    convergence.note_frozen(fit, groups)
 
 
 @contextlib.contextmanager
