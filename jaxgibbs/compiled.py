@@ -24,6 +24,7 @@ from jaxgibbs.planner.sweep import Sweep
 from jaxgibbs.planner.trials import DEFAULT, Variant, with_runners_up
 from jaxgibbs.program import outputs
 from jaxgibbs.program.density import LogDensity
+from jaxgibbs.program.monitors import part_of, partial_variables, variable_of
 from jaxgibbs.program.starts import Starter
 
 _lock = threading.RLock()
@@ -131,11 +132,14 @@ class Compiled:
         return digest.hexdigest()
 
     def monitoring(self, names: Sequence[str], variant: Variant = DEFAULT) -> Sweep:
-        """The sampler that records these variables. It is kept, so that a repeated run traces nothing."""
+        """The sampler that records these variables, or parts. It is kept, so that a repeated run traces nothing."""
         key, plan, starter = (tuple(names), variant), self.planned(variant), self.starter
         with building():
             if key not in self._sweeps:
-                self._sweeps[key] = Sweep(plan, outputs.posterior(self.joint, names), starter, self.numbers)
+                wanted = outputs.posterior(self.joint, dict.fromkeys(map(variable_of, names)))
+                for name, positions in partial_variables(names, self.joint.arrays, self.labels).items():
+                    wanted[f"posterior/{name}"] = part_of(wanted[f"posterior/{name}"], positions)
+                self._sweeps[key] = Sweep(plan, wanted, starter, self.numbers)
         return self._sweeps[key]
 
     def user_code(self, sweep: Sweep) -> str | None:

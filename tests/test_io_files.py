@@ -77,9 +77,9 @@ def test_newer_damaged_and_missing_fits_are_refused(fit, tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="no such file"):
         fits.load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(fits, "FORMAT_VERSION", 2)
+        patch.setattr(fits, "FORMAT_VERSION", 99)
         fits.save(fit, path)
-    with pytest.raises(ModelError, match="version 2"):
+    with pytest.raises(ModelError, match="version 99"):
         fits.load(path)
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(ModelError, match="damaged"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import re
@@ -101,8 +102,12 @@ def read_inits(
 ) -> list[dict[str, np.ndarray]]:
     """Each chain's initial values, from None, a mapping or a path for all chains, or a list with one per chain.
 
-    `arrange` puts a variable's values in a model's order and codes.
+    A function is called for each chain, with its number from 1 if it takes an argument. `arrange` puts a variable's
+    values in a model's order and codes.
     """
+    if callable(inits):
+        numbered = bool(inspect.signature(inits).parameters)
+        inits = [inits(chain) if numbered else inits() for chain in range(1, chains + 1)]
     if isinstance(inits, str | os.PathLike):
         blocks = read_file(inits)
         # Lists that repeat each other's names cannot be parts of one set.

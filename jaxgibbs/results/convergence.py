@@ -43,7 +43,7 @@ def check(fit: Fit, improper: Sequence[str] = ()) -> None:
 def warn(text: str, category: type[Warning]) -> None:
     """A warning that points at the user's call, however deep in the package it arises."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxgibbs."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("jaxgibbs.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, category, stacklevel=level)
 
@@ -74,11 +74,12 @@ def note_frozen(fit: Fit, groups: Iterable[tuple[Joint, np.ndarray, Mapping[Piec
         return
     nodes = _Nodes(list(statistics_of(fit) if summarised else draws_of(fit)))
     held = {draws.name: (draws.values, start) for draws, start in zip(nodes.variables, nodes.starts, strict=False)}
+    shapes = {draws.name: draws.shape for draws in nodes.variables}  # only whole variables are judged
     bad = np.zeros((nodes.variables[0].values.shape[2], nodes.starts[-1]), bool)
     for joint, numbers, last in groups:
         states = {} if summarised else {p: x.swapaxes(0, 1)[:STATES].astype(float) for p, x in last.items()}
         still = {}
-        for piece in (piece for piece in joint.pieces if piece.name in held):
+        for piece in (piece for piece in joint.pieces if shapes.get(piece.name) == piece.statement.array.shape):
             values, at = held[piece.name][0], (numbers[:, None], piece.cells)
             if summarised:  # the medians stand in for a draw
                 statistics = dict(zip(fit[SUMMARY]["statistic"].values, values[0], strict=True))

@@ -32,7 +32,8 @@ def make_fit(
     attrs: Mapping[str, str | int | float],
     *,
     batch: bool = False,
-    labels: Mapping[tuple[str, int], Sequence[str]] = _NONE,
+    labels: Mapping[tuple[str, int], Sequence[Any]] = _NONE,
+    constant_labels: Mapping[tuple[str, int], Sequence[str]] | None = None,
     constants: Mapping[str, np.ndarray] = _NONE,
     batched: Collection[str] = (),
     leading: Mapping[str, Sequence[Any]] | None = None,
@@ -42,8 +43,9 @@ def make_fit(
 
     Keys are "group/variable". `arrays` have the axes (chain, draw, [dataset,] *shape), or those of `leading`, with
     their labels, before the shape. `constants` have their own shape only, after a dataset axis if their key is in
-    `batched`. `labels[variable, k]` names the cells along axis k of the shape, counted from 0. A variable that has the
-    name of a dimension gets a trailing `_`. `others` are further groups, ready made.
+    `batched`. `labels[variable, k]` names the cells along axis k of the shape, counted from 0, and for the constants
+    `constant_labels` may differ. A variable that has the name of a dimension gets a trailing `_`. `others` are further
+    groups, ready made.
     """
     import xarray as xr
 
@@ -56,7 +58,8 @@ def make_fit(
     # netCDF has no Boolean or empty attributes, and no integers beyond 64 bits.
     stored = {key: _storable(value) for key, value in attrs.items() if value is not None}
     order = sorted(groups, key=lambda group: group != "posterior")
-    datasets = {group: _dataset(groups[group], labels, {} if i else stored) for i, group in enumerate(order)}
+    named = {key.partition("/")[0]: constant_labels for key in constants if constant_labels is not None}
+    datasets = {g: _dataset(groups[g], named.get(g, labels), {} if i else stored) for i, g in enumerate(order)}
     datasets.update(others)
     if arviz := _old_arviz():
         return arviz.InferenceData(attrs=stored, **datasets)
@@ -190,7 +193,9 @@ def _coordinate(dimension: str, size: int, text: tuple[Any, ...]) -> tuple[Any, 
     import pandas as pd
     import xarray as xr
 
-    labels = pd.Index(text, dtype=object) if len(text) == size > 0 else pd.RangeIndex(1, size + 1)
+    labels = pd.RangeIndex(1, size + 1)
+    if len(text) == size > 0:
+        labels = pd.Index(text, dtype=object if isinstance(text[0], str) else None)
     index = xr.indexes.PandasIndex(labels, dimension)
     return index, index.create_variables()[dimension]
 

@@ -21,6 +21,7 @@ from jaxgibbs.planner.sweep import Inits, Sweep
 from jaxgibbs.planner.trials import DEFAULT, Variant
 from jaxgibbs.program import outputs
 from jaxgibbs.program.inits import given_values
+from jaxgibbs.program.monitors import coordinates, partial_variables, variable_of
 from jaxgibbs.results.fit import make_fit
 
 Names = str | Iterable[str] | None
@@ -62,6 +63,19 @@ class Job:
             "inits": _digest(inits or ()),
         }
 
+    @property
+    def variables(self) -> list[str]:
+        return list(dict.fromkeys(map(variable_of, self.names)))
+
+    @functools.cached_property
+    def labels(self) -> dict[tuple[str, int], Sequence[Any]]:
+        """Of the axes of the draws."""
+        group = self.groups[0]
+        return {
+            **group.labels,
+            **coordinates(partial_variables(self.names, group.joint.arrays, group.labels), group.labels),
+        }
+
     def under(self, variant: Variant, record: Mapping[str, Any]) -> Job:
         """The same job under another plan. What it stores also holds the `record`."""
         other = copy.copy(self)
@@ -74,11 +88,10 @@ class Job:
     def _sweeps(self, variant: Variant) -> list[Sweep]:
         """A variable that only some groups define is left out of the others."""
         defined = {name for group in self.groups for name in group.joint.arrays}
+        lacking = [defined - group.joint.arrays.keys() for group in self.groups]
         return [
-            group.monitoring(
-                [name for name in self.names if name in group.joint.arrays or name not in defined], variant
-            )
-            for group in self.groups
+            group.monitoring([name for name in self.names if variable_of(name) not in absent], variant)
+            for group, absent in zip(self.groups, lacking, strict=True)
         ]
 
 

@@ -133,7 +133,7 @@ def _stored_batch(fit: Fit, batched: Mapping[str, Any]) -> dict[str, Any]:
 
 def _earlier_draws(fit: Fit, job: Job, settings: Settings) -> dict[str, np.ndarray]:
     """With the axes that the engine gives."""
-    found = {"posterior": list(draws_of(fit, job.names, "posterior"))}
+    found = {"posterior": list(draws_of(fit, job.variables, "posterior"))}
     if "sample_stats" in group_names(fit):
         found["sample_stats"] = list(draws_of(fit, None, "sample_stats"))
     earlier = {}

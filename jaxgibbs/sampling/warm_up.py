@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.scope import cell_name
 from jaxgibbs.engine.checkpoint import stored_header
 from jaxgibbs.engine.result import Result
 from jaxgibbs.engine.settings import Settings
@@ -131,7 +130,9 @@ def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
     names, outputs = [key.partition("/")[2] for key in sweep.outputs], list(sweep.outputs.values())
     worst = int(suspects[exact.argmax()])
     k = int(np.searchsorted(ends, worst, side="right"))
-    label = cell_name(names[k], outputs[k].shape, worst - int(ends[k]) + flat[k].shape[2])
+    index = np.unravel_index(worst - int(ends[k]) + flat[k].shape[2], outputs[k].shape)
+    subscripts = [own[i] if (own := job.labels.get((names[k], axis))) else i + 1 for axis, i in enumerate(index)]
+    label = names[k] + f"[{','.join(map(str, subscripts))}]" * bool(index)
     behind = {
         leaf
         for k in np.searchsorted(ends, suspects[exact > policy.SLOW], side="right")
