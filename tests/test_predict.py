@@ -112,7 +112,7 @@ def grouped():
 def test_groups_keep_their_effects_while_new_cases_and_groups_draw_theirs():
     model, fit = grouped(), fit_at(a=[10, 20], e=[100, 200, 300], m=-5)
     assert_normal(flat(model.predict(fit, seed=1), "y", "posterior_predictive"), [110, 220, 320], 1)
-    assert_normal(flat(model.predict(fit, {"group": ["west"] * 3}, seed=1), "y"), 20, np.sqrt(2))
+    assert_normal(flat(model.predict(fit, {"group": ["west"] * 3}, seed=1, cases="new"), "y"), 20, np.sqrt(2))
     result = model.predict(fit, {"N": 2, "G": 3, "group": ["alpine", "west"]}, seed=1)
     assert_normal(flat(result, "y"), [-5, 20], np.sqrt([4, 2]))
     assert set(result["predictions"].attrs["simulated"].split(", ")) == {"a", "e", "y"}
@@ -134,7 +134,7 @@ def test_given_responses_with_gaps_are_the_history_of_a_forecast():
     draws = flat(model.predict(fit_at(r=0.5), {"y": [8, 1, 4, None, None]}, seed=1), "y")
     assert (draws[:, :3] == [8, 1, 4]).all()
     assert_normal(draws[:, 3:], [2, 1], np.sqrt([1, 1.25]))
-    replicates = flat(model.predict(fit_at(r=0.5), seed=1), "y", "posterior_predictive")
+    replicates = flat(model.predict(fit_at(r=0.5), seed=1), "y", "posterior_predictive_whole")
     assert_normal(replicates[:, 1:], [4, 2], np.sqrt([1, 1.25]))
 
 
@@ -144,8 +144,8 @@ def test_a_moving_average_feeds_its_simulated_residuals_back():
       for (t in 2:40) { m[t] <- theta * e[t - 1]; y[t] ~ dnorm(m[t], 1); e[t] <- y[t] - m[t] }
       theta ~ dunif(0, 1)
     }"""
-    result = jg.Model(code, {"y": np.zeros(40)}).predict(fit_at(theta=0.8), seed=1)
-    y = flat(result, "y", "posterior_predictive")
+    result = jg.Model(code, {"y": np.r_[np.nan, np.zeros(39)]}).predict(fit_at(theta=0.8), seed=1)
+    y = flat(result, "y", "posterior_predictive_whole")
     assert_normal(y[:, 1], 1.6, 1)
     assert_normal(y[:, 2:], 0, np.sqrt(1.64))
     assert_normal(y[:, 3:] - y[:, 2:-1], 0, np.sqrt(2 * (1.64 - 0.8)))

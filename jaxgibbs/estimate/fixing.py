@@ -60,5 +60,9 @@ def holding(compiled: Compiled, fixed: Mapping[str, np.ndarray]) -> Compiled:
                 raise DataError(problem, array.statements[0].relation.span, "Make that fixed value NA.")
             flat = np.where(np.isnan(flat), array.data, flat)
         values[name] = flat.reshape(flat.shape[:-1] + array.shape)
+    if not fixed:
+        return compiled
     data = replace(compiled.data, values=values)
-    return Compiled(compiled.program, data, compiled.library, compiled.plain, compiled.batched) if fixed else compiled
+    return Compiled(
+        compiled.program, data, compiled.library, compiled.plain, compiled.batched, compiled.numbers, compiled.seed
+    )

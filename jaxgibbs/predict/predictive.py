@@ -1,0 +1,194 @@
+"""Draws from the posterior predictive, at the fitted data or at new data, and from the prior predictive."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.comparison import align_predictive
+from jaxgibbs.compiled import Compiled, building
+from jaxgibbs.compiler.labels import Labels
+from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.plates import Axis
+from jaxgibbs.errors import DataError, ModelError, ModelWarning, closest
+from jaxgibbs.estimate.draws import checked_seed, extent, read_draws, with_groups
+from jaxgibbs.estimate.fixing import holding, read_fixed
+from jaxgibbs.io.coding import labels_of, read_further
+from jaxgibbs.io.data import Data
+from jaxgibbs.language import walk
+from jaxgibbs.predict.as_fitted import AS_FITTED
+from jaxgibbs.predict.cases import Choice, UnclearCases
+from jaxgibbs.predict.fitted import FittedModel
+from jaxgibbs.predict.forward import Forward
+from jaxgibbs.predict.model import PredictionModel
+from jaxgibbs.predict.reuse import Reuse
+from jaxgibbs.predict.rewriting import Lineage
+from jaxgibbs.program import outputs
+from jaxgibbs.results.fit import Fit, draws_of, group_names, make_fit
+from jaxgibbs.results.observed import as_counts
+
+Monitor = str | Iterable[str] | None
+
+
+def _monitored(compiled: Compiled, monitor: str | Iterable[str]) -> list[str]:
+    names = list(dict.fromkeys([monitor] if isinstance(monitor, str) else map(str, monitor)))
+    defined = list(dict.fromkeys(relation.target.name for relation, _ in walk.relations(compiled.program.model)))
+    for name in names:
+        if name not in defined:
+            near = closest(name.partition("[")[0], defined)
+            remedy = f"Did you mean {near}?" if near else f"The model defines {', '.join(defined)}."
+            raise ModelError(f"cannot simulate {name}, which the model does not define", None, remedy)
+    if not names:
+        raise ModelError("monitor is empty", None, "Name a variable, or leave monitor out.")
+    return names
+
+
+def _new_data(fitted: FittedModel, source: Any) -> Data:
+    """What the model uses of the new data, in the fitted codes."""
+    used = walk.names(fitted.program)
+    given = read_further(fitted.program, fitted.compiled.data, source, set_aside=fitted.responses)
+    if unused := [name for name in given.values if name not in used]:
+        twins = "".join(
+            f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))
+        )
+        warnings.warn(f"The model does not use the new data {', '.join(unused)}.{twins}", ModelWarning, 4)
+    return given.only(used)
+
+
+def _targets(
+    fitted: FittedModel, given: Mapping[str, np.ndarray], monitor: Monitor, cases: Choice
+) -> tuple[list[str], set[str]]:
+    """The variables to record, and those whose data is set aside. Where the new data has gaps, the rest of it stays.
+
+    A response that is not asked for stays as it was observed if the new data, such as a price, has no bearing on it.
+    """
+    complete = [name for name in fitted.random if name in given and not np.isnan(given[name]).any()]
+    gapped = [name for name in given if name not in complete and not np.isnan(given[name]).all()]
+    if monitor is None:
+        names = [name for name in fitted.responses if name not in complete] or fitted.responses
+    else:
+        names = _monitored(fitted.compiled, monitor)
+    if not names:
+        raise ModelError("the model has no node with a distribution to predict", None, "Name variables in monitor.")
+    observed = [name for name in names if name in fitted.random and name in fitted.data]
+    # A latent variable with a few known cells is not a response, even when it is monitored.
+    observed = [name for name in observed if name in fitted.responses or name in fitted.constants]
+    aside = {*observed, *(name for name in fitted.responses if name in names or name not in complete)}
+    if given and cases != "new":
+        aside &= Lineage(fitted.program.data + fitted.program.model).descendants([*given, *aside.intersection(names)])
+    # In a model with no data, the last nodes are inputs like the others, and keep their draws.
+    return names, {name for name in aside.difference(gapped) if name in given or fitted.observed[name].any()}
+
+
+def _prediction_model(
+    fitted: FittedModel, given: Data, aside: Collection[str], names: Sequence[str], cases: Choice
+) -> PredictionModel:
+    try:
+        return PredictionModel(fitted, given, aside, names, cases)
+    except ModelError as error:
+        if not given.values or isinstance(error, UnclearCases) or "new data" in (error.remedy or ""):
+            raise
+        note = f"The new data gives {', '.join(given.values)}; all else, loop bounds included, is as it was fitted."
+        raise DataError(error.problem, error.span, f"{error.remedy or ''} {note}".strip()) from None
+
+
+def _forward(model: PredictionModel, names: Sequence[str], held: Collection[str], cases: Choice) -> Forward:
+    """With the draws of the `held` variables wherever they apply. An unknown with no data can do without them."""
+    reuse, redrawn = Reuse(model), list[str]()
+    while True:
+        forward = Forward(model.joint, names, reuse.locate)
+        used = list(dict.fromkeys(array.name for array, _ in forward.known.values()))
+        if not (dropped := reuse.redraw([name for name in used if name not in held and not name.endswith(AS_FITTED)])):
+            break
+        redrawn += dropped
+    if cases != "same":
+        reuse.refuse_new_priors(used)
+    below = model.fitted.lineage.descendants
+    if unpaired := [name for name in redrawn if not below([name]).isdisjoint(held)]:
+        text = (
+            f"The fit has no draws of {', '.join(unpaired)}, so fresh ones are used, which do not pair with the fit's."
+        )
+        warnings.warn(f"{text} To compare draw by draw, sample with {', '.join(unpaired)} in monitor.", ModelWarning, 4)
+    return forward
+
+
+def predict(
+    compiled: Compiled,
+    fit: Fit,
+    data: Any = None,
+    monitor: Monitor = None,
+    seed: int | None = None,
+    cases: Choice = None,
+) -> Fit:
+    """The fit with a `posterior_predictive` group, or with `predictions` if `data` overrides any fitted data."""
+    if not (cases is None or (isinstance(cases, str) and cases in ("same", "new"))):
+        raise ModelError(f"cases cannot be {cases!r}", None, 'Give "same" or "new", or leave it out.')
+    lead, seed, fitted = extent(fit), checked_seed(seed), FittedModel(compiled)
+    given = _new_data(fitted, data)
+    names, aside = _targets(fitted, given.values, monitor, cases)
+    with building():
+        model = _prediction_model(fitted, given, aside, names, cases)
+        forward = _forward(model, names, [draws.name for draws in draws_of(fit, group="posterior")], cases)
+    sources = {array.name: array.name.removesuffix(AS_FITTED) for array, _ in forward.known.values()}
+    stored = read_draws(fit, [fitted.arrays[name] for name in sources.values()], "the prediction")
+    results = forward.run({name: stored[source] for name, source in sources.items()}, lead, seed)
+    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(forward.simulated)}
+    if not given.values:
+        arrays = {f"posterior_predictive/{name}": x for name, x in results.items()}
+        constants = {} if "observed_data" in group_names(fit) else _observed(fitted)
+        addition = make_fit(arrays, attrs, labels=_labels(compiled, compiled.data, results), constants=constants)
+        return align_predictive(compiled, with_groups(fit, addition))
+    arrays = {f"predictions/{name}": x for name, x in results.items()}
+    constants = {f"predictions_constant_data/{name}": x for name, x in given.values.items()}
+    labels = _labels(compiled, model.labelled(given), results)
+    return with_groups(fit, make_fit(arrays, attrs, labels=labels, constants=constants))
+
+
+def _labels(compiled: Compiled, data: Data, draws: Mapping[str, np.ndarray]) -> dict[Axis, Labels]:
+    shapes = {name: x.shape for name, x in data.values.items()} | {name: x.shape[2:] for name, x in draws.items()}
+    return labels_of(compiled.program, data, shapes)
+
+
+def _observed(fitted: FittedModel) -> dict[str, np.ndarray]:
+    relations, names = fitted.compiled.relations, filter(fitted.data.__contains__, fitted.responses)
+    return {f"observed_data/{name}": as_counts(relations, name, fitted.data[name]) for name in names}
+
+
+def simulate(
+    compiled: Compiled, draws: int = 1000, monitor: Monitor = None, seed: int | None = None, fixed: Any = None
+) -> Fit:
+    """One chain of draws from the priors and the likelihood, in the groups `prior` and `prior_predictive`.
+
+    Observed values play no part. A node in `fixed` takes that value, and the nodes above it keep their priors.
+    """
+    if isinstance(draws, bool) or not isinstance(draws, numbers.Integral) or draws < 1:
+        raise ModelError(f"draws must be a whole number, 1 or more, but is {draws!r}", None, "Try draws=1000.")
+    seed, fitted, held = checked_seed(seed), FittedModel(compiled), read_fixed(compiled, fixed)
+    holding(compiled, {name: x for name, x in held.items() if name not in fitted.data})  # checks the values
+    responses = [*fitted.responses, *fitted.indicators, *(name for name in fitted.random if name in fitted.constants)]
+    if monitor is None:
+        names = list(dict.fromkeys([*outputs.default_names(compiled.joint), *responses]))
+        names = outputs.within_budget(compiled.joint, names, draws)
+    else:
+        names = _monitored(compiled, monitor)
+
+    def locate(array: Array, cells: np.ndarray) -> np.ndarray:
+        if array.name not in held:
+            return np.full(cells.size, -1)
+        return np.where(np.isnan(held[array.name][cells]), -1, cells)
+
+    with building():
+        forward = Forward(PredictionModel(fitted, Data(), fitted.random, names).joint, names, locate)
+    stored = {name: np.broadcast_to(x, (draws, x.size)) for name, x in held.items()}
+    results = forward.run(stored, (1, int(draws)), seed)
+    arrays = {f"{'prior_predictive' if name in responses else 'prior'}/{name}": x for name, x in results.items()}
+    return make_fit(
+        arrays,
+        {"model": compiled.program.source.text, "seed": seed},
+        labels=_labels(compiled, compiled.data, results),
+        constants=_observed(fitted),
+    )
