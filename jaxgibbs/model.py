@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxgibbs import limits
 from jaxgibbs.compiled import Compiled
@@ -223,16 +223,26 @@ class Model:
 
         return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed)
 
-    def predict(self, fit: Fit, data: Any = None, monitor: Names = None, seed: int | None = None) -> Fit:
-        """Posterior predictive draws, at the fitted covariates or at those in `data`."""
-        from jaxgibbs.predictive import predict
+    def predict(
+        self,
+        fit: Fit,
+        data: Any = None,
+        monitor: Names = None,
+        seed: int | None = None,
+        cases: Literal["same", "new"] | None = None,
+    ) -> Fit:
+        """Posterior predictive draws, at the fitted covariates or at those in `data`.
+
+        `cases` says whether `data` is about the fitted cases or about new ones, where it could be either.
+        """
+        from jaxgibbs.predict.predictive import predict
 
         check_fit(self._compiled, fit, "predict")
-        return predict(self._compiled, fit, data, monitor, seed)
+        return predict(self._compiled, fit, data, monitor, seed, cases)
 
     def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
         """Draws of the unknowns and the responses from the prior, with the `fixed` unknowns held."""
-        from jaxgibbs.predictive import simulate
+        from jaxgibbs.predict.predictive import simulate
 
         return simulate(self._compiled, draws, monitor, seed, fixed)
 

@@ -22,7 +22,7 @@ LAYERS = [
     {"planner", "extensions"},
     {"compiled"},
     {"estimate", "kernel", "batch"},
-    {"comparison", "predictive", "predict"},
+    {"comparison", "predict"},
     {"sampling"},
     {"model"},
     {"examples"},
