@@ -1,5 +1,6 @@
 """The search from several starts: the best optimum is found and the others are named, alone and in a batch."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
@@ -165,3 +166,12 @@ def test_groups_of_different_shapes_are_padded():
     np.testing.assert_array_equal(whole.values["u"], [[1, 1], [np.nan, np.nan], [1, np.nan]])
     np.testing.assert_array_equal(whole.values["v"], [1, np.nan, np.nan])
     assert list(whole.converged) == [True, False, True] and whole.message[1] == "bad"
+
+
+def test_a_function_without_derivatives_is_refused_in_plain_words():
+    def outside(x):
+        return jax.pure_callback(np.tanh, jax.ShapeDtypeStruct((), x.dtype), x, vmap_method="expand_dims")
+
+    model = jg.Model("model { y ~ dnorm(f(m), 1); m ~ dnorm(0, 1) }", {"y": 0.5}, functions={"f": outside})
+    with pytest.raises(jg.ModelError, match="two derivatives"):
+        model.optimize()

@@ -11,14 +11,15 @@ from jaxgibbs.batch import split_batch
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.engine.compile import precision_scope
-from jaxgibbs.errors import ModelError
+from jaxgibbs.engine.guard import explaining
+from jaxgibbs.errors import ForkError, ModelError
 from jaxgibbs.estimate.draws import checked_seed
 from jaxgibbs.estimate.fixing import holding, read_fixed
 from jaxgibbs.estimate.multistart import Multistart, affordable
 from jaxgibbs.estimate.problem import Problem
 from jaxgibbs.estimate.report import Report
 from jaxgibbs.estimate.result import Estimate, merged, only
-from jaxgibbs.estimate.surface import DENSE, NUMBERS
+from jaxgibbs.estimate.surface import DENSE, NUMBERS, NotDifferentiable
 from jaxgibbs.estimate.table import Table
 from jaxgibbs.program.inits import given_values
 from jaxgibbs.program.starts import Starter
@@ -115,12 +116,15 @@ class _Task:
         def attempt(datasets: np.ndarray, rounds: int) -> np.ndarray:
             """Gives the data sets that call for more rounds."""
             try:
-                found, unsettled, unstarted = search(np.resize(datasets, size), rounds)  # repeats keep one shape
-                table.enter(datasets, found[: len(datasets)])
+                with explaining():
+                    found, unsettled, unstarted = search(np.resize(datasets, size), rounds)  # repeats keep one shape
+                    table.enter(datasets, found[: len(datasets)])
+            except ForkError:
+                raise
             except Exception as error:  # halving finds the data sets that are to blame
-                if len(datasets) > 1:
+                if len(datasets) > 1 and not isinstance(error, NotDifferentiable):
                     return np.concatenate([attempt(half, rounds) for half in np.array_split(datasets, 2)])
-                unsettled, unstarted = np.zeros(1, bool), {int(datasets[0]): _explained(error)}
+                unsettled, unstarted = np.zeros(size, bool), dict.fromkeys(datasets.tolist(), _explained(error))
             failures.update(unstarted)
             return datasets[unsettled[: len(datasets)]]
 
@@ -138,7 +142,7 @@ def _explained(error: Exception) -> ModelError:
     if isinstance(error, ModelError):
         return error
     reason = str(error).strip().partition("\n")[0]
-    remedy = "Check that any function of your own has two derivatives in JAX, or use sample()."
+    remedy = "Try other inits or another seed, or use sample()."
     explained = ModelError(f"the search for the optimum failed ({type(error).__name__}: {reason})", None, remedy)
     explained.__cause__ = error
     return explained

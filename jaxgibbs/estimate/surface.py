@@ -9,11 +9,17 @@ import jax
 import numpy as np
 
 from jaxgibbs.engine.compile import compiled
+from jaxgibbs.engine.guard import explaining
+from jaxgibbs.errors import ForkError, ModelError
 from jaxgibbs.estimate.problem import Problem
 from jaxgibbs.estimate.smoothing import EXACT
 
 NUMBERS = 10_000_000  # that one call may compute, which bounds its memory
 DENSE = 1200  # coordinates, up to which the Hessian is formed
+
+
+class NotDifferentiable(ModelError):
+    """JAX cannot compile the loss or its derivatives, whatever the data."""
 
 
 class Surface:
@@ -43,7 +49,14 @@ class Surface:
 
         arguments = self._shared, self._batched, *lanes
         if name not in self._programs:
-            self._programs[name] = compiled(all_lanes, *arguments)
+            try:
+                with explaining():
+                    self._programs[name] = compiled(all_lanes, *arguments)
+            except ForkError:
+                raise
+            except ModelError as error:
+                remedy = "Optimising needs two derivatives of any function of your own. sample() may still work."
+                raise NotDifferentiable(f"cannot optimise: {error.problem}", error.span, remedy) from error
         return jax.tree.map(np.array, self._programs[name](*arguments))
 
     def _slope(self, q: np.ndarray, widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
