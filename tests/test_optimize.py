@@ -221,7 +221,7 @@ def test_with_everything_fixed_the_density_is_evaluated():
 
 
 def test_each_data_set_of_a_batch_has_its_own_result(monkeypatch):
-    monkeypatch.setattr(driver, "_MOST_LANES", 24)  # two groups, the second padded
+    monkeypatch.setattr(driver, "_MOST_LANES", 3)  # two groups, the second padded
     rng, x = design()
     ys = (rng.random((5, 40)) < special.expit(x[:, 1])).astype(float)
     ys[1], ys[2, 0], ys[4, :7] = x[:, 2] > 0, 2, np.nan

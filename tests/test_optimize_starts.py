@@ -9,6 +9,7 @@ import jaxgibbs as jg
 from jaxgibbs import examples
 from jaxgibbs.estimate import multistart
 from jaxgibbs.estimate import optimize as driver
+from jaxgibbs.estimate.problem import Problem
 from jaxgibbs.estimate.result import Estimate, merged
 
 UNITS = np.array([1e-3, 1.0, 1e4])
@@ -140,7 +141,7 @@ def test_a_search_that_raises_fails_alone_and_in_plain_words(monkeypatch):
         return search(surface, start, scales)
 
     monkeypatch.setattr(multistart, "minimise", fragile)
-    model = jg.Model("model { y ~ dnorm(m, 1); m ~ dflat() }", {"y": 1000})
+    model = jg.Model("model { y ~ dt(m, 1, 4); m ~ dflat() }", {"y": 1000})
     many = model.optimize_batch({"y": [1, 2, 1000, 4]})
     assert many.values["m"] == pytest.approx([1, 2, np.nan, 4], nan_ok=True) and many.status[2] == "invalid"
     with pytest.raises(jg.ModelError, match=r"failed \(LinAlgError: no convergence\)"):
@@ -175,3 +176,27 @@ def test_a_function_without_derivatives_is_refused_in_plain_words():
     model = jg.Model("model { y ~ dnorm(f(m), 1); m ~ dnorm(0, 1) }", {"y": 0.5}, functions={"f": outside})
     with pytest.raises(jg.ModelError, match="two derivatives"):
         model.optimize()
+
+
+@pytest.mark.parametrize(
+    ("law", "kind", "unimodal"),
+    [
+        ("dbern(ilogit(a + b * x[i]))", "map", True),
+        ("dbern(phi(a + b * x[i]))", "map", True),
+        ("dpois(exp(a + b * x[i]))", "map", True),
+        ("ddexp(a + b * x[i], 2)", "map", True),
+        ("dnorm(a + b * x[i], 1 / s^2)", "mle", True),
+        ("dnorm(a + b * x[i], 1 / s^2)", "map", False),  # a prior far from the data makes a second mode
+        ("dnorm(a + b * x[i], 1 + sin(s))", "mle", False),
+        ("dnorm(a + s * x[i], s)", "mle", False),
+        ("dnorm(a * b * x[i], 1)", "mle", False),
+        ("dnorm(abs(a - x[i]), 1)", "mle", False),
+        ("dnorm(exp(a * x[i]), 1)", "mle", False),
+        ("dt(a, 1, 4)", "mle", False),
+    ],
+)
+def test_only_a_proof_of_one_mode_spares_the_other_starts(law, kind, unimodal):
+    code = f"model {{ for (i in 1:4) {{ y[i] ~ {law} }}; a ~ dnorm(0, 1); b ~ dnorm(0, 1); s ~ dexp(1) }}"
+    data = {"y": [0, 1, 1, 0]} | ({"x": [-1, 2, 0.5, 3]} if "x[i]" in law else {})
+    joint = jg.Model(code, data)._compiled.joint
+    assert Problem(joint, joint.arrays, kind).unimodal == unimodal

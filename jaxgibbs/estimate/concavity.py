@@ -10,8 +10,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from enum import Flag
 
+from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.estimate.terms import Term
+from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Reduce, Segment, Take, dependants
 from jaxgibbs.graph.rewrites import PRODUCTS
+from jaxgibbs.library.continuous import NORMAL
 
 
 class Bend(Flag):
@@ -24,8 +28,9 @@ class Bend(Flag):
 
 
 _OPPOSITE = {Bend.CONVEX: Bend.CONCAVE, Bend.CONCAVE: Bend.CONVEX}
-_RISING = {"exp": Bend.CONVEX, "softplus": Bend.CONVEX, "log": Bend.CONCAVE, "sqrt": Bend.CONCAVE}
+_RISING = {"exp": Bend.CONVEX, "softplus": Bend.CONVEX, "log": Bend.CONCAVE, "log_phi": Bend.CONCAVE}
 _OF_AFFINE = {"square": Bend.CONVEX, "abs": Bend.CONVEX, "log1m": Bend.CONCAVE}
+_POWERS = {"pow", "square", "sqrt", "/", *PRODUCTS}
 
 
 def _negated(bend: Bend) -> Bend:
@@ -60,17 +65,44 @@ def _of_call(name: str, arguments: Sequence[Node], bends: Sequence[Bend]) -> Ben
     return _OF_AFFINE.get(name, Bend.UNKNOWN) if bends[0] == Bend.AFFINE else Bend.UNKNOWN
 
 
-def is_concave(terms: Sequence[Node]) -> bool:
-    """In all the unknowns together, each of which must be continuous."""
+def _bends(roots: Sequence[Node]) -> list[Bend]:
+    """In all the unknowns together."""
     known: dict[Node, Bend] = {}
-    for node in dependants(terms, frozenset().union(*(term.leaves for term in terms))):
+    for node in dependants(roots, frozenset().union(*(root.leaves for root in roots))):
         bends = [known.get(child, Bend.AFFINE) for child in node.children]
         adds = isinstance(node, Segment) or (isinstance(node, Reduce) and node.operation == "sum")
         selects = isinstance(node, Take | Concat) or (isinstance(node, Pick) and not node.choice.leaves)
         if isinstance(node, Leaf):
-            known[node] = Bend.UNKNOWN if node.range.whole else Bend.AFFINE
+            known[node] = Bend.AFFINE
         elif isinstance(node, Apply):
             known[node] = _of_call(node.name, node.children, bends)
         else:
             known[node] = _common(bends) if adds or selects else Bend.UNKNOWN
-    return all(Bend.CONCAVE in known.get(term, Bend.AFFINE) for term in terms)
+    return [known.get(root, Bend.AFFINE) for root in roots]
+
+
+def _is_least_squares(factor: Factor) -> bool:
+    """Normal rows with a linear mean and one precision, a power of its own unknown, have one maximum as well."""
+    law = factor.law
+    if law.distribution is not NORMAL or len(law.values) > 2 or not factor.x or factor.x.node.leaves:
+        return False
+    mean, precision = (g.single(value.flat(factor.rows.size)) for value in law.parameters)
+    powers = all(
+        node.range.lower >= 0
+        if isinstance(node, Leaf)
+        else isinstance(node, Apply) and node.name in _POWERS and sum(bool(x.leaves) for x in node.children) == 1
+        for node in dependants([precision], precision.leaves)
+    )
+    return (
+        powers and precision.size == 1 and mean.leaves.isdisjoint(precision.leaves) and _bends([mean]) == [Bend.AFFINE]
+    )
+
+
+def is_unimodal(terms: Sequence[Term]) -> bool:
+    """Whether the sum of some terms is proved to have no optimum but the global one."""
+    moving = [term for term in terms if term.node.leaves]
+    if any(leaf.range.whole for term in moving for leaf in term.node.leaves):
+        return False
+    if len(moving) == 1 and _is_least_squares(moving[0].factor):
+        return True
+    return all(Bend.CONCAVE in bend for bend in _bends([term.node for term in moving]))

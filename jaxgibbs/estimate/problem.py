@@ -13,6 +13,7 @@ from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.censoring import integrate_censored
+from jaxgibbs.estimate.concavity import is_unimodal
 from jaxgibbs.estimate.smoothing import Smoothing
 from jaxgibbs.estimate.summing import Summed, interacting
 from jaxgibbs.estimate.terms import Term, terms_of
@@ -78,6 +79,7 @@ class Problem:
         rough = frozenset().union(*(depends.jumps([t.factor.density], leaves_of(self.pieces)) for t in terms))
         self.jumps = list(dict.fromkeys(piece.name for piece in self.pieces if piece.leaf in rough))
         terms = terms + _moving_bounds(dropped, self.cells)
+        self.unimodal = is_unimodal(terms)
         self.smoothing = Smoothing(term.node for term in terms)
         terms = [replace(term, node=self.smoothing(term.node)) for term in terms]
         self._sums: list[Summed] = []

@@ -25,7 +25,7 @@ from jaxgibbs.program import lines
 from jaxgibbs.program.coordinates import Coordinates
 from jaxgibbs.program.lanes import Lanes
 
-_ROWS, _ROWS_PER_CELL = 48, 8  # of each factor that a search reads
+_ROWS, _ROWS_PER_CELL = 32, 6  # of each factor that a search reads
 _EVEN = 0.2  # the share of the weight that all rows divide evenly
 _MOST_MOVES = 16  # for one piece. If its rows read more cells than that, it moves in one random direction.
 _MOST_WORK = 200_000  # numbers in one evaluation of a move

@@ -12,7 +12,7 @@ import numpy as np
 
 Score = Callable[[np.ndarray], np.ndarray]
 
-_RUNGS = 10.0 ** np.arange(-7, 9)
+_RUNGS = 25.0 ** np.arange(-4, 7)
 _LOG_RUNGS = 40 * 0.4 ** np.arange(8)[::-1]  # for a log or a logit, which has a scale of its own
 _ZOOMS = 4
 _SHOULDER = 0.05  # of the rise, and of the log density of each row
@@ -20,7 +20,7 @@ _SHOULDER = 0.05  # of the rise, and of the log density of each row
 
 def ladder(phase: np.ndarray, logarithmic: bool) -> np.ndarray:
     """Steps of every magnitude and both signs, in rising order around 0. `phase`, from 0 to 1, moves the rungs."""
-    rungs = (_LOG_RUNGS if logarithmic else _RUNGS)[:, None, None] * (0.4 if logarithmic else 0.1) ** phase
+    rungs = (_LOG_RUNGS if logarithmic else _RUNGS)[:, None, None] * (0.4 if logarithmic else 0.04) ** phase
     return np.concatenate([-rungs[::-1], np.zeros_like(rungs[:1]), rungs])
 
 
