@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
@@ -31,6 +32,12 @@ _MOST_MOVES = 16  # for one piece. If its rows read more cells than that, it mov
 _MOST_WORK = 200_000  # numbers in one evaluation of a move
 _AT_ONCE = 1_000_000  # numbers in memory
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+class _Stage(IntEnum):
+    BEGIN = 0
+    FIT = 1
+    SHAKE = 2
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,11 @@ class _Move:
 def _some_rows(factor: Factor, count: int) -> np.ndarray:
     """Spread over the data in a way that follows no design."""
     return np.sort(np.argsort(factor.rows * _GOLDEN % 1)[:count])
+
+
+def _is_effect(piece: Piece) -> bool:
+    """Whether its prior is yet to be fitted to it, and so only says what is valid. That of a missing value is not."""
+    return not piece.prior.checked.leaves <= {piece.leaf} and piece.statement.array.data is None
 
 
 def _is_slow(node: Node) -> bool:
@@ -124,22 +136,27 @@ class Dispersal:
 
     def begin(self, lanes: Lanes, chosen: np.ndarray, anchored: Container[Piece]) -> None:
         """Fits what only the data read, around the `anchored` pieces, so that a scatter can heed the data's scale."""
-        for piece, move in self._moves:
-            if not (self._children[piece] or piece in anchored or move.is_joint):
-                self._make(lanes, chosen, piece, move, final=False)
+        moves = [(p, move) for p, move in self._moves if not (self._children[p] or p in anchored or move.is_joint)]
+        if any(_is_effect(piece) for piece, _ in moves):  # they leave less for a residual variance to explain
+            moves += [(piece, move) for piece, move in moves if piece.leaf.size == 1]
+        for piece, move in moves:
+            self._make(lanes, chosen, piece, move, _Stage.BEGIN)
 
     def finish(self, lanes: Lanes, chosen: np.ndarray) -> None:
-        """Fits everything, once a scatter has broken all ties."""
+        """Fits everything, once a scatter has broken all ties. Only then are the scales known for a shake."""
         for piece, move in self._moves:
-            self._make(lanes, chosen, piece, move, final=True)
+            self._make(lanes, chosen, piece, move, _Stage.FIT)
+        for piece, move in self._moves:
+            if not (move.is_joint or _is_effect(piece)):
+                self._make(lanes, chosen, piece, move, _Stage.SHAKE)
 
-    def _make(self, lanes: Lanes, chosen: np.ndarray, piece: Piece, move: _Move, final: bool) -> None:
+    def _make(self, lanes: Lanes, chosen: np.ndarray, piece: Piece, move: _Move, stage: _Stage) -> None:
         """Moves the chosen lanes, which stay valid."""
         # The user's values for effects are often all equal, and a variance fitted to them would be 0.
         live = np.all([chosen, *(lanes.free[child].all(axis=-1) for child in self._children[piece])], axis=0)
         live &= lanes.free[piece][:, move.cells].any(axis=-1)
         if live.any():
-            x = _Search(lanes, piece, self._coordinates[piece], move, final, self._priors).values()
+            x = _Search(lanes, piece, self._coordinates[piece], move, stage, self._priors).values()
             ev = lanes.ev.given({piece.leaf: x})
             for factor in self._readers[piece.leaf]:
                 live &= np.isfinite(ev(factor.checked)).all(axis=-1)
@@ -150,22 +167,21 @@ class _Search:
     """One move in every lane. Steps and heights have the axes (candidate, lane, line)."""
 
     def __init__(
-        self, lanes: Lanes, piece: Piece, coordinates: Coordinates, move: _Move, final: bool, priors: bool
+        self, lanes: Lanes, piece: Piece, coordinates: Coordinates, move: _Move, stage: _Stage, priors: bool
     ) -> None:
-        self.lanes, self.piece, self.coordinates, self.move, self.final = lanes, piece, coordinates, move, final
+        self.lanes, self.piece, self.coordinates, self.move, self.stage = lanes, piece, coordinates, move, stage
         self.here = np.broadcast_to(lanes.ev(coordinates.inverse), (lanes.count, piece.leaf.size))
         self.lines = int(move.line[-1]) + 1
         self.direction = 2 * self._uniform(move.cells, 0) - 1 if move.is_joint else np.ones(1)
         self.slopes = g.take(coordinates.charts[piece].log_jacobian, move.cells)
-        # The prior of an effect is not fitted yet, so it only says what is valid. That of a missing value counts.
-        self.is_effect = piece.prior.checked.leaves != {piece.leaf} and piece.statement.array.data is None
+        self.is_effect = _is_effect(piece)
         self.has_prior = priors and not self.is_effect
         self.weights = np.zeros(move.line.size)
         lanes.ev.hoist([move.density], [piece.leaf])
 
     def _uniform(self, cells: np.ndarray, purpose: int) -> np.ndarray:
         """Keyed by the variable and its cells, which a batch shares with each data set's own fit."""
-        return self.lanes.keyed(self.piece.cells[cells], (6, self.final, purpose, *self.piece.name.encode()))
+        return self.lanes.keyed(self.piece.cells[cells], (6, self.stage, purpose, *self.piece.name.encode()))
 
     def _placed(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The piece's coordinates and values."""
@@ -213,8 +229,12 @@ class _Search:
             step = lines.furthest(steps, heights, floor := heights[0] - rows / 4)
             return self._placed(np.where((rows > 0) & (heights[-1] < floor), step, 0.0))[1]
         rows = self._weigh(steps[middle + 1 :: 3], _EVEN)
+        if self.stage == _Stage.SHAKE:
+            return self._placed(np.where(rows > 0, self._shaken(steps[middle]), 0.0))[1]
         step = lines.summit(self.score, steps, self.score(steps), rows)
-        step = np.where(rows > 0, self._shaken(step) if self.final else step, 0.0)
+        if self.stage == _Stage.FIT and self.is_effect:  # now, since equal effects would give a variance of 0
+            step = self._shaken(step)
+        step = np.where(rows > 0, step, 0.0)
         if self.lines > 1 and (self.is_effect or self.move.stands_for.sum() < 3 * self.lines):
             step = self._shrunk(step, (rows > 0) & self.lanes.free[self.piece][:, cells])
         return self._placed(step)[1]

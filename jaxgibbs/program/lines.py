@@ -13,7 +13,7 @@ import numpy as np
 Score = Callable[[np.ndarray], np.ndarray]
 
 _RUNGS = 25.0 ** np.arange(-4, 7)
-_LOG_RUNGS = 40 * 0.4 ** np.arange(8)[::-1]  # for a log or a logit, which has a scale of its own
+_LOG_RUNGS = 60 * 0.4 ** np.arange(8)[::-1]  # for a log or a logit, which has a scale of its own
 _ZOOMS = 4
 _SHOULDER = 0.05  # of the rise, and of the log density of each row
 
