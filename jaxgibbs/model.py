@@ -12,6 +12,7 @@ from jaxgibbs import limits
 from jaxgibbs.compiled import Compiled
 from jaxgibbs.compiler.dialects import choose_reading
 from jaxgibbs.compiler.unread import unread_rows
+from jaxgibbs.engine.guard import guarded, unpickled
 from jaxgibbs.engine.settings import Precision, whole_number
 from jaxgibbs.errors import ModelError, ModelWarning, closest
 from jaxgibbs.estimate.matching import check_fit
@@ -46,6 +47,7 @@ class Model:
     None to let the data decide.
     """
 
+    @guarded
     def __init__(
         self,
         code: str,
@@ -102,7 +104,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the text and the data, and compiles them again when it is loaded."""
-        return self._rebuild, (self._data,)
+        return unpickled, (self._rebuild, self._data)
 
     def __copy__(self) -> Model:
         return self
@@ -126,6 +128,7 @@ class Model:
         """
         return self._compiled.plan if fit is None else plan_in_use(self._compiled, fit)
 
+    @guarded
     def sample(
         self,
         draws: int = 1000,
@@ -154,6 +157,7 @@ class Model:
         settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=1, **run)
         return runs.sample(self._compiled, settings, thin, monitor, inits, check_convergence, log_likelihood)
 
+    @guarded
     def sample_batch(
         self,
         data: Any,
@@ -183,6 +187,7 @@ class Model:
         settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
         return runs.sample_batch(self._compiled, data, settings, monitor, inits, check_convergence)
 
+    @guarded
     def extend(
         self,
         fit: Fit,
@@ -195,6 +200,7 @@ class Model:
         """A new fit with `draws` more draws per chain and no new warm-up: exactly the draws of one longer run."""
         return runs.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
 
+    @guarded
     def chains(
         self,
         chains: int = 4,
@@ -207,6 +213,7 @@ class Model:
         """Chains at their starts, to `adapt`, `update` and `sample` step by step."""
         return Chains(self._compiled, chains, seed, inits, progress, precision)
 
+    @guarded
     def optimize(
         self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
     ) -> Estimate:
@@ -215,6 +222,7 @@ class Model:
 
         return optimize(self._compiled, kind, fixed, inits, monitor, seed)
 
+    @guarded
     def optimize_batch(
         self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
     ) -> Estimate:
@@ -223,6 +231,7 @@ class Model:
 
         return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed)
 
+    @guarded
     def predict(
         self,
         fit: Fit,
@@ -240,12 +249,14 @@ class Model:
         check_fit(self._compiled, fit, "predict")
         return predict(self._compiled, fit, data, monitor, seed, cases)
 
+    @guarded
     def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
         """Draws of the unknowns and the responses from the prior, with the `fixed` unknowns held."""
         from jaxgibbs.predict.predictive import simulate
 
         return simulate(self._compiled, draws, monitor, seed, fixed)
 
+    @guarded
     def log_likelihood(self, fit: Fit) -> Fit:
         """The fit with the log-likelihood of each observation, which `arviz.loo` needs."""
         from jaxgibbs.comparison import add_log_likelihood, needed_names
@@ -253,6 +264,7 @@ class Model:
         check_fit(self._compiled, fit, "log_likelihood", needed_names)
         return add_log_likelihood(self._compiled, fit)
 
+    @guarded
     def dic(self, fit: Fit) -> DIC:
         """The deviance information criterion."""
         from jaxgibbs.comparison import dic, needed_names
@@ -266,6 +278,7 @@ class Model:
 
         return model_graph(self._compiled)
 
+    @guarded
     def report(self, fit: Fit, path: FilePath) -> None:
         """Writes one HTML file with the model, its plan, the summary, the diagnostics and plots."""
         from jaxgibbs.results.report import write_report
@@ -284,6 +297,7 @@ class Model:
             raise ModelError(problem, None, 'Name each unknown, as in {"beta": beta}.')
         return self._compiled.log_density(values)(self._compiled.arranger.values(values))
 
+    @guarded
     def kernel(self, warmup: int = 1000, inits: Any = None, monitor: Names = None) -> Kernel:
         """Pure `init(key)`, `step(key, state)` and `monitor(key, state)`."""
         return Kernel(self._compiled, warmup, inits, monitored_names([self._compiled], monitor))

@@ -23,7 +23,7 @@ from jaxgibbs.graph.symbolic import SYMBOLIC, Value, elementwise, lift, opaque, 
 from jaxgibbs.language.syntax import Stochastic
 from jaxgibbs.library import truncation
 from jaxgibbs.library.backend import JAX, NUMPY
-from jaxgibbs.library.records import BINARY, Array, Condition, Distribution, Domain, Formula, Shape
+from jaxgibbs.library.records import BINARY, Array, Condition, Distribution, Domain, Formula, Shape, weakly_cached
 
 Interval = tuple[Value | None, Value | None]  # lower < x <= upper
 
@@ -147,7 +147,7 @@ def _within(x: Value, domain: Domain) -> Value:
     return holds & elementwise("is_whole", x) if domain.whole else holds
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _arguments_read(condition: Condition, shapes: tuple[Shape, ...]) -> list[bool]:
     example = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
     with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -179,7 +179,7 @@ def parameter_checks(statement: Statement, law: Law, count: int) -> Iterator[Che
         )
         text = f"the {parameter.name} of {{node}}, {_escaped(syntax.span.text)}, is {{}}, but {need}"
         if not parameter.infinite:
-            yield Check(_every(_within(value, parameter.domain), count), "parameter", text, (value,))
+            yield Check(_every(_within(value, parameter.tolerated), count), "parameter", text, (value,))
         elif not value.node.leaves:
             yield Check(_every(elementwise("==", value, value), count), "parameter", text, (value,))
     for condition in record.conditions:
@@ -207,7 +207,7 @@ def support_bounds(law: Law) -> tuple[list[Value], list[Value]]:
     return lower, upper
 
 
-@functools.cache
+@weakly_cached
 def _bound_condition(record: Distribution, side: int) -> Condition:
     return Condition(lambda xp, *parameters: _formula(xp, record, side, *parameters), "")
 
@@ -266,7 +266,7 @@ def with_ends(call: Callable[..., Array], has_lower: bool, has_upper: bool) -> F
     return formula
 
 
-@functools.cache
+@weakly_cached
 def _mass_formula(record: Distribution, has_lower: bool, has_upper: bool) -> Formula:
     return with_ends(lambda xp, *rest: truncation.log_mass(xp, record, *rest), has_lower, has_upper)
 

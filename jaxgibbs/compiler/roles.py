@@ -24,7 +24,7 @@ from jaxgibbs.graph import depends, linear, recursion
 from jaxgibbs.graph.index import elements_of
 from jaxgibbs.graph.nodes import Concat, Leaf, Node, Take
 from jaxgibbs.graph.symbolic import Value, opaque
-from jaxgibbs.library.records import Array, Distribution, Formula
+from jaxgibbs.library.records import Array, Distribution, Formula, weakly_cached
 
 NOWHERE = (-math.inf, math.inf)  # the ends of an interval that says nothing
 
@@ -146,7 +146,7 @@ def direct_reads(node: Node) -> list[tuple[Leaf, np.ndarray, np.ndarray]]:
     return found
 
 
-@functools.cache
+@weakly_cached
 def _end_formula(record: Distribution, side: int) -> Formula:
     return lambda xp, *values: record.interval(xp, *values)[side]  # type: ignore[misc]
 

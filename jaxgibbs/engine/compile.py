@@ -24,6 +24,11 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "",  # library calls for small reductions cost more than they save
 }
+GPU_OPTIONS: dict[str, Any] = {
+    "xla_gpu_exclude_nondeterministic_ops": True,  # with atomic sums, a seed would not fix the draws
+    # Loops join the CUDA graph, so that they do not wait for the host at each turn.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
+}
 _REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
 _MOST_KEPT = 32
 
@@ -80,7 +85,7 @@ def compiled(
     arrays at the positions in `donate`.
     """
     on_cpu = devices()[0].platform == "cpu"
-    options = dict(CPU_OPTIONS) if on_cpu else {}
+    options = dict({"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(devices()[0].platform, {}))
 
     def lowering(function: Callable[..., Any], rules: Rules = ()) -> Any:
         traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)

@@ -29,6 +29,7 @@ from jaxgibbs.engine.settings import CHAIN_SETTINGS, MOST_SWEEPS, Settings, chec
 from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.engine.statistics import LEAST_DRAWS, STATISTICS, summarise
 from jaxgibbs.engine.store import UNSTARTED, Progress, Store
+from jaxgibbs.engine.trial import judge_float32
 from jaxgibbs.errors import ModelError
 
 __all__ = ["Result", "Settings", "Snapshot", "fresh_seed", "lower_for", "run"]
@@ -190,6 +191,7 @@ class _Run:
             reached = self._step(store, block, at) if len(block.lanes) else store.last_sweep
             self._done += (reached - at) * (stop - first)
             store.sweeps[first:stop] = at = reached
+            self._notices += judge_float32(store, block.program, settings, first, stop, self._workers)
             if settings.summary_only and at == store.last_sweep:
                 store.summarise(first, stop, self._summaries(store.views(first, stop)[1]))
             self._save(store, first, stop, force=at == store.last_sweep or self._interrupted)

@@ -7,7 +7,6 @@ function of `t`.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +26,7 @@ from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import Value, elementwise, lift, opaque
 from jaxgibbs.library import truncation
 from jaxgibbs.library.indicators import INTERVAL
-from jaxgibbs.library.records import Array, Distribution, Formula
+from jaxgibbs.library.records import Array, Distribution, Formula, weakly_cached
 from jaxgibbs.planner.board import Declined, leaves_of
 from jaxgibbs.planner.paths import cell_numbers
 
@@ -146,7 +145,7 @@ def _explicit(term: Term) -> Term:
     return replace(term, node=g.apply("penalty", _in_rows(term, holds)))
 
 
-@functools.cache
+@weakly_cached
 def _end(record: Distribution, side: int) -> Formula:
     return lambda xp, *values: record.interval(xp, *values)[side]  # type: ignore[misc]
 
@@ -350,7 +349,7 @@ def _whole_inside(xp: Any, edges: Array) -> Array:
     return xp.concatenate([edges, edges[..., -1:] + 1], axis=-1)
 
 
-@functools.cache
+@weakly_cached
 def _sum_of_steps(record: Distribution, truncated: bool) -> Formula:
     def formula(xp: Any, edges: Array, heights: Array, least: Array, most: Array, *parameters: Array) -> Array:
         far = xp.full_like(edges[..., :1], np.inf)

@@ -20,6 +20,7 @@ from jaxgibbs.graph.nodes import Leaf
 from jaxgibbs.kernels import schedule
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.planner.float32 import float32_faults
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.stored_values import Values, stored_values, value_names
 from jaxgibbs.program.outputs import Output, explain_invalid
@@ -157,6 +158,9 @@ class Sweep:
         shaped = {name: x.reshape(self.shapes[name]) for name, x in flat.items()}
         statistics = {name: state["tuning"][key][entry] for name, (key, entry) in self._statistics.items()}
         return shaped | statistics | {"fault": fault.astype(jnp.int32)}
+
+    def float32_faults(self, values: State, rows: np.ndarray) -> Failures:
+        return float32_faults(self.plan, self.values({"values": values}), rows)
 
     def diagnose(self, state: State, row: int) -> ModelError:
         ev = Evaluator.on_host({leaf: np.asarray(x, float) for leaf, x in self.values(state).items()}, row)

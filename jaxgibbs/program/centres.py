@@ -14,7 +14,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.graph.symbolic import opaque
-from jaxgibbs.library.records import Distribution, Formula
+from jaxgibbs.library.records import Distribution, Formula, weakly_cached
 from jaxgibbs.program.lanes import Lanes
 
 # Passes, and cells placed, along a chain in which each cell bounds the next, as in T(cut[k - 1],).
@@ -23,7 +23,7 @@ _MOST_PASSES, _MOST_CELLS = 300, 1_000_000
 Tilt = Callable[[Piece], np.ndarray | float]  # moves a continuous centre, in units of the prior's spread or of 1
 
 
-@functools.cache
+@weakly_cached
 def _start_formula(record: Distribution, part: int) -> Formula:
     return lambda xp, *parameters: record.start(xp, *parameters)[part]
 
