@@ -431,13 +431,13 @@ def mixture_priors(rng, n):
 
 
 @model(
-    """k ~ dcat(w); cut ~ dunif(0, 20); a ~ dgamma(2, 1); b ~ dgamma(3, 1); c ~ dnorm(a, 1) T(0, )
+    """k ~ dcat(w); cut ~ dnorm(10, 0.04); a ~ dgamma(2, 1); b ~ dgamma(3, 1); c ~ dnorm(a, 1) T(0, )
     for (i in 1:20) { y[i] ~ dpois(ifelse(i <= k, a, b) + step(i - cut) * c) }""",
     ["jumps of k, cut"],
 )
 def change_points(rng, n):
     w, i = np.arange(1.0, 21), np.arange(1, 21)
-    k, cut = choose(rng, np.broadcast_to(w, (n, 1, 20))), rng.uniform(0, 20, (n, 1))
+    k, cut = choose(rng, np.broadcast_to(w, (n, 1, 20))), rng.normal(10, 5, (n, 1))
     a, b = rng.gamma(2, size=(n, 1)), rng.gamma(3, size=(n, 1))
     c = scipy.stats.truncnorm(-a, np.inf, a).rvs(random_state=rng)
     y = rng.poisson(np.where(i <= k, a, b) + (i >= cut) * c)

@@ -56,10 +56,12 @@ def test_the_states_of_many_sites_stay_summed_out(priors, row, jumps):
     assert updates(priors, row) == {"z": {"collapse", *extra}, "b": {"hmc", *extra}}
 
 
-@pytest.mark.parametrize("prior", ["dcat(w)", "dunif(0, 24)"])
+@pytest.mark.parametrize(
+    "prior", ["dcat(w)", "dunif(0, 24)", "dpois(12)", "dnorm(12, 0.01)", "dunif(e, 24); e ~ dunif(0, 9)"]
+)
 def test_a_change_point_jumps_with_the_parameters_around_it(prior):
     found = updates(f"c ~ {prior}; a ~ dnorm(0, 1); d ~ dnorm(0, 1)", "y[i] ~ dnorm(a + d * step(i - c), 1)")
-    assert all("jump" in own for own in found.values())
+    assert all("jump" in found[name] for name in "acd")
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxgibbs.analysis.priors import has_quantiles, prior_quantile
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.library.backend import NUMPY
 from jaxgibbs.program.coordinates import Coordinates
 
 _TAILS = ((0.03, 0.2), (0.97, 0.8))  # on each side, the quantiles of the prior between which a plateau is level
 _LEVEL, _PEAK = 0.3, 3.0  # changes of the log likelihood that count as none, and as some
+_LONG = 5.0  # in unconstrained coordinates
+_PROBES = np.linspace(-9, 9, 13)  # the coordinates at which a peak is looked for
 _ROWS = 1000  # of each factor that are looked at
 _ORDINARY = 0.3  # an unconstrained coordinate at which nothing cancels or saturates
 
@@ -33,19 +35,14 @@ def _ordinary(piece: Piece, coordinate: float = _ORDINARY) -> np.ndarray:
 
 def _quantiles(piece: Piece, shares: tuple[float, float]) -> list[np.ndarray]:
     """Of the prior within its bounds. Those that underflow stay far apart, so as not to pass for a level stretch."""
-    law, ev = piece.prior.law, Evaluator.on_host({}, 0)
-    record, lower, upper = law.distribution, ev(piece.lower), ev(piece.upper)
-    assert record.quantile and record.log_cdf
-    parameters = [np.broadcast_to(ev(value.flat(piece.rows)), piece.rows) for value in law.parameters]
-    below, within = (np.exp(record.log_cdf(NUMPY, end, *parameters)) for end in (lower, upper))
-    points = (record.quantile(NUMPY, below + share * (within - below), *parameters) for share in shares)
-    return [np.clip(x, lower + least, upper) for x, least in zip(points, (1e-200, 1e-100), strict=True)]
+    lower = Evaluator.on_host({}, 0)(piece.lower)
+    pairs = zip(shares, (1e-200, 1e-100), strict=True)
+    return [np.maximum(prior_quantile(piece, share), lower + least) for share, least in pairs]
 
 
 def find_plateaus(model: ModelView, pieces: Sequence[Piece]) -> list[Piece]:
     """Of those with a fixed prior. The likelihood is probed with all other unknowns at ordinary values."""
-    pieces = [p for p in pieces if p.prior.leaves == {p.leaf} and not any(v.shape for v in p.prior.law.parameters)]
-    pieces = [p for p in pieces if p.prior.law.distribution.quantile and p.prior.law.distribution.log_cdf]
+    pieces = [piece for piece in pieces if has_quantiles(piece)]
     near = model.blanket(pieces)
     ev = Evaluator.on_host({p.leaf: _ordinary(p) for p in model.joint.pieces if p.leaf in near}, 0)
     with np.errstate(all="ignore"):
@@ -57,16 +54,19 @@ def _has_plateau(model: ModelView, ev: Evaluator, piece: Piece) -> bool:
     if not densities:
         return False
     rows = g.concat([g.take(own, np.arange(0, own.size, 1 + own.size // _ROWS)) for own in densities])
-    here = ev(rows)
-    usable = np.isfinite(here)  # other unknowns' ordinary values may be impossible
+    usable = np.isfinite(ev(rows))  # other unknowns' ordinary values may be impossible
 
     def at(x: np.ndarray) -> np.ndarray:
         return np.asarray(ev.given({piece.leaf: x})(rows)[usable])
 
+    chart = Coordinates([piece]).inverse
     for shares in _TAILS:
-        far, nearer = map(at, _quantiles(piece, shares))
+        ends = _quantiles(piece, shares)
+        far, nearer = map(at, ends)
         if np.abs(far - nearer).sum() < _LEVEL:
-            others = [here[usable], *(at(_ordinary(piece, q)) for q in (-8.0, -3.0, 3.0, 8.0))]
-            if any(np.nansum(np.abs(own - far)) > _PEAK for own in others):
+            # Weak data are level too. A plateau is long, or else there is a clear peak above it.
+            gains = np.array([np.nansum(at(_ordinary(piece, q)) - far) for q in _PROBES])
+            length = np.abs(np.subtract(*(ev.given({piece.leaf: x})(chart) for x in ends))).max()
+            if (np.abs(gains) if length > _LONG else gains).max() > _PEAK:
                 return True
     return False

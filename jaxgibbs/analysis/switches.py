@@ -1,6 +1,6 @@
 """Finds the continuous cells whose meaning hangs on a switch.
 
-A switch is a bounded unknown that multiplies them by something that may be 0, chooses among them by `ifelse` or a
+A switch is an unknown that multiplies them by something that may be 0, chooses among them by `ifelse` or a
 subscript, or enters their prior. It is discrete, or acts through a step, as a continuous change point does.
 """
 
@@ -14,6 +14,7 @@ import scipy.sparse as sparse
 
 from jaxgibbs.analysis.colouring import Colouring
 from jaxgibbs.analysis.latents import cell_numbers, leaves_of
+from jaxgibbs.analysis.priors import has_quantiles, prior_quantile
 from jaxgibbs.analysis.smoothness import jumps
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
@@ -21,6 +22,8 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Take, dependants
 from jaxgibbs.graph.rewrites import PRODUCTS
+
+_TAIL = 1e-3
 
 
 @dataclass(frozen=True)
@@ -96,11 +99,29 @@ def is_plain_real(model: ModelView, piece: Piece) -> bool:
     return not any(piece.leaf in jumps(factor) | factor.edges for factor in model.factors([piece]))
 
 
+def reach(piece: Piece) -> tuple[Node, Node] | None:
+    """Finite ends between which a switch jumps: its bounds, or else far quantiles of its prior."""
+    ends = []
+    least = max(node.range.lower for node in (piece.leaf, *(bound.node for bound in piece.bounds[0])))
+    most = min(node.range.upper for node in (piece.leaf, *(bound.node for bound in piece.bounds[1])))
+    for tighter, bound, limit, share in (
+        ("maximum", piece.lower, np.ceil(least) if piece.discrete else least, _TAIL),
+        ("minimum", piece.upper, np.floor(most) if piece.discrete else most, 1 - _TAIL),
+    ):
+        end = g.apply(tighter, bound, limit)
+        if not end.finite and has_quantiles(piece):
+            end = g.constant(prior_quantile(piece, share))
+        if not end.finite or end.leaves:
+            return None
+        ends.append(end)
+    return ends[0], ends[1]
+
+
 def can_switch(model: ModelView, piece: Piece) -> bool:
-    bounded = all(end.finite and not end.leaves for end in (piece.lower, piece.upper))
-    if piece.tied or piece.space != "interval" or not bounded:
+    if piece.tied or piece.space != "interval":
         return False
-    return piece.discrete or any(piece.leaf in jumps(factor) for factor in model.factors([piece]))
+    steps = piece.discrete or any(piece.leaf in jumps(factor) for factor in model.factors([piece]))
+    return steps and reach(piece) is not None
 
 
 def _informed_elsewhere(model: ModelView, switches: frozenset[Leaf], reals: Sequence[Piece]) -> np.ndarray:

@@ -21,7 +21,7 @@ from jax import lax
 
 from jaxgibbs.analysis.cost import GRADIENT, operations
 from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
-from jaxgibbs.analysis.switches import Units
+from jaxgibbs.analysis.switches import Units, reach
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.forward import Simulation
 from jaxgibbs.compiler.joint import Piece
@@ -124,7 +124,8 @@ class Jump(Update):
         self._tables = [g.constant(x.ravel()) for x in (table, np.r_[drawn, False][table] & self._is_own)]
         if switches:
             whole = np.concatenate([np.full(piece.leaf.size, float(piece.discrete)) for piece in switches])
-            self._tables += [g.constant(units.switch_cells), *bounds_of(switches), g.constant(whole)]
+            ends = map(g.concat, zip(*filter(None, map(reach, switches)), strict=True))
+            self._tables += [g.constant(units.switch_cells), *ends, g.constant(whole)]
 
         charts = self._coordinates.charts
         self._value, self._inverse = g.concat([own.value for own in charts.values()]), self._coordinates.inverse
@@ -153,11 +154,11 @@ class Jump(Update):
         return starts | changes | {"sweeps": np.zeros(1), "rate": np.array(float(self._rates[1]))}
 
     def _other_value(self, ev: Evaluator, noise: Noise, now: jax.Array, cells: jax.Array) -> jax.Array:
-        """Uniform between the bounds, but never the current whole number. That is symmetric."""
+        """A symmetric proposal: uniform within reach but for the current whole number, and no change from beyond."""
         lower, upper, whole = (jnp.asarray(ev(node))[cells] for node in self._tables[3:])
         other = lower + (upper - lower) * noise.uniform(cells.shape)
         other = jnp.where(whole != 0, jnp.floor(other) + (jnp.floor(other) >= now), other)
-        return jnp.minimum(other, upper)
+        return jnp.where((now >= lower) & (now <= upper), jnp.minimum(other, upper), now)
 
     def _log_slope(self, ev: Evaluator) -> Callable[[jax.Array], jax.Array]:
         """The log Jacobian of each cell's chart, with its constant, which a mixture with the prior needs."""
