@@ -9,8 +9,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxgibbs.analysis.conjugacy import conditional
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.planner.plan import Plan
+from jaxgibbs.planner.policy import _may_underflow
 from jaxgibbs.planner.scheduler import UnsoundPlan
 
 DEFAULT_DRAWS = 1000  # per chain; a choice that looked at the draws asked for would change when a run is extended
@@ -58,11 +60,21 @@ class Trial:
 
 def with_runners_up(plan: Plan, names: Sequence[str]) -> Plan:
     """The plan with every other valid update of these variables."""
+    exact = _need_exact_draws(plan) if names else set()
     for candidate in plan.runners_up if names else ():
-        if any(piece.name in names for piece in candidate.writes):
+        if (written := {piece.name for piece in candidate.writes}) & set(names) and not written & exact:
             with contextlib.suppress(UnsoundPlan):
                 plan = plan.including(candidate)
     return plan
+
+
+def _need_exact_draws(plan: Plan) -> set[str]:
+    """The variables whose mass lies closer to an edge than floats can. Any other update would cut that mass off."""
+    model, names = plan.selection.model, set()
+    for piece in (piece for update in plan.updates if update.name == "conjugate" for piece in update.pieces):
+        if _may_underflow(conditional(model.factors([piece]), piece)):
+            names.add(piece.name)
+    return names
 
 
 def cost_of(plan: Plan) -> float:
@@ -126,9 +138,10 @@ def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Tri
 
 def _plain(default: Plan, discrete_only: bool = False) -> Variant | None:
     """A plan with jumps between modes is never given up: without them, chains that agree may still all be wrong."""
-    names = sorted({piece.name for piece in default.joint.pieces if piece.discrete or not discrete_only})
+    names = {piece.name for piece in default.joint.pieces if piece.discrete or not discrete_only}
+    names -= _need_exact_draws(default)
     has_jumps = any(update.name == "jump" for update in default.updates)
-    return None if has_jumps or not names else Variant(plain=tuple(names))
+    return None if has_jumps or not names else Variant(plain=tuple(sorted(names)))
 
 
 def _alternatives(default: Plan, slow: tuple[str, ...]) -> Iterator[Variant]:
