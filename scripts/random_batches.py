@@ -71,7 +71,7 @@ def _gradient(joint: Joint, row: int, state: Arrays) -> dict[str, float]:
     reals = [leaf for leaf in values if not leaf.range.whole]
 
     def total(xs: list[jax.Array]) -> jax.Array:
-        data = {name: x[row] for name, x in arguments.batched.items()}
+        data = jax.device_put(arguments.shared | {name: x[row] for name, x in arguments.batched.items()})
         ev = Evaluator.traced(values | dict(zip(reals, xs, strict=True)), arguments, data)
         return sum((ev(term).sum() for term in joint.terms), jax.numpy.zeros(()))
 

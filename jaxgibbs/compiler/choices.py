@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.reach import Reach
 from jaxgibbs.compiler.scope import Scope, number, refuse, require_alike
 from jaxgibbs.errors import DataError, ModelError, ModelWarning
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.language.syntax import Variable
@@ -73,9 +73,11 @@ def _reaches_all(piece: Piece) -> bool:
     """Whether its prior gives weight to every value between two finite bounds."""
     moving = any(check.kind == "bound" and check.holds.leaves != {piece.leaf} for check in piece.prior.checks)
     unknown = Evaluator.on_host({leaf: np.full(leaf.size, np.nan) for leaf in piece.prior.checked.leaves})
-    zeros = any((unknown(value.node) == 0).any() for value in piece.prior.law.parameters if value.shape)
+    vectors = [np.atleast_2d(unknown(value.node)) for value in piece.prior.law.parameters if value.shape]
+    zeros = [(weights == 0).any(axis=1) for weights in vectors]
+    require_alike(*zeros, *(np.atleast_2d(np.isfinite(g.value_of(end))) for end in (piece.lower, piece.upper)))
     bounded = np.isfinite(piece.leaf.range.upper - piece.leaf.range.lower)
-    return bool(bounded and not (moving or zeros or piece.tied or piece.space != "interval"))
+    return bool(bounded and not (moving or any(map(np.any, zeros)) or piece.tied or piece.space != "interval"))
 
 
 def _require_same_holes(choice: Choice) -> None:
@@ -111,7 +113,8 @@ def _check_unknown(choice: Choice, owners: Mapping[Leaf, Piece]) -> None:
         require_alike(np.atleast_2d(gaps).any(axis=1))
         dataset, row = divmod(int(gaps.argmax()), gaps.shape[-1])
         ev = Evaluator.on_host({leaf: x[dataset] if x.ndim > 1 else x for leaf, x in state.items()}, dataset)
-        read = depends.upstream([(choice.gap, np.arange(choice.gap.size) == row)], leaves)
+        masks = Reach([choice.gap]).upstream([(choice.gap, np.arange(choice.gap.size)[None] == row)])
+        read = {leaf: masks[leaf][dataset % len(masks[leaf])] for leaf in leaves if leaf in masks}
         pieces = [owners[leaf] for leaf, cells in read.items() if leaf in owners and cells.any()]
         remedy = f"Enlarge {variable.name}, shift the subscript, or narrow the distribution that it comes from."
         if sum(cells.sum() for cells in read.values()) <= 1 and all(map(_reaches_all, pieces)):
