@@ -23,7 +23,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear, ranges, recursion
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Constant, Leaf, Node
-from jaxgibbs.graph.symbolic import Value, elementwise
+from jaxgibbs.graph.symbolic import Value, elementwise, opaque
 from jaxgibbs.library.records import REAL, Domain, Shape, Space
 
 
@@ -349,8 +349,19 @@ class Joint:
 
     def statement_value(self, statement: Statement) -> Node:
         """In terms of the pieces and of the leaves of `simulations`."""
-        node, unset = self._final(self._unplaced(statement)), statement.array.unset
+        node, unset = self._implied(self._final(self._unplaced(statement))), statement.array.unset
         return node if unset is None else g.apply("ifelse", masking.as_node(unset[:, statement.cells]), np.nan, node)
+
+    @functools.cached_property
+    def _implied(self) -> g.Substitution:
+        """An indicator is a function of its parents in the data sets that do not observe it."""
+        values = {}
+        for own in self.simulations:
+            if (record := own.law.distribution).interval:
+                function = self.relations.functions[record.name]
+                value = opaque(record.name, function.compute, own.law.parameters, (), record.values, continuous=False)
+                values[own.leaf] = value.flat(own.rows.size)
+        return g.Substitution(values)
 
     def _unplaced(self, statement: Statement) -> Node:
         return self.relations.values.get(statement) or self.relations.leaves[statement]
