@@ -33,6 +33,7 @@ from random_models import CHAINS, DRAWS, LONGER, WARMUP, discrepancies
 
 Arrays = dict[str, Any]
 CHECKS = ("gradient", "optimum", "posterior")
+QUICK = {"xla_backend_optimization_level": 0}  # compiling costs more than running here
 
 
 def stacked(datasets: list[Arrays]) -> Arrays:
@@ -76,7 +77,7 @@ def _gradient(joint: Joint, row: int, state: Arrays) -> dict[str, float]:
         return sum((ev(term).sum() for term in joint.terms), jax.numpy.zeros(()))
 
     with jax.enable_x64(True):
-        slopes = jax.jit(jax.grad(total), compiler_options=CPU_OPTIONS)([values[leaf] for leaf in reals])
+        slopes = jax.jit(jax.grad(total), compiler_options=QUICK)([values[leaf] for leaf in reals])
     found = {leaf: 0 * x for leaf, x in values.items()} | dict(zip(reals, map(np.asarray, slopes), strict=True))
     return _by_cell(joint, row, found) | {"all finite": float(all(np.isfinite(x).all() for x in found.values()))}
 
@@ -161,8 +162,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.checks) - set(CHECKS):
         parser.error(f"unknown check {min(unknown)}")
-    # Compiling costs more than running here.
-    CPU_OPTIONS.update(xla_backend_optimization_level=0, xla_cpu_use_fusion_emitters=False)
+    CPU_OPTIONS.update(QUICK)
     warnings.simplefilter("ignore", jg.ModelWarning)
     counts = collections.Counter({"batches": 0, "disagreements": 0})
     for seed in range(options.first, options.stop):

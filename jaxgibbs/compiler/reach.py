@@ -75,8 +75,11 @@ class Reach:
                     found += [picked] if picked is not None else [] if read.all() else [read]
         return found
 
-    def upstream(self, marked: Iterable[tuple[Node, np.ndarray]]) -> dict[Node, np.ndarray]:
-        """What the marked elements read, down to leaves and data. A node of which nothing is read is left out."""
+    def upstream(self, marked: Iterable[tuple[Node, np.ndarray]], alone: bool = False) -> dict[Node, np.ndarray]:
+        """What the marked elements read, down to leaves and data. A node of which nothing is read is left out.
+
+        With `alone`, it is as if no other element existed, so a factor need only be 0 in these to hide the other.
+        """
         masks: dict[Node, np.ndarray] = {}
 
         def mark(node: Node, mask: np.ndarray) -> None:
@@ -91,6 +94,8 @@ class Reach:
             own = masks.pop(node)
             for k, link in enumerate(node.links()):
                 mask = own & self._open(node, k)
+                if alone and parts_of(node, *PRODUCTS) and self._is_data(other := node.children[1 - k]):
+                    mask = mask & (mask & (self._value(other) != 0)).any(axis=1, keepdims=True)
                 if (picked := self._picked(node, k)) is not None:
                     mark(link.child, _scattered(mask, picked, link.child.size))
                     continue
