@@ -98,41 +98,6 @@ class _Division:
         return self.divide(valid) if rejoin and len(found) > 1 and valid.size < numbers.size else found
 
 
-def compile_batch(compiled: Compiled, data: Any) -> tuple[Compiled, dict[int, ModelError]]:
-    """The model over the data sets, and the faults of the invalid ones by their position from 0.
-
-    A copy of a valid data set stands in for each invalid one, so that the others keep their positions, and with them
-    their random numbers.
-    """
-    batch = read_further(compiled.program, compiled.data, data, batch=True)
-    _check(compiled, batch)
-    given = compiled.data | batch
-    usable, rejected = given, dict[int, ModelError]()
-    while True:
-        try:
-            batched = Compiled(compiled.program, usable, compiled.library, compiled.plain, tuple(batch.values))
-        except BadDatasets as found:
-            # Each round passes one more check for all data sets, so there are no more rounds than checks.
-            if found.errors.keys() <= rejected.keys():
-                raise
-            rejected = found.errors | rejected
-            rows = _stand_ins(len(next(iter(batch.values.values()))), rejected)
-            usable = replace(given, values=given.values | {name: x[rows] for name, x in batch.values.items()})
-        else:
-            rejected = dict(sorted(rejected.items()))
-            batched.rejected, batched.given = rejected, given
-            return batched, rejected
-
-
-def _stand_ins(count: int, rejected: dict[int, ModelError]) -> np.ndarray:
-    if len(rejected) == count:
-        first = rejected[0]
-        raise DataError(f"no data set of the batch is valid. In the first, {first.problem}", first.span, first.remedy)
-    rows, valid = np.arange(count), np.ones(count, bool)
-    valid[list(rejected)] = False
-    return np.where(valid, rows, valid.argmax())
-
-
 def _check(compiled: Compiled, batch: Data) -> None:
     if not batch.values:
         raise DataError("the batch has no data", None, 'Name what differs between the data sets, as in {"y": ys}.')
