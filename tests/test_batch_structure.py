@@ -195,7 +195,9 @@ def test_the_data_block_draws_by_seed_and_by_data_set_whatever_the_group():
     def noise(a, seed=None):
         batch = split_batch(Compiled(own.program, own.data, own.library, seed=seed), {"a": a})
         assert len(batch.groups) == 2
-        rows = {k: y for group in batch.groups for k, y in zip(group.numbers, group.joint.arrays["y"].data, strict=True)}
+        rows = {
+            k: y for group in batch.groups for k, y in zip(group.numbers, group.joint.arrays["y"].data, strict=True)
+        }
         return np.array([rows.get(k, np.full(3, NA)) for k in range(len(a))]) - np.c_[a]
 
     first = noise(np.zeros(12))
