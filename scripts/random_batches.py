@@ -110,7 +110,8 @@ def _optimum_faults(model: jg.Model, batch: Arrays, k: int, single: jg.Model, ki
 def _posterior_faults(model: jg.Model, batch: Arrays, k: int, single: jg.Model, state: Arrays) -> Iterator[str]:
     """Over every stochastic cell. An alarm counts if it recurs in longer runs."""
     for thin in (1, LONGER):
-        run = {"thin": thin, "seed": thin, "monitor": list(state), "progress": False, "check_convergence": False}
+        run: Arrays = {"thin": thin, "seed": thin, "monitor": list(state), "progress": False}
+        run["check_convergence"] = False
         many, one = model.sample_batch(batch, DRAWS, WARMUP, CHAINS, **run), single.sample(DRAWS, WARMUP, CHAINS, **run)
         pair = [many["posterior"][name].values[:, :, k] for name in state], [one["posterior"][n].values for n in state]
         ours, own = (np.concatenate([x.reshape(CHAINS, DRAWS, -1) for x in arrays], axis=-1) for arrays in pair)

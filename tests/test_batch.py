@@ -143,7 +143,6 @@ def test_new_values_never_recompile(model, fit, compilations):
         ({"Y": YS}, "Did you mean y"),
         ({"y": YS, "x": YS[:2]}, "5 for y, 2 for x"),
         ({"y": [[1, 2], [1]]}, "fill short rows with NA"),
-        ({"y": YS, "N": [12, 12, 11, 12, 12]}, "pad the response"),
         ({"y": np.full((2, 12), np.inf)}, "no data set of the batch is valid"),
     ],
 )

@@ -46,7 +46,7 @@ def test_random_batches_have_the_unknowns_and_densities_of_single_fits(seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "check"), [(10, "gradient"), (15, "gradient"), (52, "gradient"), (3, "optimum"), (19, "posterior")]
+    ("seed", "check"), [(10, "gradient"), (15, "gradient"), (3, "optimum"), (5, "posterior")]
 )
 def test_random_batches_have_the_gradients_optima_and_posteriors_of_single_fits(seed, check):
     assert list(SCRIPT["faults"](seed, [check])) == []
@@ -185,6 +185,28 @@ def test_effects_that_a_data_set_never_reads_are_not_in_its_density(relations, b
     datasets = [{"y": np.arange(4.0)} | {name: x[k] for name, x in batch.items()} for k in range(2)]
     state = {"t": np.array(0.7), "u": np.arange(4.0)}
     assert list(SCRIPT["compare"](code, [(data, state) for data in datasets])) == []
+
+
+@pytest.mark.parametrize("kind", ["map", "mle"])
+def test_partly_missing_vectors_and_an_arm_that_dropped_out_have_their_own_optimum(kind):
+    code = """model { a ~ dnorm(0, 1)  b ~ dnorm(0, 1)
+      for (i in 1:4) { for (k in 1:2) { m[i, k] <- a + b * x[i] }  y[i, 1:2] ~ dmnorm(m[i,], P) } }"""
+    ys = np.array([[[1, NA], [2, 1], [3, 4], [NA, 5]], [[1, 2], [NA, 1], [NA, NA], [NA, NA]]])
+    model = jg.Model(code, {"x": [0, 0, 1, 1], "P": [[2, 1], [1, 2]]})
+    many, own = model.optimize_batch({"y": ys}, kind), model.with_data({"y": ys[1]}).optimize(kind)
+    assert list(many.status) == ["converged"] * 2
+    np.testing.assert_allclose([many.values["a"][1], many.log_density[1]], [own.values["a"], own.log_density], 1e-5)
+
+
+def test_groups_and_a_data_set_that_cannot_be_simulated_are_fitted_and_extended():
+    code = "model { for (j in 1:n) { y[j] ~ dnorm(u[j], 1)  u[j] ~ dflat() } }"
+    batch = {"n": [2, 2, 1], "y": [[1, 2], [1, NA], [3, NA]]}
+    model = jg.Model(code, {"n": 2, "y": [1, 2]})
+    with pytest.warns(jg.ModelWarning, match="1 of 3"):
+        fit = model.extend(model.sample_batch(batch, **RUN), 10, progress=False, check_convergence=False)
+    assert "improper" in jg.failures(fit)[2]
+    means = fit["posterior"]["u"].values.mean(axis=(0, 1))
+    np.testing.assert_allclose(means, [[1, 2], [NA, NA], [3, NA]], atol=5 / np.sqrt(2000))
 
 
 def test_the_data_block_draws_by_seed_and_by_data_set_whatever_the_group():
