@@ -40,7 +40,7 @@ def densities(batch, **state):
     return found
 
 
-@pytest.mark.parametrize("seed", range(len(RESPONSES)))
+@pytest.mark.parametrize("seed", [*range(len(RESPONSES)), 159])
 def test_random_batches_have_the_unknowns_and_densities_of_single_fits(seed):
     assert list(SCRIPT["faults"](seed)) == []
 

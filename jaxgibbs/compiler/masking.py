@@ -51,16 +51,20 @@ def either(mask: np.ndarray, yes: Value, no: Value, linear: bool) -> Value:
     return chosen * yes + (1 - chosen) * no if linear else elementwise("ifelse", chosen, yes, no)
 
 
+def _data_under(roots: list[Node], leaves: frozenset[Leaf]) -> list[Node]:
+    return [node for node in frontier(roots, leaves, structural=True) if not node.leaves]  # a recursion has its own
+
+
 def without_infinities(law: Law, rows: np.ndarray) -> Law:
     """The law with finite numbers where data that only the unmarked rows read are not, as the log of a padding 0."""
 
     def tidy(value: Value) -> Value:
         leaves = frozenset().union(*(node.leaves for node in value.nodes))
-        if all(node.finite for node in frontier(value.nodes, leaves, structural=True)):
+        if all(node.finite for node in _data_under(value.nodes, leaves)):
             return value
         root = value.flat(rows.shape[1])
         read, done = Reach([root]).upstream([(root, np.tile(rows, value.width))]), dict[Node, Node]()
-        for node in frontier([root], leaves, structural=True):
+        for node in _data_under([root], leaves):
             x = g.value_of(node)
             if (spare := ~np.isfinite(x) & ~read.get(node, np.zeros((1, 1), bool))).any():
                 done[node] = Constant(np.where(spare, 1.0, np.broadcast_to(x, (len(rows), node.size))))
