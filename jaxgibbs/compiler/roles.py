@@ -22,7 +22,7 @@ from jaxgibbs.errors import DataError, ModelError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear, recursion
 from jaxgibbs.graph.index import elements_of
-from jaxgibbs.graph.nodes import Concat, Leaf, Node, Take
+from jaxgibbs.graph.nodes import Concat, Leaf, Node, Recurrence, Take, dependants
 from jaxgibbs.graph.symbolic import Value, opaque
 from jaxgibbs.library.records import Array, Distribution, Formula, weakly_cached
 
@@ -174,6 +174,10 @@ class Roles:
         # Whether a data set may need fewer cells than the graph reads.
         self.masked = bool(reach.switches) or any(site.sometimes.any() for site in self.sites)
         if self.masked:
+            # A long recursion ties all its inputs to all its terms, so it would keep cells that a data set lacks.
+            for node in dependants([site.parents for site in self.sites], self._leaves):
+                if isinstance(node, Recurrence):
+                    require_alike(*(site.seen for site in self.sites if site.leaf in node.leaves))
             needed = needed_by_dataset(self.sites, reach, keep)
         else:
             kept = [site for site in self.sites if site.law.censored or site.statement.array.name in keep]
