@@ -6,14 +6,13 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jaxgibbs.compiler.build import compile_joint, deep_recursion
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.relations import Library
-from jaxgibbs.errors import ModelError
 from jaxgibbs.extensions import extends, traced_digest
 from jaxgibbs.io.data import Data
 from jaxgibbs.io.unknowns import Arranger
@@ -57,9 +56,6 @@ class Compiled:
         self.program, self.data, self.library, self.plain, self.batched = program, data, library, plain, batched
         self.datasets = max((len(data.values[name]) for name in batched), default=1)
         self.numbers, self.seed = np.arange(self.datasets) if numbers is None else numbers, seed
-        # In `data`, a copy of a valid data set stands in for each rejected one. `given` has them as they came.
-        self.rejected: Mapping[int, ModelError] = {}
-        self.given = data
         with building():
             self.joint = compile_joint(program, data.values, batched, library, self.numbers, seed)
         self.relations = self.joint.relations

@@ -12,6 +12,7 @@ import numpy as np
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.errors import ModelError
+from jaxgibbs.estimate import idle
 from jaxgibbs.estimate.censoring import integrate_censored
 from jaxgibbs.estimate.concavity import is_unimodal
 from jaxgibbs.estimate.smoothing import Smoothing
@@ -75,6 +76,7 @@ class Problem:
         self.pieces = [piece for piece in pieces if not piece.discrete]
         self._refuse_tied()
         self.cells = depends.upstream(depends.everywhere(term.node for term in terms), leaves_of(self.pieces))
+        self.used, self._pins = idle.cells_used(terms, self.pieces), list[Node]()  # the same by data set
         self._lay_coordinates()
         rough = frozenset().union(*(depends.jumps([t.factor.density], leaves_of(self.pieces)) for t in terms))
         self.jumps = list(dict.fromkeys(piece.name for piece in self.pieces if piece.leaf in rough))
@@ -86,7 +88,7 @@ class Problem:
         for own in interacting(self.states, terms):
             self._sums.append(_summed(own, terms))
             terms = self._sums[-1].outside
-        self._rest = [term.node for term in terms]
+        self._rest = [*(term.node for term in terms), *self._pins]
         needs = [need for own in self._sums for need in own.needs]
         self.arguments = Arguments([*self._rest, *self.values.values(), self._inside, *needs])
         self.work = work_of(self._rest) + sum(int(own.candidates) * work_of([own.table]) for own in self._sums) + 1
@@ -111,6 +113,7 @@ class Problem:
         free = np.flatnonzero(depends.upstream(marked, charts.leaf.leaves).get(charts.leaf, []))
         places = [(piece, k) for piece, at in charts.places.items() for k in range(at.size)]
         self.leaf, self.owners = Leaf("estimate", free.size), [places[k] for k in free]
+        self._pins = idle.pinning(charts, self.used, free, self.leaf)
         placed = g.Substitution({charts.leaf: g.segment(self.leaf, free, charts.leaf.size)})
         self.values = {leaf: placed(node) for leaf, node in charts.values.items()}
         self.inverse, self._inside = g.take(charts.inverse, free), placed(charts.inside)

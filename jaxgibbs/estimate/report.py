@@ -9,11 +9,12 @@ import numpy as np
 from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.compiler.layout import fill
 from jaxgibbs.errors import ModelError
+from jaxgibbs.estimate import idle
 from jaxgibbs.estimate.problem import Problem, work_of
 from jaxgibbs.estimate.surface import NUMBERS
 from jaxgibbs.estimate.terms import terms_of
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import depends, linear
+from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.program import outputs
@@ -44,7 +45,7 @@ class Report:
             else:
                 outputs.posterior(joint, [name])  # refuses any other name than this
                 node, shape = _deviance(joint, whole), ()
-            lacking = self._lacking(node)
+            lacking = idle.lacking(node, problem.used)
             nothing_new = lacking.any() and node.leaves.isdisjoint(problem.cells) and name not in fixed
             if not lacking.all() and not (nothing_new and monitor is None):
                 self._nodes[name], self.shapes[name] = (node, lacking), shape
@@ -54,12 +55,6 @@ class Report:
                 raise ModelError(text, None, "Leave it out of monitor, or use sample().")
         self.work = work_of([node for node, _ in self._nodes.values()]) + 1
 
-    def _lacking(self, node: Node) -> np.ndarray:
-        cells = self._problem.cells
-        absent = {leaf: ~cells[leaf] if leaf in cells else np.ones(leaf.size, bool) for leaf in node.leaves}
-        units = {leaf: mask.astype(int) for leaf, mask in absent.items() if mask.any()}
-        return depends.reads([node], units, 2)[0].toarray()[:, 1]
-
     def _at(self, q: np.ndarray, datasets: np.ndarray) -> dict[str, np.ndarray]:
         ev = Evaluator.on_host({self._problem.leaf: q}, datasets)
         leaves: dict[Leaf, np.ndarray] = {
@@ -67,7 +62,9 @@ class Report:
         }
         ev = ev.given(leaves | {leaf: ev(node) for leaf, node in self._problem.values.items()})
         return {
-            name: np.broadcast_to(np.where(lacking, np.nan, ev(node)), (*q.shape[:-1], node.size))
+            name: np.broadcast_to(
+                np.where(lacking[datasets % len(lacking)], np.nan, ev(node)), (*q.shape[:-1], node.size)
+            )
             for name, (node, lacking) in self._nodes.items()
         }
 

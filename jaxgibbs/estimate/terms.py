@@ -11,6 +11,7 @@ import numpy as np
 from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.masking import as_node
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Node
@@ -75,7 +76,10 @@ def terms_of(joint: Joint, given: Mapping[str, Array] | None = None, vectors: Ve
 def _terms(joint: Joint, given: Mapping[str, Array], vectors: Vectors) -> Iterator[Term]:
     owners = {piece.prior: piece for piece in joint.pieces}
     for factor in joint.factors:
-        term = Term(factor, factor.rows, g.spread(factor.checked, factor.rows.size), False, owners.get(factor))
+        if (piece := owners.get(factor)) is None and factor.unfilled:
+            continue
+        own = factor if piece and piece.discrete else factor.unfilled or factor  # an idle state's law sums to 1
+        term = Term(factor, factor.rows, g.spread(own.checked, factor.rows.size), False, piece)
         seen = (given[term.name].ever_given[term.cells].any(axis=0) & factor.observed) | (factor.x is None)
         partial = term.piece if seen.all() and vectors != "whole" else None
         if partial and ((unread := _is_unread(joint, partial)) or vectors == "split"):
@@ -107,6 +111,7 @@ def _without_missing(term: Term, piece: Piece) -> Node:
         misfit = xp.quadratic(xp.inverse(block), seen * residual)
         return -0.5 * (xp.logdet(block) + misfit) - LOG_ROOT_2PI * xp.total(seen)
 
-    seen = Value(g.constant(~np.isin(term.cells, piece.cells)), law.shape)
+    seen = Value(as_node(factor.statement.array.given(term.cells)), law.shape)
     x = factor.x.mapped(g.Substitution({piece.leaf: g.literal(0)}))
-    return opaque("observed part", density, [seen, x, *law.parameters]).flat(term.rows.size)
+    part = opaque("observed part", density, [seen, x, *law.parameters]).flat(term.rows.size)
+    return g.apply("*", factor.mask or 1, part)

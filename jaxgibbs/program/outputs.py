@@ -36,10 +36,7 @@ class Output:
 
 
 def variable_output(joint: Joint, array: Array) -> Output:
-    defined = np.zeros(array.size, bool)
-    for statement in array.statements:
-        defined[statement.cells] = True
-    return Output(joint.value(array), array.shape, g.literal(1) if defined.all() else g.constant(defined))
+    return Output(joint.value(array), array.shape, joint.defined(array))
 
 
 def deviance(joint: Joint) -> Output:

@@ -62,11 +62,16 @@ def sample(
     )
 
 
+def _prepare(group: Compiled) -> None:
+    """Plans the group and its simulations, which any monitor needs."""
+    group.monitoring(group.default_names[:1])
+
+
 def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names, inits: Any, check: bool) -> Fit:
     given = given_inits(model, inits, settings.chains)
 
     def prepare(group: Compiled) -> None:
-        group.monitoring(group.default_names if monitor is None else [])
+        _prepare(group)
         with warnings.catch_warnings(action="ignore", category=ModelWarning):  # the job warns, once
             initial_values(group, given)
 
@@ -83,7 +88,7 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
         remedy = "A summary-only fit keeps none, nor does an interrupted batch. Use checkpoint for those."
         raise ModelError("the fit holds no state of its chains, so it cannot be extended", None, remedy)
     stored, settings = snapshot.metadata, snapshot.settings(whole_number("draws", draws, 1), **options)
-    batch = split_batch(model, _stored_batch(fit, stored["batched"])) if settings.batch else None
+    batch = split_batch(model, _stored_batch(fit, stored["batched"]), _prepare) if settings.batch else None
     _check_identity(stored, {"model": model.identity if batch is None else model.identity_with(batch.given)})
     job = Job(model, stored["monitor"], None, batch).under(
         Choices.of(stored).variant, {"choices": stored.get("choices")}
