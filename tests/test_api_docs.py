@@ -28,9 +28,9 @@ def test_the_examples_hold_their_own_assertions(page):
 
 def test_the_example_rule_samples_the_posterior(monkeypatch):
     import jaxgibbs as jg
-    from jaxgibbs.planner import plan
+    from jaxgibbs.planner import policy
 
-    monkeypatch.setattr(plan, "FAST_RULES", (run_page("extending.md")["rule"],))
+    monkeypatch.setattr(policy, "STAGES", (run_page("extending.md")["random_walks"],))
     model = jg.Model("model { m ~ dnorm(0, 1)  y ~ dnorm(m, 1) }", {"y": 2})
     row = jg.summary(model.sample(draws=5000, seed=1, progress=False)).loc["m"]
     assert "random walk" in str(model.plan())

@@ -8,7 +8,7 @@ import jaxgibbs as jg
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.grids import GridSum
 from jaxgibbs.graph.nodes import ordered
-from jaxgibbs.planner import gradient
+from jaxgibbs.planner.rules import gradient
 
 N, MANY, FEW = 2400, 200, 12
 PRIORS = f"""

@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.errors import ModelError
@@ -22,7 +23,6 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
-from jaxgibbs.planner.board import Declined, leaves_of
 from jaxgibbs.program.coordinates import Coordinates
 
 

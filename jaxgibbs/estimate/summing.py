@@ -17,6 +17,8 @@ import scipy.sparse as sparse
 from jax import lax
 from scipy.sparse.csgraph import connected_components
 
+from jaxgibbs.analysis.latents import Declined, leaves_of
+from jaxgibbs.analysis.paths import Paths, cell_numbers, cells_read, find_paths
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.estimate.terms import Term
 from jaxgibbs.graph import algebra as g
@@ -24,8 +26,6 @@ from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.planner.board import Declined, leaves_of
-from jaxgibbs.planner.paths import Paths, cell_numbers, cells_read, find_paths
 
 _MOST_WORK = 30_000_000  # candidates times rows
 

@@ -301,7 +301,9 @@ def _shapes_data(model: ModelView, piece: Piece) -> bool:
     return False
 
 
-def _may_underflow(own: Conditional) -> bool:
+def may_underflow(own: Conditional) -> bool:
+    """Whether a conditional may have mass closer to an edge than floats can."""
+
     def least_positive(node: Node) -> float:
         values = np.ones(1) if node.leaves else g.value_of(node)
         return float(values.min(initial=1.0, where=values > 0))
@@ -320,7 +322,7 @@ def _exact_updates(model: ModelView, pieces: Sequence[Piece]) -> tuple[set[Piece
             exact.add(piece)
             wide = own.family in ("beta", "Dirichlet") and all(x.range.upper <= FEW_COUNTS for x in own.parameters)
             matrix = own.family == "Wishart" and (piece.shape[0] > SMALL_MATRIX or any(f.observed for f in factors))
-            if wide or matrix or _may_underflow(own):
+            if wide or matrix or may_underflow(own):
                 better.add(piece)
     return exact, better
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from jaxgibbs.analysis.conjugacy import conditional
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.planner.plan import Plan
-from jaxgibbs.planner.policy import _may_underflow
+from jaxgibbs.planner.policy import may_underflow
 from jaxgibbs.planner.scheduler import UnsoundPlan
 
 DEFAULT_DRAWS = 1000  # per chain; a choice that looked at the draws asked for would change when a run is extended
@@ -72,7 +72,7 @@ def _need_exact_draws(plan: Plan) -> set[str]:
     """The variables whose mass lies closer to an edge than floats can. Any other update would cut that mass off."""
     model, names = plan.selection.model, set()
     for piece in (piece for update in plan.updates if update.name == "conjugate" for piece in update.pieces):
-        if _may_underflow(conditional(model.factors([piece]), piece)):
+        if may_underflow(conditional(model.factors([piece]), piece)):
             names.add(piece.name)
     return names
 

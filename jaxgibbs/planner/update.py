@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,10 @@ class Update:
     def cost(self) -> float:
         """The operations of one sweep, with a typical number of turns for each loop."""
         return operations(self.needs)
+
+    def measured_cost(self, statistics: Mapping[str, float]) -> float:
+        """The cost, given the means of its `statistics` in a run."""
+        return self.cost
 
     def stranded(self, tuning: Tuning) -> tuple[np.ndarray, np.ndarray] | None:
         """Which chains sit in a mode of no weight, and the chain of each data set that they should restart from."""

@@ -124,7 +124,8 @@ def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
     sweeps_per_ess = np.where(rough.varies, count / rough.ess, 0)
     suspects = np.argsort(-sweeps_per_ess, kind="stable")[: min(_SUSPECTS, rough.varies.sum())]
     exact = np.fmax(count / rank_diagnostics(values[:, :, suspects])[1], 1) if suspects.size else np.ones(0)
-    cost = policy.cost_of(sweep.plan)
+    statistics = {key.partition("/")[2]: float(x.mean()) for key, x in pilot.arrays.items() if key not in sweep.outputs}
+    cost = sum(update.measured_cost(statistics) for update in sweep.plan.updates)
     if not suspects.size:
         return Trial(variant, cost, 1.0)
     names, outputs = [key.partition("/")[2] for key in sweep.outputs], list(sweep.outputs.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,8 +103,13 @@ class Gradient(Update):
 
     @property
     def cost(self) -> float:
+        return self.measured_cost({"n_steps": _TYPICAL_STEPS})
+
+    def measured_cost(self, statistics: Mapping[str, float]) -> float:
         sums = sum(total.cost(tables) for total, tables in zip(self._sums, self._tables, strict=True))
-        return operations(self.needs) + _TYPICAL_STEPS * GRADIENT * (operations(self._roots, self._moving) + sums)
+        return operations(self.needs) + statistics["n_steps"] * GRADIENT * (
+            operations(self._roots, self._moving) + sums
+        )
 
     def initial_tuning(self) -> Tuning:
         last = {name: np.zeros(self._size) for name in ("position", "gradient", "coordinates")}
