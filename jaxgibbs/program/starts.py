@@ -1,7 +1,8 @@
 """Finds starting points that are valid, moderate and different in every chain, on the host.
 
 Each unknown begins at the centre of its prior. A local search repairs what then contradicts the data and draws in
-what is extreme, and each piece is scattered as far as the density allows.
+what is extreme, and each piece is scattered as far as the density allows. The chains are then dispersed on the scale
+of the data (see `dispersal.py`).
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Starter:
         self._dispersal = Dispersal(self._centres.order, self._coordinates, self._readers, priors)
 
     def __call__(
-        self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int, central: int | None = None
+        self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int, central: int = 0
     ) -> tuple[dict[Piece, np.ndarray], dict[int, ModelError]]:
         """Values with the axes (data set, chain, cell), from each chain's initial values; and any failures.
 
@@ -69,7 +70,7 @@ class Starter:
         rows = np.repeat(datasets, chains)
         numbers = rows if self._numbers is None else self._numbers[rows]
         lanes = Lanes(rows, numbers, np.tile(np.arange(chains), len(datasets)), word, inits)
-        dispersed = np.tile(np.arange(chains) >= (chains if central is None else central), len(datasets))
+        dispersed = np.tile(np.arange(chains) >= central, len(datasets))
         with np.errstate(all="ignore"):
             self._centres(lanes)
             self._break_ties(lanes)
