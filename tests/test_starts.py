@@ -14,11 +14,11 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=40)
 
 
-def starts(model, inits=None, seed=1):
+def starts(model, inits=None, seed=1, central=0):
     """Whole arrays with a leading axis of 4 chains, and the log density of each chain."""
     joint = model._compiled.joint
     given = given_values(joint, {name: np.asarray(x, float) for name, x in (inits or {}).items()})
-    values, failures = model._compiled.starter([given] * 4, np.arange(1), seed)
+    values, failures = model._compiled.starter([given] * 4, np.arange(1), seed, central)
     if failures:
         raise failures[0]
     arrays = {piece.name: np.full((4, piece.statement.array.size), NA) for piece in joint.pieces}
@@ -335,7 +335,9 @@ def test_each_data_set_of_a_batch_starts_near_its_own_curve():
     ys = np.stack([growth(truth)["y"] for truth in truths])
     ys[1, 0, 0] = NA
     (compiled,) = split_batch(jg.Model(GROWTH, growth(truths[0]))._compiled, {"y": ys}).groups
-    together, alone = (compiled.starter([compiled.no_inits] * 4, np.arange(first, 2), 1)[0] for first in (0, 1))
+    together, alone = (
+        compiled.starter([given_values(compiled.joint, {})] * 4, np.arange(first, 2), 1)[0] for first in (0, 1)
+    )
     (m,) = (piece for piece in together if piece.name == "m")
     np.testing.assert_allclose(np.median(together[m], axis=1), truths, atol=1)
     np.testing.assert_array_equal(together[m][1], alone[m][0])
@@ -347,7 +349,7 @@ def test_the_search_for_a_curve_weighs_each_row_by_its_precision():
     for precision in ("weight[i]", "tau * weight[i]"):
         row = f"y[i] ~ dnorm(a * exp(-(x[i] - m)^2 / 2), {precision})"
         code = f"model {{ for (i in 1:100) {{ {row} }}  a ~ dnorm(0, 0.01)  m ~ dnorm(0, 0.04)  tau ~ dexp(1) }}"
-        assert np.abs(starts(jg.Model(code, data))[0]["m"]).max() < 1
+        assert np.abs(starts(jg.Model(code, data), central=4)[0]["m"]).max() < 1
 
 
 def test_a_users_function_is_not_searched_at_wild_values():
