@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxgibbs.results.fit import failures
     from jaxgibbs.results.summary import summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Distribution": "library.records",
