@@ -51,3 +51,22 @@ def test_a_function_gives_each_chain_its_initial_values():
     states = MODEL.chains(3, inits=lambda chain: {"u": [chain, 0, 0]}).state()
     assert [state["u"][0] for state in states] == [1, 2, 3]
     assert MODEL.chains(2, inits=lambda: {"u": [7, 0, 0]}).state()[1]["u"][0] == 7
+
+
+def test_a_label_may_hold_a_comma():
+    model = MODEL.with_data({"lake": ["Erie", "George, Lake", "Huron", "Erie"]})
+    fit = model.sample(monitor=["u[George, Lake]", "A[George, Lake, 2]"], **RUN)
+    assert list(jg.summary(fit).index) == ["u[George, Lake]", "A[George, Lake,2]"]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "rows", "columns"),
+    [(["B[2,]"], [2], [1, 2, 3]), (["B[3,1]", "B[1,2]"], [1, 3], [1, 2]), (["B[3,2:3]"], [3], [2, 3])],
+    ids=str,
+)
+def test_parts_of_a_variable_whose_size_differs_between_data_sets(monitor, rows, columns):
+    code = "model { for (i in 1:N) { for (j in 1:N) { B[i, j] ~ dnorm(10 * i + j, 1e6) } }  a ~ dnorm(0, 1) }"
+    found = jg.Model(code, {"N": 2}).sample_batch({"N": [2, 3]}, monitor=monitor, **RUN)["posterior"]["B"]
+    assert (found["B_dim_0"].values.tolist(), found["B_dim_1"].values.tolist()) == (rows, columns)
+    expected = [[[10 * i + j if max(i, j) <= n else np.nan for j in columns] for i in rows] for n in (2, 3)]
+    np.testing.assert_allclose(found.values.mean(axis=(0, 1)), expected, atol=0.01)

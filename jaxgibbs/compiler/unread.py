@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,8 +42,28 @@ def unread_rows(program: Program, relations: Relations) -> list[str]:
     Models skip cells on purpose, such as those up to an animal's first capture. So a row counts only if no loop comes
     to it, and an axis of occasions only at its far end.
     """
+    return list(_unread_by_variable(program, relations).values())
+
+
+def unread_in_batch(program: Program, model: Relations, groups: Sequence[tuple[np.ndarray, Relations]]) -> list[str]:
+    """The same for the groups of a batch, each with its data sets' positions: one warning for each variable.
+
+    What holds for the `model`'s own data too has been said when that was built.
+    """
+    said = _unread_by_variable(program, model)
+    found: dict[str, list[str]] = {}
+    for numbers, relations in groups:
+        for name, text in _unread_by_variable(program, relations).items():
+            if text != said.get(name):
+                found.setdefault(name, []).append(
+                    text if len(groups) == 1 else f"In the group of data set {numbers[0] + 1}, {text}"
+                )
+    return [texts[0] + " Other data sets have unread rows too." * (len(texts) > 1) for texts in found.values()]
+
+
+def _unread_by_variable(program: Program, relations: Relations) -> dict[str, str]:
     made = {relation.target.name for relation, _ in walk.relations(program.data)}
-    texts = []
+    texts = {}
     for name, read in relations.cells_read.items():
         array = relations.arrays[name]
         used = (modelled_cells(array) | read).reshape(array.extents)
@@ -52,7 +72,7 @@ def unread_rows(program: Program, relations: Relations) -> list[str]:
         mentions = list(_mentions(program, name))
         for axis in range(used.ndim):
             if (rows := _unread_along(axis, array, used, mentions, relations)).size:
-                texts.append(_warning(array, axis, rows, mentions[0]))
+                texts[name] = _warning(array, axis, rows, mentions[0])
                 break
     return texts
 

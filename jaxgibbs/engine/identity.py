@@ -16,7 +16,8 @@ _WORDS = {
 
 def difference(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     """How a stored identity departs from the wanted one, as the end of a sentence. What it lacks cannot depart."""
-    for name, value in wanted.items():
+    # A new run and an extension differ in other ways too, which would mislead.
+    for name, value in sorted(wanted.items(), key=lambda item: item[0] not in ("model", "resume")):
         if stored.get(name, value) == value:
             continue
         if name != "user_code":

@@ -33,9 +33,20 @@ def partial_variables(monitors: Iterable[str], arrays: Mapping[str, Array], labe
     return {name: own for name, own in found.items() if tuple(map(len, own)) != arrays[name].extents}
 
 
+def _subscripts(text: str, array: Array, labels: Labels) -> list[str]:
+    """Split at the commas, except at those within a label, as in `u[Smith, J.]`."""
+    parts, found = text.split(","), list[str]()
+    while parts:
+        own, spare = labels.get((array.name, len(found)), ()), len(found) + len(parts) - len(array.extents)
+        count = next((n for n in range(spare + 1, 1, -1) if ",".join(parts[:n]).strip() in own), 1)
+        found.append(",".join(parts[:count]))
+        del parts[:count]
+    return found
+
+
 def _positions(monitor: str, array: Array, labels: Labels) -> Positions:
     part = _PART.fullmatch(monitor)
-    subscripts = part[2].split(",") if part and part[2].strip() else [""] * len(array.extents)
+    subscripts = _subscripts(part[2], array, labels) if part and part[2].strip() else [""] * len(array.extents)
     if len(subscripts) != len(array.extents):
         problem = f"cannot monitor {monitor}, as {array.name} takes {len(array.extents)} subscript"
         raise ModelError(problem + "s" * (len(array.extents) > 1), None, "A blank one takes the whole axis.")
@@ -51,6 +62,18 @@ def _positions(monitor: str, array: Array, labels: Labels) -> Positions:
             raise ModelError(f"cannot monitor {monitor}, as {array.name} has no cells at {text}", None, remedy)
         found.append(np.arange(first - 1, last))
     return tuple(found)
+
+
+def parts_within(name: str, positions: Positions, extents: Sequence[int]) -> list[str]:
+    """Monitors for as much of a grid as a smaller array has, which may be nothing."""
+    inside = [at[at < extent] + 1 for at, extent in zip(positions, extents, strict=True)]
+    if not all(map(len, inside)):
+        return []
+    corner, monitors = [f"{at[0]}:{at[0]}" for at in inside], []
+    for axis, at in enumerate(inside):
+        for run in np.split(at, np.flatnonzero(np.diff(at) > 1) + 1):
+            monitors.append(f"{name}[{','.join([*corner[:axis], f'{run[0]}:{run[-1]}', *corner[axis + 1 :]])}]")
+    return monitors
 
 
 def part_of(output: Output, positions: Positions) -> Output:

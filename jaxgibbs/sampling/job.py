@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,13 +16,14 @@ import numpy as np
 import jaxgibbs
 from jaxgibbs.batch import Batch
 from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiler.layout import Array
 from jaxgibbs.engine.run import Result, Settings, Snapshot, run
 from jaxgibbs.errors import ModelError
 from jaxgibbs.planner.sweep import Inits, Sweep
 from jaxgibbs.planner.trials import DEFAULT, Variant
 from jaxgibbs.program import outputs
 from jaxgibbs.program.inits import given_values
-from jaxgibbs.program.monitors import coordinates, partial_variables, variable_of
+from jaxgibbs.program.monitors import Positions, coordinates, partial_variables, parts_within, variable_of
 from jaxgibbs.results.fit import make_fit
 
 Names = str | Iterable[str] | None
@@ -57,7 +59,7 @@ class Job:
         self.inits = [initial_values(group, inits) for group in self.groups]
         code = self.groups[0].user_code(self.samplers[0])
         self.identity: dict[str, Any] = {
-            "model": model.identity if batch is None else model.identity_with(batch.given),
+            "model": model.identity if batch is None else batch_identity(model, batch),
             "user_code": code and {"software": _software(), "digest": code},
             "monitor": self.names,
             "inits": _digest(inits or ()),
@@ -70,11 +72,18 @@ class Job:
     @functools.cached_property
     def labels(self) -> dict[tuple[str, int], Sequence[Any]]:
         """Of the axes of the draws."""
-        group = self.groups[0]
-        return {
-            **group.labels,
-            **coordinates(partial_variables(self.names, group.joint.arrays, group.labels), group.labels),
-        }
+        labels = self.groups[0].labels
+        return {**labels, **coordinates(partial_variables(self.names, self._largest, labels), labels)}
+
+    @functools.cached_property
+    def _largest(self) -> dict[str, Array]:
+        """The monitored variables, at the extents to which a batch pads them."""
+        found = {}
+        for name in self.variables:
+            if own := [group.joint.arrays[name] for group in self.groups if name in group.joint.arrays]:
+                extents = tuple(map(max, zip(*(array.extents for array in own), strict=False)))
+                found[name] = own[0] if own[0].extents == extents else Array(name, extents)
+        return found
 
     def under(self, variant: Variant, record: Mapping[str, Any]) -> Job:
         """The same job under another plan. What it stores also holds the `record`."""
@@ -86,13 +95,26 @@ class Job:
         return run(self, settings, resume, _load_results, stage)
 
     def _sweeps(self, variant: Variant) -> list[Sweep]:
-        """A variable that only some groups define is left out of the others."""
-        defined = {name for group in self.groups for name in group.joint.arrays}
-        lacking = [defined - group.joint.arrays.keys() for group in self.groups]
-        return [
-            group.monitoring([name for name in self.names if variable_of(name) not in absent], variant)
-            for group, absent in zip(self.groups, lacking, strict=True)
-        ]
+        partial = partial_variables(self.names, self._largest, self.groups[0].labels)
+        return [group.monitoring(self._names_in(group, partial), variant) for group in self.groups]
+
+    def _names_in(self, group: Compiled, partial: Mapping[str, Positions]) -> list[str]:
+        """A group leaves out the variables and cells that only other groups have."""
+        names = []
+        for monitor in self.names:
+            name = variable_of(monitor)
+            array, largest = group.joint.arrays.get(name), self._largest.get(name)
+            if largest is None or (array is not None and array.extents == largest.extents):
+                names.append(monitor)
+            elif array is not None:
+                names += parts_within(name, partial[name], array.extents) if name in partial else [name]
+        return list(dict.fromkeys(names))
+
+
+def batch_identity(model: Compiled, batch: Batch) -> str:
+    """`extend` takes a batch's arrays from its fit, which holds counts as integers, so -0 must count as 0."""
+    values = batch.given.values | {name: batch.given.values[name] + 0.0 for name in batch.batched}
+    return model.identity_with(dataclasses.replace(batch.given, values=values))
 
 
 def _load_results() -> None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxgibbs.batch import split_batch
+from jaxgibbs.batch import Batch, split_batch
 from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiler.unread import unread_in_batch
 from jaxgibbs.engine.checkpoint import stored_header
 from jaxgibbs.engine.identity import difference
 from jaxgibbs.engine.run import Settings, Snapshot, fresh_seed
@@ -19,10 +21,12 @@ from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.errors import ModelError, ModelWarning
 from jaxgibbs.io.cells import Coded
-from jaxgibbs.results.fit import Fit, draws_of, group_names
+from jaxgibbs.results.convergence import warn
+from jaxgibbs.results.fit import Draws, Fit, draws_of, group_names
+from jaxgibbs.sampling import format_1
 from jaxgibbs.sampling.finishing import finish
 from jaxgibbs.sampling.fits import snapshot_of
-from jaxgibbs.sampling.job import GivenInits, Job, Names, initial_values, monitored_names
+from jaxgibbs.sampling.job import GivenInits, Job, Names, batch_identity, initial_values, monitored_names
 from jaxgibbs.sampling.warm_up import Choices, warm_and_sample
 
 
@@ -52,14 +56,21 @@ def sample(
     model: Compiled, settings: Settings, thin: int | None, monitor: Names, inits: Any, check: bool, log_likelihood: bool
 ) -> Fit:
     """If `thin` is None, warm-up chooses it."""
+    header = _checked_header(model, settings)
     job = Job(
         model, recorded_names(model, monitor, settings, log_likelihood), given_inits(model, inits, settings.chains)
     )
-    if thin is None and settings.checkpoint:
-        thin = stored_header(settings.checkpoint).get("thin")
+    thin = header.get("thin") if thin is None else thin
     return finish(
         *warm_and_sample(job, settings, None if thin is None else whole_number("thin", thin, 1)), check, log_likelihood
     )
+
+
+def _checked_header(model: Compiled, settings: Settings) -> dict[str, Any]:
+    """That of the checkpoint, if there is one."""
+    header = stored_header(settings.checkpoint) if settings.checkpoint else {}
+    format_1.check_meaning(model, header, f"the checkpoint {settings.checkpoint}")
+    return header
 
 
 def _prepare(group: Compiled) -> None:
@@ -75,9 +86,13 @@ def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names,
         with warnings.catch_warnings(action="ignore", category=ModelWarning):  # the job warns, once
             initial_values(group, given)
 
-    batch = split_batch(model, data, prepare)
+    one_stream = format_1.has_one_stream(model, _checked_header(model, settings))
+    batch = (format_1.split_with_one_stream if one_stream else split_batch)(model, data, prepare)
+    for text in unread_in_batch(model.program, model.relations, [(own.numbers, own.relations) for own in batch.groups]):
+        warn(text, ModelWarning)
     held = len(STATISTICS) if settings.summary_only else settings.draws * settings.chains
     job = Job(model, monitored_names(batch.groups, monitor, held * batch.size), given, batch)
+    job.identity[format_1.ONE_STREAM] = one_stream
     return finish(job, settings, job.run(settings), check)
 
 
@@ -88,10 +103,16 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
         remedy = "A summary-only fit keeps none, nor does an interrupted batch. Use checkpoint for those."
         raise ModelError("the fit holds no state of its chains, so it cannot be extended", None, remedy)
     stored, settings = snapshot.metadata, snapshot.settings(whole_number("draws", draws, 1), **options)
-    batch = split_batch(model, _stored_batch(fit, stored["batched"]), _prepare) if settings.batch else None
-    _check_identity(stored, {"model": model.identity if batch is None else model.identity_with(batch.given)})
+    format_1.check_meaning(model, stored, "the fit")
+    batch, one_stream = None, settings.batch and format_1.has_one_stream(model, stored)
+    if settings.batch:
+        held = _held_data(fit)
+        data = _stored_batch(held, stored["batched"])
+        split = functools.partial(format_1.split_with_one_stream, held=held) if one_stream else split_batch
+        batch = split(model, data, _prepare)
+    _check_identity(stored, {"model": _identity(model, batch, stored["version"])})
     job = Job(model, stored["monitor"], None, batch).under(
-        Choices.of(stored).variant, {"choices": stored.get("choices")}
+        Choices.of(stored).variant, {"choices": stored.get("choices"), format_1.ONE_STREAM: one_stream}
     )
     _check_identity(stored, {"user_code": job.identity["user_code"]})
     earlier, scored = _earlier_draws(fit, job, settings), "log_likelihood" in groups
@@ -109,6 +130,12 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
     return finish(job, settings, dataclasses.replace(result, draws=kept + result.draws), check, scored)
 
 
+def _identity(model: Compiled, batch: Batch | None, version: int) -> str:
+    if batch is None:
+        return model.identity
+    return model.identity_with(batch.given) if version == 1 else batch_identity(model, batch)
+
+
 def _check_identity(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     if how := difference(stored, wanted):
         remedy = "Build the Model from the same text and data as the fit, and in the same dialect."
@@ -123,10 +150,13 @@ def _with_last_draw(snapshot: Snapshot, earlier: Mapping[str, np.ndarray], uncut
     return Snapshot([dataclasses.replace(chains, last_draw=last)], snapshot.metadata)
 
 
-def _stored_batch(fit: Fit, batched: Mapping[str, Any]) -> dict[str, Any]:
-    """The data that `sample_batch` was given, whose shapes and labels are in `batched`."""
+def _held_data(fit: Fit) -> dict[str, np.ndarray]:
     groups = [fit[group] for group in ("observed_data", "constant_data") if group in group_names(fit)]
-    held = {x.attrs.get("model_name", name): x.values for group in groups for name, x in group.data_vars.items()}
+    return {x.attrs.get("model_name", name): x.values for group in groups for name, x in group.data_vars.items()}
+
+
+def _stored_batch(held: Mapping[str, np.ndarray], batched: Mapping[str, Any]) -> dict[str, Any]:
+    """The data that `sample_batch` was given, whose shapes and labels are in `batched`."""
     batch: dict[str, Any] = {}
     for name, (shape, levels) in batched.items():
         if name not in held or held[name].size != np.prod(shape):
@@ -141,7 +171,8 @@ def _earlier_draws(fit: Fit, job: Job, settings: Settings) -> dict[str, np.ndarr
     found = {"posterior": list(draws_of(fit, job.variables, "posterior"))}
     if "sample_stats" in group_names(fit):
         found["sample_stats"] = list(draws_of(fit, None, "sample_stats"))
-    earlier = {}
+    earlier, chain_numbers = {}, fit["posterior"].indexes.get("chain", ())
+    remedy = "Extend the fit as it was returned, and select afterwards."
     for group, variables in found.items():
         for draws in variables:
             key, (chains, length, datasets, _) = f"{group}/{draws.name}", draws.values.shape
@@ -149,6 +180,21 @@ def _earlier_draws(fit: Fit, job: Job, settings: Settings) -> dict[str, np.ndarr
             shape = tuple(map(max, zip(*shapes, strict=True)))
             if (chains, datasets, draws.shape) != (settings.chains, job.datasets, shape):
                 problem = f"the fit has lost some chains, data sets or cells of {draws.name}"
-                raise ModelError(problem, None, "Extend the fit as it was returned, and select afterwards.")
+                raise ModelError(problem, None, remedy)
+            if _is_reordered(chain_numbers, ()) or _has_moved_cells(draws, job):
+                raise ModelError(f"the chains or cells of {draws.name} are not in the model's order", None, remedy)
             earlier[key] = draws.values.reshape(chains, length, datasets, *shape)
     return earlier
+
+
+def _has_moved_cells(draws: Draws, job: Job) -> bool:
+    axes = enumerate(draws.coordinates)
+    return any(_is_reordered(found, job.labels.get((draws.name, axis), ())) for axis, found in axes)
+
+
+def _is_reordered(coordinates: Any, labels: Sequence[Any]) -> bool:
+    """An axis may also have other labels than today's, or none, as in a fit from an earlier version."""
+    found = np.asarray(coordinates).tolist()
+    if set(found) == set(labels):
+        return found != list(labels)
+    return all(isinstance(x, int) for x in found) and found != sorted(set(found))
