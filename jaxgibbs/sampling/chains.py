@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.engine.compile import default_precision, precision_scope
+from jaxgibbs.engine.guard import guarded
 from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed
 from jaxgibbs.engine.saved import SavedChains
@@ -55,6 +56,7 @@ class Chains:
         """Those that each chain has done, adaptation included."""
         return self._snapshot.sweeps
 
+    @guarded
     def adapt(self, sweeps: int = _WARMUP) -> None:
         """Tunes the updates and keeps no draws. `adapt(0)` runs on with no tuning at all.
 
@@ -69,12 +71,14 @@ class Chains:
             self._job, _, result = warm_and_sample(self._job, self._settings, 1, self._snapshot)
             self._keep(result)
 
+    @guarded
     def update(self, sweeps: int) -> None:
         """Moves on and keeps no draws. Chains that have not adapted do that first, for the default 1,000 sweeps."""
         sweeps = whole_number("sweeps", sweeps, 0)
         burn_in = self._after_warm_up() + sweeps
         self._keep(self._job.run(dataclasses.replace(self._settings, burn_in=burn_in), self._snapshot))
 
+    @guarded
     def sample(
         self,
         draws: int = 1000,
@@ -95,6 +99,7 @@ class Chains:
         self._snapshot = result.snapshot or self._snapshot
         return finish(self._job, settings, result, check_convergence, log_likelihood)
 
+    @guarded
     def state(self) -> list[dict[str, np.ndarray]]:
         """Each chain's unknowns, with NaN in all other cells: initial values for jaxgibbs or for JAGS.
 
@@ -123,6 +128,7 @@ class Chains:
             whole[array][:, cells] = x
         return [{array.name: x[chain].reshape(array.shape) for array, x in whole.items()} for chain in range(chains)]
 
+    @guarded
     def set_state(self, values: Any) -> None:
         """Moves the chains to values that are given as `inits` are. Other cells, and the tuning, stay as they are."""
         joint, part = self._model.joint, self._snapshot.parts[0]
