@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jaxgibbs.compiler.plates import EQUALITIES
+from jaxgibbs.compiler.plates import EQUALITIES, Axis
 from jaxgibbs.errors import Span
+from jaxgibbs.graph.nodes import ordered
 from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Call, Chain, Deterministic, Expression, Number, Program, Variable
+from jaxgibbs.language.syntax import (
+    Call,
+    Chain,
+    Deterministic,
+    Expression,
+    Number,
+    Program,
+    Relation,
+    Stochastic,
+    Variable,
+)
 
 _INEQUALITIES = frozenset({"<", "<=", ">", ">=", "step"})
 _SIZES = frozenset({"length", "dim", ":"})
@@ -74,6 +86,48 @@ def find_uses(program: Program) -> dict[str, list[Use]]:
             for relation, own in definitions.get(expression.name, ()):
                 pending.append((relation.value, _computed(use, relation.span) if relation.link else use, own))
     return {name: list(uses.values()) for name, uses in found.items()}
+
+
+def find_series(program: Program) -> dict[Axis, Span]:
+    """The axes whose order matters to a density, each with a place in the model that shows it.
+
+    Along them a cell follows from earlier ones, as in a random walk, or neighbours are subtracted, as cumulative
+    probabilities are. A running total that is read only at its end is no such axis.
+    """
+    relations = list(walk.relations(program.data + program.model))
+    parents: dict[str, set[str]] = defaultdict(set)
+    for relation, _ in relations:
+        parents[relation.target.name].update(variable.name for variable in _reads(relation))
+
+    def above(names: Iterable[str]) -> set[str]:
+        return set(ordered(names, lambda name: parents.get(name, ())))
+
+    random = {relation.target.name for relation, _ in relations if isinstance(relation, Stochastic)}
+    upstream, by_cell, series = above(random), set(random), dict[Axis, Span]()
+    for relation, loops in (own for own in relations if own[0].target.name in upstream):
+        counters, target = {loop.counter for loop in loops}, relation.target
+        if isinstance(relation, Stochastic) and relation.distribution.name == "drw1":
+            series[target.name, len(target.subscripts or (None,)) - 1] = relation.span
+        moving = [
+            (variable, k, at)
+            for variable in (target, *_reads(relation))
+            for k, at in enumerate(variable.subscripts or ())
+            if at and any(own.name in counters for own in walk.variables(at))
+        ]
+        by_cell.update(variable.name for variable, _, _ in moving if variable.name != target.name)
+        plain = {(variable.name, k): at.name for variable, k, at in moving if isinstance(at, Variable)}
+        for variable, k, at in moving:
+            if isinstance(at, Chain) and at.rest[0][0] in "+-":
+                if plain.get((variable.name, k)) in counters or target.name in above(parents[variable.name]):
+                    series.setdefault((variable.name, k), variable.span)
+            elif isinstance(at, Call) and at.name == ":":  # as in `s[t] <- sum(e[1:t])`
+                ends = {end.span.text for end in at.arguments}
+                series |= {axis: variable.span for axis, t in plain.items() if axis[0] == target.name and t in ends}
+    return {axis: span for axis, span in series.items() if axis[0] in by_cell}
+
+
+def _reads(relation: Relation) -> list[Variable]:
+    return list(walk.variables(relation.value if isinstance(relation, Deterministic) else relation.distribution))
 
 
 def _operands(expression: Expression, use: Use) -> list[tuple[Expression, Use]]:

@@ -14,14 +14,25 @@ import numpy as np
 
 from jaxgibbs.compiler.labels import Labels, axis_labels
 from jaxgibbs.compiler.plates import Axis, Plate, Plates, find_plates
-from jaxgibbs.compiler.uses import Kind, find_uses
+from jaxgibbs.compiler.uses import Kind, find_series, find_uses
 from jaxgibbs.errors import DataError, ModelWarning
 from jaxgibbs.io.aligning import Aligner, Order, as_levels, positions, text_index
 from jaxgibbs.io.cells import Coded, Value, alphabetical, spelling, warn_of_twins
 from jaxgibbs.io.data import Data, merge, read_parts
 from jaxgibbs.io.keys import keyed
 from jaxgibbs.io.labelled import Labelled, is_text
-from jaxgibbs.io.levels import Levels, check_uses, extended, hint, listed, named_as, pooled, recoded, refuse_twin
+from jaxgibbs.io.levels import (
+    Levels,
+    check_series,
+    check_uses,
+    extended,
+    hint,
+    listed,
+    named_as,
+    pooled,
+    recoded,
+    refuse_twin,
+)
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Program
 
@@ -103,6 +114,7 @@ class _Coder:
         self._aligner, self.variables, self._fitted = aligner, aligner.variables, aligner.fitted
         self._refit, self._batch, self._kept = aligner.refit, aligner.batch, aligner.kept
         self._uses, self.faults = find_uses(program), dict[int, DataError]()
+        self._series = find_series(program)
         aligner.align(aligner.datasets, ())
         text = [*self._fitted.levels, *self._columns(self.variables)]
         coded = dict.fromkeys(plate for name in text if (plate := aligner.plates.of_values(name)))
@@ -213,7 +225,7 @@ class _Coder:
         levels = pooled(columns)
         if len(columns) > 1 and all(column.labels != levels for column in columns.values()):
             warn_of_twins(levels, lambda label: next(name for name in columns if label in columns[name].labels))
-        declared, extra = any(column.declared for column in columns.values()), ()
+        declared, extra = any(column.declared for column in columns.values()), Levels()
         for order in orders.values():
             if not order.index.isin(levels).any():
                 positions(order, Order(next(iter(columns)), text_index(levels)))
@@ -222,7 +234,12 @@ class _Coder:
         rows = next((orders[name, 0].index.unique() for name in columns if (name, 0) in orders), None)
         if rows is not None and not declared:
             return extended(tuple(rows), next(iter(columns)), levels + extra)
-        return levels + alphabetical(extra) if declared else alphabetical(levels + extra)
+        if declared:
+            return levels + alphabetical(extra)
+        levels = alphabetical(levels + extra)
+        for axis in (axis for axis in plate.axes if axis in self._series and columns):
+            check_series(next(iter(columns)), levels, self._series[axis])
+        return levels
 
     def _grown(self, old: Levels, columns: Mapping[str, Coded], orders: Mapping[Axis, Order]) -> Levels:
         levels = old

@@ -22,7 +22,8 @@ def keyed(parts: Sequence[Part], plates: Plates, used: Collection[str], fitted: 
     """The sources, in which each table's key has become the index of its other columns.
 
     In a table of sites beside `u[site[i]]`, the key is the column `site`, or else a column that the model does not use
-    and whose text is the sites' labels. In a `refit`, the cases' column `site` may be among the `fitted` data.
+    and whose text is the sites' labels. The cases' column `site` may be among the `fitted` data: always in a `refit`,
+    and otherwise if the table has another number of rows than there are cases.
     """
     known: dict[Plate | None, list[tuple[Part | None, Collection[str]]]] = defaultdict(list)
     for name, labels in fitted.levels.items():
@@ -31,12 +32,12 @@ def keyed(parts: Sequence[Part], plates: Plates, used: Collection[str], fitted: 
         known[plates.of_axis(*axis)] += [(None, index)] if is_text(index) else []
     columns = {part: _by_plate(part, plates, used) if _is_table(part) else {} for part in parts}
     for part in parts:
-        for heading, own in part.values.items():
+        for heading, column in part.values.items():
             name = _name(heading)
-            if isinstance(own.value, Coded):
+            if isinstance(column.value, Coded):
                 for plate in [plates.of_values(name)] if name in used else columns[part]:
-                    known[plate].append((part if name not in used else None, own.value.labels))
-            for k, index in own.indexes.items():
+                    known[plate].append((part if name not in used else None, column.value.labels))
+            for k, index in column.indexes.items():
                 known[plates.of_axis(name, k)] += [(part, index)] if is_text(index) else []
     result = []
     for part in parts:
@@ -50,9 +51,10 @@ def keyed(parts: Sequence[Part], plates: Plates, used: Collection[str], fitted: 
                 own, cases = part.values.get(name), plates.of_axis(name, 0)
                 if own is None or own.array.ndim != 1 or cases is plate:
                     continue
-                is_listing = part.table and (isinstance(own.value, Coded) or (refit and _is_shorter(own, name, fitted)))
+                stays = refit or (cases.size not in (None, own.array.size) and _is_unique(own))
+                is_listing = part.table and (isinstance(own.value, Coded) or (stays and _is_shorter(own, name, fitted)))
                 repeated = any(not same(own, other.values.get(name, own)) for other in parts)
-                if columns[part][cases] == [name] and (repeated or (is_listing and refit and name in fitted.values)):
+                if columns[part][cases] == [name] and (repeated or (is_listing and stays and name in fitted.values)):
                     key = name
                     spent.add(key)
                 elif is_listing and _is_unique(own):  # a table with one case for each group

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import re
+import string
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from jaxgibbs.compiler.uses import Kind, Use
-from jaxgibbs.errors import DataError, closest
+from jaxgibbs.errors import DataError, Span, closest
 from jaxgibbs.io.cells import Coded, Value, alphabetical, as_label, as_numbers, spelling
 
 Levels = tuple[str, ...]  # code 1 is the first
@@ -123,6 +125,29 @@ def check_uses(name: str, uses: Collection[Use], levels: Levels, old: Levels, de
         if use.kind is Kind.ORDER and (old or not declared):
             remedy = "Give the labels in their order, to a new Model, as a pd.Categorical or an R factor."
             raise DataError(f"{name} {found}, but the model needs to know their order", use.span, remedy)
+
+
+def check_series(name: str, levels: Levels, span: Span) -> None:
+    """Refuses plain text whose order matters, unless it was plainly written to be sorted."""
+    if len(levels) > 2 and not _sorts_as_meant(levels):
+        raise DataError(
+            f"{name} is text, and the model would take its alphabetical order {listed(levels)} as that of a series",
+            span,
+            f"Give {name} as the numbers 1, 2, ..., or its labels in their order, as a pd.Categorical or an R factor.",
+        )
+
+
+def _sorts_as_meant(levels: Levels) -> bool:
+    """As A, B, C do, and `1 low`, `2 high`, and `wk09`, `wk10`, and dates that begin with the year."""
+    if [label.casefold() for label in levels] == list(string.ascii_lowercase[: len(levels)]):
+        return True
+    parts = [re.split(r"(\d+)", label) for label in levels]
+    if min(map(len, parts)) == 1 or len({(own[0], len(own[1])) for own in parts}) > 1:
+        return False
+    same_form = len({(*own[::2], *map(len, own[1::2])) for own in parts}) == 1
+    if len(parts[0]) == 3 or len(parts[0][1]) in (1, 4):  # otherwise it may be a day or a month, before the year
+        return same_form or len({own[1] for own in parts}) == len(parts)
+    return False
 
 
 def hint(label: str, levels: Sequence[str]) -> str:
