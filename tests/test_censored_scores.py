@@ -166,3 +166,21 @@ def test_evidence_with_no_exact_probability_is_named(code):
     model = jg.Model(code, {"c": [1] * 4} | ({"P": np.eye(2)} if "P" in code else {}))
     with pytest.raises(jg.ModelError, match=r"likelihood of c\[1\] .* cannot be computed exactly"):
         needed_names(model._compiled)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "wanted"),
+    [
+        ("c[i] ~ dunif(t[i] - 0.25, t[i] + 0.25)", 2 * (LAW.cdf(1.25) - LAW.cdf(0.75))),
+        ("c[i] ~ dunif(log(t[i]), log(t[i]) + r)", 2 * (LAW.cdf(np.e) - LAW.cdf(np.exp(0.5)))),
+    ],
+)
+def test_censoring_may_be_written_as_a_support(evidence, wanted):
+    assert scores(survival(evidence), {"c": [1] * 4}, r=0.5).values == pytest.approx([np.log(wanted)] * 4)
+
+
+def test_a_support_with_no_exact_integral_is_refused_unless_it_bounds_a_random_effect():
+    code = survival("c[i] ~ dunif(0, t[i])")
+    with pytest.raises(jg.ModelError, match=r"likelihood of c\[2\]"):
+        scores(code, {"c": [1] * 4, "t": [2, NA, 2, 2]}, r=0.5, t=[2] * 4)
+    assert scores(code, {"c": [1] * 4}, r=0.5, t=[2] * 4).values == pytest.approx([np.log(0.5)] * 4)

@@ -21,10 +21,11 @@ from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.estimate.breakpoints import BETWEEN, breakpoints
 from jaxgibbs.estimate.terms import Fault, Term
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import depends
+from jaxgibbs.graph import depends, linear
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import Value, elementwise, lift, opaque
 from jaxgibbs.library import truncation
+from jaxgibbs.library.continuous import UNIFORM
 from jaxgibbs.library.indicators import INTERVAL
 from jaxgibbs.library.records import Array, Distribution, Formula, weakly_cached
 from jaxgibbs.planner.board import Declined, leaves_of
@@ -52,8 +53,12 @@ def integrate_censored(joint: Joint, terms: Sequence[Term], partly: bool = False
     """
     terms = _with_witnesses(joint, terms)
     scalars = leaves_of(piece for piece in joint.pieces if _is_integrable(piece) and not _is_finite(piece))
-    flags = [t.observed and bool(is_decisive(t) or depends.jumps([t.factor.density], scalars)) for t in terms]
-    suspects = [_explicit(term) for term, flag in zip(terms, flags, strict=True) if flag]
+    moving = leaves_of(piece for piece in joint.pieces if not piece.discrete) & scalars
+    flags = [
+        t.observed and bool(is_decisive(t) or t.factor.edges & moving or depends.jumps([t.factor.density], scalars))
+        for t in terms
+    ]
+    suspects = [_explicit(_window(term, moving)) for term, flag in zip(terms, flags, strict=True) if flag]
     if not joint.pieces or not (suspects or any(piece.prior.law.censored for piece in joint.pieces)):
         return terms
     others = [term for term, flag in zip(terms, flags, strict=True) if not flag]
@@ -118,6 +123,20 @@ def _witnessed(term: Term, seen: dict[tuple[object, int], tuple[Term, int]]) -> 
         source = sources[k]
         parts.append(replace(term.subset(at), witness=source and source.subset(rows[at])))
     return parts
+
+
+def _window(term: Term, moving: frozenset[Leaf]) -> Term:
+    """Cancels terms in the width of a uniform density, so that `dunif(t - h, t + h)` is a step function of t."""
+    factor, count = term.factor, term.factor.rows.size
+    if factor.law.distribution is not UNIFORM or factor.mask is not None or any(exclusive(factor.law)):
+        return term
+    lower, upper = factor.law.parameters
+    parts, rest = linear.split([linear.Part.whole((upper - lower).flat(count), np.arange(count))], moving, True)
+    parts = [part for part in parts if part.weight.leaves or g.value_of(part.weight).any()]
+    width = Value(linear.add_up([*parts, *rest], count))
+    holds = [(width > 0).node, *(check.holds for check in factor.checks if check.kind == "bound")]
+    density = g.add_all([(-elementwise("log", width)).node, *(g.apply("penalty", own) for own in holds)], count)
+    return replace(term, node=_in_rows(term, Value(density)))
 
 
 def _explicit(term: Term) -> Term:
@@ -246,7 +265,10 @@ class _Cases:
                 chosen[having[at]] = own[at]
                 local = own[at] - self._numbers[piece.leaf][0]
                 self._evidence[piece].append(_Evidence(k, having[at], local, points, point_rows))
-        for text, at in faults if decisive else ():
+        # A support that bounds a missing measurement censors it, whereas one that bounds a random effect is a model.
+        bounded = measured & self._by_cell([p.leaf in term.factor.edges and not p.discrete for p in pieces])
+        for text, at in faults:
+            at = at if decisive else at[bounded[own[at]]]
             for summable, part in g.groups(finite[own[at]].astype(int)).items():
                 self._faults[k].append((Fault(text, bool(summable)), having[at[part]]))
         return chosen
