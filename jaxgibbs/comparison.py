@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,13 @@ import numpy as np
 
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.labels import Labels
+from jaxgibbs.compiler.plates import Axis
 from jaxgibbs.engine.machine import free_memory, size_text
 from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate.censoring import integrate_censored, is_decisive
 from jaxgibbs.estimate.draws import extent, map_draws, read_draws, with_groups
+from jaxgibbs.estimate.matching import as_it_was_fitted
 from jaxgibbs.estimate.problem import work_of
 from jaxgibbs.estimate.summing import Summed, interacting
 from jaxgibbs.estimate.terms import Term, terms_of
@@ -23,6 +26,8 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.planner.board import Declined, by_variable, leaves_of
+from jaxgibbs.predict.cases import Choice, check_choice
+from jaxgibbs.predict.held_out import HeldOut
 from jaxgibbs.results.fit import Fit, make_fit
 from jaxgibbs.results.observed import aligned, on_cells, predicted_names
 
@@ -46,9 +51,9 @@ def _sum(pieces: list[Piece], terms: list[Term]) -> Summed:
     return summed
 
 
-def _sums(joint: Joint, terms: list[Term]) -> list[Summed]:
+def _sums(states: list[Piece], terms: list[Term]) -> list[Summed]:
     """Takes the largest variables first, and tries again those whose descendants have since been taken."""
-    variables = by_variable(piece for piece in joint.pieces if piece.discrete)
+    variables = by_variable(states)
     variables.sort(key=lambda pieces: -sum(piece.leaf.size for piece in pieces))
     sums: list[Summed] = []
     taken: list[Piece] = []
@@ -95,11 +100,17 @@ def _shown(term: Term) -> Term:
 
 
 class _Points:
-    """The independent points of the likelihood: observed nodes, and the sets of them that summed-out states join."""
+    """The independent points of the likelihood: observed nodes, and the sets of them that summed-out states join.
 
-    def __init__(self, joint: Joint) -> None:
+    The `unscored` variables are only read.
+    """
+
+    def __init__(self, joint: Joint, unscored: Collection[str] = ()) -> None:
         terms = integrate_censored(joint, terms_of(joint, vectors="split"), partly=True)
-        chosen = [own.pieces for own in _sums(joint, terms)]
+        terms = [term for term in terms if term.name not in unscored]
+        self.censored = {term.name for term in terms if term.witness or term.factor.law.censored}
+        states = [piece for piece in joint.pieces if piece.discrete and piece.name not in unscored]
+        chosen = [own.pieces for own in _sums(states, terms)]
         terms = [term for term in terms if term.observed or any(term.piece in own for own in chosen)]
         self._sums: list[Summed] = []
         for pieces in chosen:
@@ -143,9 +154,6 @@ class _Points:
                 label = members[which[head]][0].factor.statement.label(int(rows[head]))
                 self.labels.append(label + f" and {count - 1} more" * int(count > 1))
 
-    def read(self, fit: Fit) -> dict[str, np.ndarray]:
-        return read_draws(fit, [piece.statement.array for piece in self.pieces], "the log-likelihood")
-
     def __call__(self, draws: Mapping[str, np.ndarray], count: int, total: bool = False) -> np.ndarray:
         """With the axes (draw, point), or summed over the points."""
 
@@ -178,16 +186,36 @@ def needed_names(compiled: Compiled, draws: int = 0) -> list[str]:
     return [array.name for array in arrays]
 
 
-def add_log_likelihood(compiled: Compiled, fit: Fit) -> Fit:
-    """The fit with a `log_likelihood` group. It has one variable, so ArviZ needs no `var_name`."""
-    lead, points = extent(fit), _points(compiled)
-    values = points(points.read(fit), lead[0] * lead[1])
+def _scoring(
+    compiled: Compiled, fit: Fit, data: Any = None, cases: Choice = None
+) -> tuple[_Points, dict[str, np.ndarray], Mapping[Axis, Labels]]:
+    """The points, the draws that they read, and the labels of their axes."""
+    source = as_it_was_fitted(compiled, fit)
+    if source is compiled and data is None and cases != "new":
+        points = _points(compiled)
+        arrays = [piece.statement.array for piece in points.pieces]
+        return points, read_draws(fit, arrays, "the log-likelihood"), compiled.labels
+    with building():
+        held_out = HeldOut(compiled, source, data, cases)
+        points = _Points(held_out.joint, held_out.copies)
+    names = dict.fromkeys(piece.name for piece in points.pieces)
+    return points, held_out.draws(fit, names, points.censored), held_out.labels
+
+
+def add_log_likelihood(compiled: Compiled, fit: Fit, data: Any = None, cases: Choice = None) -> Fit:
+    """The fit with a `log_likelihood` group. It has one variable, so ArviZ needs no `var_name`.
+
+    `data` and `cases` are as in `predict`.
+    """
+    check_choice(cases)
+    lead, (points, draws, labels) = extent(fit), _scoring(compiled, fit, data, cases)
+    values = points(draws, lead[0] * lead[1])
     _break_ties(values)
     values = values.reshape(*lead, -1)
     if points.labels:
         added = make_fit({f"{_GROUP}/{points.name}": values}, {}, labels={(points.name, 0): points.labels})
     else:
-        added = make_fit({}, {}, others={_GROUP: on_cells(points.name, values, points.kept, compiled.labels)})
+        added = make_fit({}, {}, others={_GROUP: on_cells(points.name, values, points.kept, labels)})
     return with_groups(fit, added)
 
 
@@ -251,10 +279,10 @@ class DIC:
 
 def dic(compiled: Compiled, fit: Fit) -> DIC:
     """From the same likelihood as `add_log_likelihood`."""
-    (chains, draws), points = extent(fit), _points(compiled)
+    (chains, draws), (points, read, _) = extent(fit), _scoring(compiled, fit)
     if chains * draws < 2:
         raise ModelError("DIC needs the variance of the deviance, but the fit has one draw", None, "Take more draws.")
-    with_means = {name: np.vstack([x, x.mean(axis=0)]) for name, x in points.read(fit).items()}
+    with_means = {name: np.vstack([x, x.mean(axis=0)]) for name, x in read.items()}
     deviance = -2 * points(with_means, chains * draws + 1, total=True)
     mean, at_mean = deviance[:-1].mean(), np.nan if any(piece.discrete for piece in points.pieces) else deviance[-1]
     return DIC(float(mean), float(deviance[:-1].var(ddof=1) / 2), float(mean - at_mean))

@@ -109,7 +109,7 @@ def test_the_latent_nodes_of_fitted_cases_do_not_score_other_cases():
     model = jg.Model(code, {"y": [1, 2, 3, None]})
     fit = fit_of(model, u=U)
     assert_allclose(scores(model.with_data({"y": [1, 2, 3, 4]}), fit), expected(fit, [1, 2, 3, 4], [0, 1, 2, 3]))
-    with pytest.raises(jg.ModelError, match="u has a cell for each case"):
+    with pytest.raises(jg.ModelError, match="fitted cases or for new ones"):
         model.with_data({"y": [4, 3, 2, 1]}).log_likelihood(fit)
 
 
@@ -119,16 +119,8 @@ def test_labelled_rows_say_which_are_the_fitted_ones():
     model = jg.Model(code, {"y": y})
     fit = fit_of(model, u=U)
     assert_allclose(scores(model.with_data({"y": y[::-1] + 1}), fit)[..., 0], expected(fit, U + 1, [0, 1, 2, 3]))
-    with pytest.raises(jg.ModelError, match="cells of u are 'd', 'c'"):
-        model.with_data({"y": y.set_axis(list("wxyz")) + 1}).log_likelihood(fit)
-
-
-def test_held_out_rows_are_not_centred_on_their_own_mean():
-    code = "model { for (i in 1:2) { y[i] ~ dnorm(b * (x[i] - mean(x[])), 1) }  b ~ dnorm(0, 1) }"
-    model = jg.Model(code, {"x": [1, 3], "y": [0, 1]})
-    with pytest.raises(jg.ModelError, match="summary of the fitted x"):
-        model.with_data({"x": [7, 9]}).log_likelihood(fit_of(model, b=1.0))
-    assert scores(model.with_data({"y": [2, 2]}), fit_of(model, b=1.0)).shape == (2, 3, 2)
+    subset = y.set_axis(list("wxdz"))
+    assert_allclose(scores(model.with_data({"y": subset}), fit)[..., 2, :], expected(fit, U[2], [0]))
 
 
 def test_the_components_of_a_vector_are_not_cases():

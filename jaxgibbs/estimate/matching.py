@@ -9,28 +9,26 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from jaxgibbs.compiled import Compiled
-from jaxgibbs.compiler.plates import Plate, Plates
 from jaxgibbs.errors import ModelError, ModelWarning
-from jaxgibbs.io.coding import plates_of
 from jaxgibbs.io.data import Data
+from jaxgibbs.io.labelled import is_text
 from jaxgibbs.io.levels import Levels, listed
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
-from jaxgibbs.language.syntax import Call, Deterministic, Expression, Loop, Program, Relation, Stochastic, Variable
-from jaxgibbs.results.fit import Fit, group_names
+from jaxgibbs.language.syntax import Deterministic, Expression, Loop, Program, Relation, Stochastic
+from jaxgibbs.results.fit import Fit, group_names, model_name
 
 Purpose = Literal["predict", "log_likelihood", "dic", "report"]
 
 RECORD = "data_record"  # the attribute of a fit that holds `record`
 _DATA_GROUPS = ("constant_data", "observed_data", "observed_data_whole")  # a later one overrides
-_SUMMARIES = frozenset({"mean", "sd", "sum", "prod", "min", "max", "sort", "rank", "inprod"})
 _SAME_MODEL = "Use the model that made the fit. For other data, use its with_data(), which keeps the labels' codes."
 
 
@@ -45,13 +43,10 @@ def record(compiled: Compiled) -> str:
 def check_fit(
     compiled: Compiled, fit: Fit, purpose: Purpose, needs: Callable[[Compiled], Collection[str]] | None = None
 ) -> None:
-    """Raises a ModelError if the draws would be misread. `needs` names the unknowns that are read, if not all are.
-
-    The fit may be of other data where `with_data` relates the two, and the draws still describe the model's things.
-    """
+    """Raises a ModelError if the draws would be misread. The fit may be of other data: see `as_it_was_fitted`."""
     if "posterior" not in group_names(fit) or "dataset" in fit["posterior"].sizes:
         return  # each call says for itself whether it takes these
-    attrs, data = fit["posterior"].attrs, compiled.data.only(walk.names(compiled.program))
+    attrs = fit["posterior"].attrs
     if "model" not in attrs:  # draws from elsewhere
         _check_coordinates(compiled, fit)
         return
@@ -59,24 +54,48 @@ def check_fit(
     if compiled.program.ambiguous and len({theirs, compiled.program.dialect} - {None}) > 1:
         problem, span = "the fit was made with another reading of this range", compiled.program.ambiguous[0].span
         raise ModelError(problem, span, f'Build the Model with dialect="{theirs}".')
-    names = walk.names(_checked_program(compiled.program, attrs["model"]))
-    stored, data = _stored_data(fit), data.only(names)
-    made = _recorded(data, json.loads(attrs[RECORD])) if RECORD in attrs else _inferred(data, stored)
-    for name, levels in data.levels.items():
+    made = _provenance(compiled, fit)
+    for name, levels in made.data.levels.items():
         _check_levels(name, made.levels.get(name), levels, name in made.changed)
     if made.changed:
         _check_other_data(made, purpose)
-        change = _Change(compiled, made.changed, stored)
-        change.check_summaries()
-        change.check_cases(fit, needs)
-    _check_coordinates(compiled, fit)
+    else:
+        _check_coordinates(compiled, fit)
+
+
+def as_it_was_fitted(compiled: Compiled, fit: Fit) -> Compiled:
+    """The model with the data that made the fit. Its draws mean what they do only in that model."""
+    if "model" not in fit["posterior"].attrs or not (made := _provenance(compiled, fit)).changed:
+        return compiled
+    data = made.data.origin or made.data
+    if made.digests is not None and _digests(data.only(made.names)) != made.digests:
+        data = _stored_data(fit, made.levels).only(made.digests)
+        if lost := [name for name, _ in made.digests.items() - _digests(data).items()]:
+            problem = f"the fit was made with other data, and no longer holds its {', '.join(sorted(lost))}"
+            raise ModelError(problem, None, "Keep its data groups whole, or use the model that made the fit.")
+    data = compiled.data.only(compiled.data.values.keys() - made.names) | data.only(made.names)
+    fitted = Compiled(compiled.program, data, compiled.library, seed=compiled.seed)
+    _check_coordinates(fitted, fit)
+    return fitted
 
 
 @dataclass(frozen=True)
 class _Provenance:
+    names: set[str]  # those in the fit's program
+    data: Data  # the model's, for those names
     changed: list[str]  # the data that differs between the fit and the model
     related: bool  # whether `with_data` may have led from one to the other
     levels: Mapping[str, Levels]  # the fit's
+    digests: Mapping[str, str] | None = None  # the fit's, if it recorded them
+
+
+def _provenance(compiled: Compiled, fit: Fit) -> _Provenance:
+    attrs = fit["posterior"].attrs
+    names = set(walk.names(_checked_program(compiled.program, attrs["model"])))
+    data = compiled.data.only(names)
+    if RECORD in attrs:
+        return _recorded(names, data, json.loads(attrs[RECORD]))
+    return _inferred(names, data, _stored_data(fit, {}).values)
 
 
 def _digests(data: Data) -> dict[str, str]:
@@ -92,19 +111,22 @@ def _is_first(data: Data) -> bool:
     return data.origin is None or all(x is data.origin.values.get(name) for name, x in data.values.items())
 
 
-def _recorded(data: Data, found: Mapping[str, Any]) -> _Provenance:
+def _recorded(names: set[str], data: Data, found: Mapping[str, Any]) -> _Provenance:
     own, theirs = _digests(data), found["digests"]
     changed = [name for name in own | theirs if own.get(name) != theirs.get(name)]
     levels = {name: tuple(labels) for name, labels in found["levels"].items()}
-    return _Provenance(changed, not _is_first(data) or own == found["origin"], levels)
+    return _Provenance(names, data, changed, not _is_first(data) or own == found["origin"], levels, theirs)
 
 
-def _stored_data(fit: Fit) -> dict[str, np.ndarray]:
+def _stored_data(fit: Fit, levels: Mapping[str, Levels]) -> Data:
     groups = [fit[group] for group in _DATA_GROUPS if group in group_names(fit)]
-    return {x.attrs.get("model_name", name): x.values for group in groups for name, x in group.data_vars.items()}
+    held = {model_name(x): x for group in groups for x in group.data_vars.values()}
+    indexes = {(name, k): x.get_index(axis) for name, x in held.items() for k, axis in enumerate(x.dims)}
+    labelled = {axis: index for axis, index in indexes.items() if is_text(index)}
+    return Data({name: np.asarray(x.values, float) for name, x in held.items()}, dict(levels), labelled)
 
 
-def _inferred(data: Data, stored: Mapping[str, np.ndarray]) -> _Provenance:
+def _inferred(names: set[str], data: Data, stored: Mapping[str, np.ndarray]) -> _Provenance:
     """For a fit with no record, which may have coded text or ordered labelled data in other ways than the model.
 
     It did not if it holds the very numbers that the model has, or had before `with_data`.
@@ -112,25 +134,19 @@ def _inferred(data: Data, stored: Mapping[str, np.ndarray]) -> _Provenance:
 
     def differing(source: Data) -> list[str]:
         held = [name for name in source.values if name in stored or name in source.levels]
-        return [name for name in held if _differ(stored.get(name), source.values[name], True)]
+        return [name for name in held if _differ(stored.get(name), source.values[name])]
 
     first = data.origin or data
     if (changed := differing(data)) and differing(first):
         remedy = "Use the data that made it, or sample again. "
         remedy += "It is of a batch, or from an earlier version that may have coded or aligned labels otherwise."
         raise ModelError(f"the fit holds other data for {', '.join(changed)}", None, remedy)
-    return _Provenance(changed, True, first.levels if changed else data.levels)
+    return _Provenance(names, data, changed, True, first.levels if changed else data.levels)
 
 
-def _differ(old: np.ndarray | None, new: np.ndarray | None, in_gaps: bool) -> bool:
-    """Whether two arrays differ in a value or, with `in_gaps`, in which cells are NA. A fit rounds its counts."""
-    if old is None or new is None:
-        return in_gaps
-    if old.size != new.size:
-        return True
-    old, new = old.ravel(), new.ravel()
-    same = np.isclose(old, new, rtol=0, atol=1e-8, equal_nan=True)
-    return not (same if in_gaps else same | np.isnan(old) | np.isnan(new)).all()
+def _differ(old: np.ndarray | None, new: np.ndarray) -> bool:
+    """A fit rounds its counts."""
+    return old is None or old.size != new.size or not np.allclose(old.ravel(), new.ravel(), 0, 1e-8, equal_nan=True)
 
 
 def _checked_program(program: Program, text: str) -> Program:
@@ -225,83 +241,3 @@ def _check_other_data(made: _Provenance, purpose: Purpose) -> None:
     if purpose == "dic" or not made.related:
         text = "DIC's penalty holds only for the fitted data" if purpose == "dic" else "these are held-out scores"
         warnings.warn(f"T{problem[1:]}: {text}.", ModelWarning, 4)
-
-
-class _Change:
-    """A model whose `changed` data is not the fit's, which is `stored`."""
-
-    def __init__(self, compiled: Compiled, changed: Collection[str], stored: Mapping[str, np.ndarray]) -> None:
-        self._compiled, self._changed, self._stored = compiled, set(changed), stored
-        self._plates: Plates = plates_of(compiled.program, compiled.data)
-        self._random = _random(compiled.program)
-        arrays = compiled.joint.arrays
-        # The components of one vector node, as in `y[1:K] ~ dmulti(p[], n)`, are not cases.
-        targets = [r.target for r, _ in walk.relations(compiled.program.model) if isinstance(r, Stochastic)]
-        by_row = {own.name for own in targets if own.subscripts and not _is_whole(own.subscripts[0])}
-        self._observed = [a for name, a in arrays.items() if name in by_row and a.data is not None and a.shape]
-        self._cases = {plate for a in self._observed if not (plate := self._plates.of_axis(a.name, 0)).codes}
-
-    def check_summaries(self) -> None:
-        """Coefficients fitted about `mean(x[])` mean nothing about the mean of another x."""
-        program, arrays = self._compiled.program, self._compiled.joint.arrays
-        parents = _parents(program)
-        unknown = {name for name in self._random if name in arrays and arrays[name].data is None}
-        upstream = _ancestors(parents, self._random)
-        for relation, _ in walk.relations(program.data + program.model):
-            for call in _summaries(_right_side(relation)) if relation.target.name in upstream else ():
-                across = [variable.name for variable in walk.variables(call) if self._spans_cases(variable)]
-                above = _ancestors(parents, across)
-                if above & self._changed and not above & unknown:
-                    raise ModelError(
-                        f"the draws rest on this summary of the fitted {across[0]}, which the model's data changes",
-                        call.span,
-                        "Compute it beforehand and give it as data, so that it stays the same. To predict, pass the "
-                        "new data to predict() of the model that made the fit.",
-                    )
-
-    def _spans_cases(self, variable: Variable) -> bool:
-        subscripts = variable.subscripts or (None,) * self._plates.ranks.get(variable.name, 0)
-        whole = [k for k, own in enumerate(subscripts) if _is_whole(own)]
-        return any(self._plates.of_axis(variable.name, k) in self._cases for k in whole)
-
-    def check_cases(self, fit: Fit, needs: Callable[[Compiled], Collection[str]] | None) -> None:
-        """An unknown with a cell for each case describes the fitted cases only."""
-        other = {plate for plate in self._cases if self._has_other_cases(plate) and not self._is_labelled(plate, fit)}
-        pieces = [piece for piece in self._compiled.joint.pieces if other & self._axes(piece.name)]
-        needed = needs(self._compiled) if needs and pieces else None
-        for piece in pieces:
-            if needed is not None and piece.name not in needed:
-                continue
-            span, name = piece.statement.relation.span, piece.name
-            if any(self._axes(a.name) <= self._axes(name) for a in self._observed if a.name in self._changed):
-                problem = f"{name} has a cell for each case, and the fit's draws are for other cases than the model's"
-                remedy = "To score new cases, fit with their responses as NA. To predict them, pass them to predict(). "
-                raise ModelError(problem, span, f"{remedy}If they are the fitted cases, label the rows in both.")
-            text = f"The rows of the model's data are taken to be the fitted rows, each with its draws of {name}."
-            warnings.warn(f"{text} Label the rows in both, so that this can be checked.", ModelWarning, 4)
-            return
-
-    def _is_labelled(self, plate: Plate, fit: Fit) -> bool:
-        """In both, so that `_check_coordinates` can tell whether the cases are the same."""
-        firsts = [_coordinates(fit, *axis)[:1] for axis in plate.axes if axis in self._compiled.labels]
-        return any(isinstance(label, str) for first in firsts for label in first)
-
-    def _axes(self, name: str) -> set[Plate]:
-        return {self._plates.of_axis(name, k) for k in range(len(self._compiled.joint.arrays[name].shape))}
-
-    def _has_other_cases(self, plate: Plate) -> bool:
-        """Data that only fills in or blanks out cells is of the same cases."""
-        names, values = self._changed & {name for name, _ in plate.axes}, self._compiled.data.values
-        return any(_differ(self._stored.get(name), values.get(name), False) for name in names)
-
-
-def _is_whole(subscript: Expression | None) -> bool:
-    return subscript is None or (isinstance(subscript, Call) and subscript.name == ":")
-
-
-def _summaries(expression: Expression) -> Iterator[Call]:
-    """Those in subscripts, such as `1:max(g)`, are sizes."""
-    if isinstance(expression, Call) and expression.name in _SUMMARIES:
-        yield expression
-    for child in () if isinstance(expression, Variable) else walk.children(expression):
-        yield from _summaries(child)

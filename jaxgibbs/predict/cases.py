@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from jaxgibbs.compiler.plates import Plate
-from jaxgibbs.errors import DataError, Span
+from jaxgibbs.errors import DataError, ModelError, Span
 from jaxgibbs.predict.dependencies import Dependencies
 from jaxgibbs.predict.design import Design
 from jaxgibbs.predict.fitted import FittedModel
@@ -24,6 +24,8 @@ Choice = Literal["same", "new"] | None
 class UnclearCases(DataError):
     """New data that could be about the fitted cases or about new ones, where the answers differ."""
 
+    stakes: Sequence[Stake] = ()
+
 
 @dataclass(frozen=True)
 class Stake:
@@ -32,6 +34,11 @@ class Stake:
     text: str
     plates: Collection[Plate]
     span: Span
+
+
+def check_choice(cases: object) -> None:
+    if not (cases is None or (isinstance(cases, str) and cases in ("same", "new"))):
+        raise ModelError(f"cases cannot be {cases!r}", None, 'Give "same" or "new", or leave it out.')
 
 
 class _Reading(enum.Enum):
@@ -52,12 +59,14 @@ class Cases:
                 self._changes[plate][name] = np.moveaxis(cells, axis, 0).reshape(cells.shape[axis], -1).any(axis=1)
 
     def _changed_cells(self) -> dict[str, np.ndarray]:
+        """An observation that is only filled in or blanked out is of the same case."""
         found: dict[str, np.ndarray] = {}
         for name in self._names:
             old, new = self._fitted.data[name], self._data.given[name]
             if old.ndim == new.ndim and self._described(name):
                 both, cells = overlap(old.shape, new.shape), np.zeros(old.shape, bool)
-                cells[both] = differs(new[both], old[both]) & ~(np.isnan(new[both]) & (name in self._fitted.random))
+                gaps = np.isnan(new[both] + old[both]) & (name in self._fitted.random)
+                cells[both] = differs(new[both], old[both]) & ~gaps
                 found |= {name: cells} if cells.any() else {}
         return found
 
@@ -94,9 +103,10 @@ class Cases:
         if plate in self._data.matches:
             return _Reading.SAME if (self._data.matches[plate] >= 0).any() else _Reading.NEW
         if plate not in self._changes:
-            return (
-                _Reading.EITHER if self._has_fewer(plate) and plate in design.leading - design.groups else _Reading.SAME
-            )
+            responses = (name for name in self._names if name in self._fitted.responses)
+            repeated = any(plate in design.axes(name) for name in responses)  # their observations are the fitted ones
+            is_prefix = self._has_fewer(plate) and plate in design.leading - design.groups
+            return _Reading.EITHER if is_prefix and not repeated else _Reading.SAME
         if plate in design.cases and (
             self._has_fewer(plate) or (plate in self._data.grown and self._unrecognisable(plate))
         ):
@@ -127,7 +137,9 @@ class Cases:
                 doubts.setdefault(plate, []).append(stake)
         if choice is None:
             if doubts:
-                raise self._question(*min(doubts.items(), key=lambda doubt: doubt[0].axes))
+                question = self._question(*min(doubts.items(), key=lambda doubt: doubt[0].axes))
+                question.stakes = [stake for own in doubts.values() for stake in own]
+                raise question
             return new
         if doubts:  # new subjects are seen at the fitted times, unless only the times are in doubt
             foremost = {p for own in design.likelihoods for p in [q for q in own.cases if q in doubts][:1]}
@@ -154,7 +166,7 @@ class Cases:
             f'Pass cases="same" to keep what the fit knows of each one\'s {listed}, or cases="new" for {things} that'
             " the fit has not seen."
         )
-        return UnclearCases(f"{problem}, and the predictions differ", stakes[0].span, remedy)
+        return UnclearCases(f"{problem}, and the answers differ", stakes[0].span, remedy)
 
 
 def _varies(x: np.ndarray, axis: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -55,7 +56,8 @@ class Design:
         self._fitted, program = fitted, fitted.program
         self.relations = dict(walk.relations(program.data + program.model))
         self.defining = {relation.target: relation for relation in self.relations}  # rewriting keeps the left side
-        aligned = replace(program, data=rewritten(program.data, _aligned), model=rewritten(program.model, _aligned))
+        align = functools.partial(_aligned, fitted)
+        aligned = replace(program, data=rewritten(program.data, align), model=rewritten(program.model, align))
         self._plates = find_plates(aligned, fitted.compiled.data.values, fitted.compiled.data.levels)
         twins = walk.relations(aligned.data + aligned.model)
         self.counters = {
@@ -183,8 +185,12 @@ class Design:
         return lineage.ancestors(variable.name for variable in value_reads(shaping))
 
 
-def _aligned(relation: Relation, loops: Loops) -> list[Relation | Loop]:
-    """For finding plates only: `x[t - 1]` and `x[1:t]` become `x[t]`, and `sort(x)` keeps the axis of `x`."""
+def _aligned(fitted: FittedModel, relation: Relation, loops: Loops) -> list[Relation | Loop]:
+    """For finding plates only: `x[t - 1]` and `x[1:t]` become `x[t]`, and `sort(x)` keeps the axis of `x`.
+
+    So does a user's function, if `x` is its only argument with the shape of the variable being defined.
+    """
+    shape = fitted.shape(relation.target.name)
     counters = {loop.counter for loop in loops}
 
     def moving_terms(expression: Expression) -> list[Expression]:
@@ -203,6 +209,9 @@ def _aligned(relation: Relation, loops: Loops) -> list[Relation | Loop]:
     def change(expression: Expression) -> Expression:
         if isinstance(expression, Call) and expression.name in ("sort", "order"):
             expression = replace(expression, name="rank")
+        if isinstance(expression, Call) and shape and fitted.own_array_function(expression.name):
+            alike = tuple(own for own in expression.arguments if shape in map(fitted.shape, names_in([own])))
+            expression = replace(expression, name="rank", arguments=alike) if len(alike) == 1 else expression
         return with_children(expression, unshifted if isinstance(expression, Variable) else change)
 
     return [replace(with_right_side(relation, change), target=change(relation.target))]  # type: ignore[arg-type]

@@ -10,6 +10,8 @@ from jaxgibbs.compiled import Compiled
 from jaxgibbs.compiler.layout import DATA
 from jaxgibbs.compiler.roles import Role
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.library.records import Function
+from jaxgibbs.library.registry import FUNCTIONS
 from jaxgibbs.predict.pairs import with_pairs_inlined
 from jaxgibbs.predict.rewriting import Lineage
 
@@ -65,6 +67,11 @@ class FittedModel:
     def shape(self, name: str) -> tuple[int, ...]:
         """A variable that only an empty loop defines has none."""
         return self.arrays[name].shape if name in self.arrays else ()
+
+    def own_array_function(self, name: str) -> Function | None:
+        """The user's function of that name, if it takes an array."""
+        function = None if name in FUNCTIONS else self.compiled.library.functions.get(name)
+        return function if function and any(function.ranks) else None
 
     def plain_data(self, name: str) -> np.ndarray:
         """The data of a variable in the cells that have no distribution, such as the first of an autoregression."""

@@ -83,4 +83,4 @@ def _warn_of_invalid(array: Array, x: np.ndarray) -> None:
     cells = np.concatenate([np.zeros(0, int), *(statement.cells for statement in array.statements)])
     if count := int(np.isnan(x)[:, cells].any(axis=1).sum()):
         text = f"{array.name} is NaN in {count} of {len(x)} draws, in which the values above it are invalid or extreme."
-        warnings.warn(f"{text} Very vague priors do that: tighten them, or fix those nodes.", ModelWarning, 5)
+        warnings.warn(f"{text} Very vague priors do that: tighten them, or fix those nodes.", ModelWarning, 6)

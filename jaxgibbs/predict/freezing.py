@@ -84,6 +84,11 @@ class Freezer:
         def change(part: Expression) -> Expression:
             if part in direct:
                 return as_fitted(part, counters, self._of_the_row(reductions, direct[part]))
+            if part in found.rescaled:
+                at, rescale = found.rescaled[part]
+                values = walk.children(part)[at]
+                fitted = (as_fitted(own, counters) for own in (values, part))
+                return Call(rescale.name, (change(values), *fitted), part.span)
             if part in sizes:
                 return as_fitted(part, counters, [key.expression for key in reductions.keys(walk.children(part))])
             if is_range(part) or measures(part):

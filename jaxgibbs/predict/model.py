@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -24,6 +25,7 @@ from jaxgibbs.predict.freezing import RANK_AMONG, Freezer
 from jaxgibbs.predict.new_data import Arrays, NewData, run_data_block
 from jaxgibbs.predict.rewriting import Lineage, Loops, only, rewritten, value_reads
 from jaxgibbs.predict.summaries import Summaries
+from jaxgibbs.predict.vector_functions import RESCALINGS
 
 
 class PredictionModel:
@@ -40,15 +42,16 @@ class PredictionModel:
         monitored: Sequence[str],
         cases: Choice = None,
     ) -> None:
-        self.fitted, self.simulated = fitted, {*simulated, *fitted.indicators}
+        self.fitted, self.simulated = fitted, set(simulated)
         self.new_plates: set[Plate] = set()
-        self._monitored = monitored
+        self._given, self._monitored = given, monitored
         self._wanted = [
             *monitored,
             *(name for name in fitted.random if name in given.values and name not in self.simulated),
         ]
         library = fitted.compiled.library
-        self._library = replace(library, functions={**library.functions, RANK_AMONG.name: RANK_AMONG})
+        added = {function.name: function for function in (RANK_AMONG, *RESCALINGS.values())}
+        self._library = replace(library, functions={**library.functions, **added})
         self._new: NewData | None = None
         if given.values or cases == "new":
             program, self.data = self._at_new_data(given, cases)
@@ -56,7 +59,16 @@ class PredictionModel:
             program, constants = with_fitted_copies(fitted, self._pruned(fitted.program, {}))
             blank = {name: fitted.plain_data(name) for name in self.simulated & fitted.data.keys()}
             self.data = fitted.data | blank | constants
+        self._program = program
         self.joint = Joint(Relations(program.model, program.declarations, self.data, (), self._library))
+
+    def above(self, names: Collection[str]) -> PredictionModel:
+        """With only some variables and their ancestors, so without the evidence below them."""
+        part, program = copy.copy(self), self._program
+        needed = Lineage(program.model).ancestors(names)
+        declared = [own for own in program.declarations if own.name in needed]
+        part.joint = Joint(Relations(only(program.model, needed), declared, self.data, (), self._library))
+        return part
 
     @functools.cached_property
     def design(self) -> Design:
@@ -69,22 +81,23 @@ class PredictionModel:
         """Values for the fitted cells of a variable, laid out in its new shape. New cells are NaN."""
         return self._new.carried_over(name, old, shape) if self._new else old.reshape(shape)
 
-    def labelled(self, given: Data) -> Data:
+    def labelled(self) -> Data:
         """The fitted and the new data, without the fitted labels of cases that are gone."""
         data, axes = self.fitted.compiled.data, self.design.axes
         gone = self.new_plates.union(self._new.matches if self._new else ())
         indexes = {(name, k): x for (name, k), x in data.indexes.items() if gone.isdisjoint(axes(name)[k : k + 1])}
-        return replace(data, indexes=indexes) | given
+        return replace(data, indexes=indexes) | self._given
 
     def _pruned(self, program: Program, given: Arrays) -> Program:
         """What the prediction needs of a program. Its data block runs again if there is new data."""
         program = replace(program, model=rewritten(program.model, self._for_simulation))
         needed = Lineage(program.model).ancestors(self._wanted)
         block, values = Lineage(program.data), Lineage(program.data, shapes=False)
-        # What the block drew stays unless its inputs change, and so does a response unless it has new values.
+        # What the block drew stays unless its inputs change, and so does a response unless it has new values
+        # or is scored.
         drawn = {r.target.name for r, _ in walk.relations(program.data) if isinstance(r, Stochastic)}
         unmade = {*given, *self.simulated, *(drawn - block.descendants(given))}
-        unmade |= set(self.fitted.random) - values.descendants(given)
+        unmade |= set(self.fitted.random).difference(values.descendants(given), self._monitored)
         read = block.ancestors(needed - unmade, stop=unmade)
         declared = tuple(own for own in program.declarations if own.name in needed | read)
         made = read - unmade if given else set()
@@ -94,7 +107,7 @@ class PredictionModel:
         fitted, design, given = self.fitted, self.design, source.values
         new = self._new = NewData(fitted, design, self._pruned(fitted.program, given), source)
         needed = Lineage(fitted.program.data + fitted.program.model).ancestors(self._wanted)
-        summaries = Summaries(fitted, design, needed, given, self.simulated)
+        summaries = Summaries(fitted, design, needed, given, self.simulated, new.changed)
         # A series that is made longer goes on from its observations.
         histories = {
             name

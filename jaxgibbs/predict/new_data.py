@@ -91,6 +91,12 @@ class NewData:
         return {plate for plate, size in self.after.items() if size > self.before.get(plate, size)}
 
     @property
+    def changed(self) -> set[str]:
+        """The given variables that are not as they were fitted."""
+        old = self._fitted.data
+        return {n for n, x in self.given.items() if n not in old or x.shape != old[n].shape or differs(x, old[n]).any()}
+
+    @property
     def reordered(self) -> set[Plate]:
         """The plates on which labels put some fitted thing in another place."""
         return {plate for plate, at in self.matches.items() if ((at >= 0) & (at != np.arange(at.size))).any()}

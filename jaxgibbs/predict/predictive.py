@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import numbers
-import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,22 @@ from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.labels import Labels
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.plates import Axis
-from jaxgibbs.errors import DataError, ModelError, ModelWarning, closest
-from jaxgibbs.estimate.draws import checked_seed, extent, read_draws, with_groups
+from jaxgibbs.errors import ModelError, closest
+from jaxgibbs.estimate.draws import checked_seed, extent, with_groups
 from jaxgibbs.estimate.fixing import holding, read_fixed
-from jaxgibbs.io.coding import labels_of, read_further
+from jaxgibbs.estimate.matching import as_it_was_fitted
+from jaxgibbs.io.coding import labels_of
 from jaxgibbs.io.data import Data
 from jaxgibbs.language import walk
-from jaxgibbs.predict.as_fitted import AS_FITTED
-from jaxgibbs.predict.cases import Choice, UnclearCases
+from jaxgibbs.predict.cases import Choice, check_choice
 from jaxgibbs.predict.fitted import FittedModel
 from jaxgibbs.predict.forward import Forward
 from jaxgibbs.predict.model import PredictionModel
-from jaxgibbs.predict.reuse import Reuse
 from jaxgibbs.predict.rewriting import Lineage
+from jaxgibbs.predict.steps import draw, new_to_the_fit, prediction_model, read_new
 from jaxgibbs.program import outputs
-from jaxgibbs.results.fit import Fit, draws_of, group_names, make_fit
-from jaxgibbs.results.observed import as_counts
+from jaxgibbs.results.fit import Fit, as_tree, from_tree, group_names, make_fit
+from jaxgibbs.results.observed import OBSERVED, WHOLE, as_counts
 
 Monitor = str | Iterable[str] | None
 
@@ -45,18 +44,6 @@ def _monitored(compiled: Compiled, monitor: str | Iterable[str]) -> list[str]:
     if not names:
         raise ModelError("monitor is empty", None, "Name a variable, or leave monitor out.")
     return names
-
-
-def _new_data(fitted: FittedModel, source: Any) -> Data:
-    """What the model uses of the new data, in the fitted codes."""
-    used = walk.names(fitted.program)
-    given = read_further(fitted.program, fitted.compiled.data, source, set_aside=fitted.responses)
-    if unused := [name for name in given.values if name not in used]:
-        twins = "".join(
-            f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))
-        )
-        warnings.warn(f"The model does not use the new data {', '.join(unused)}.{twins}", ModelWarning, 4)
-    return given.only(used)
 
 
 def _targets(
@@ -84,38 +71,6 @@ def _targets(
     return names, {name for name in aside.difference(gapped) if name in given or fitted.observed[name].any()}
 
 
-def _prediction_model(
-    fitted: FittedModel, given: Data, aside: Collection[str], names: Sequence[str], cases: Choice
-) -> PredictionModel:
-    try:
-        return PredictionModel(fitted, given, aside, names, cases)
-    except ModelError as error:
-        if not given.values or isinstance(error, UnclearCases) or "new data" in (error.remedy or ""):
-            raise
-        note = f"The new data gives {', '.join(given.values)}; all else, loop bounds included, is as it was fitted."
-        raise DataError(error.problem, error.span, f"{error.remedy or ''} {note}".strip()) from None
-
-
-def _forward(model: PredictionModel, names: Sequence[str], held: Collection[str], cases: Choice) -> Forward:
-    """With the draws of the `held` variables wherever they apply. An unknown with no data can do without them."""
-    reuse, redrawn = Reuse(model), list[str]()
-    while True:
-        forward = Forward(model.joint, names, reuse.locate)
-        used = list(dict.fromkeys(array.name for array, _ in forward.known.values()))
-        if not (dropped := reuse.redraw([name for name in used if name not in held and not name.endswith(AS_FITTED)])):
-            break
-        redrawn += dropped
-    if cases != "same":
-        reuse.refuse_new_priors(used)
-    below = model.fitted.lineage.descendants
-    if unpaired := [name for name in redrawn if not below([name]).isdisjoint(held)]:
-        text = (
-            f"The fit has no draws of {', '.join(unpaired)}, so fresh ones are used, which do not pair with the fit's."
-        )
-        warnings.warn(f"{text} To compare draw by draw, sample with {', '.join(unpaired)} in monitor.", ModelWarning, 4)
-    return forward
-
-
 def predict(
     compiled: Compiled,
     fit: Fit,
@@ -125,26 +80,25 @@ def predict(
     cases: Choice = None,
 ) -> Fit:
     """The fit with a `posterior_predictive` group, or with `predictions` if `data` overrides any fitted data."""
-    if not (cases is None or (isinstance(cases, str) and cases in ("same", "new"))):
-        raise ModelError(f"cases cannot be {cases!r}", None, 'Give "same" or "new", or leave it out.')
-    lead, seed, fitted = extent(fit), checked_seed(seed), FittedModel(compiled)
-    given = _new_data(fitted, data)
-    names, aside = _targets(fitted, given.values, monitor, cases)
-    with building():
-        model = _prediction_model(fitted, given, aside, names, cases)
-        forward = _forward(model, names, [draws.name for draws in draws_of(fit, group="posterior")], cases)
-    sources = {array.name: array.name.removesuffix(AS_FITTED) for array, _ in forward.known.values()}
-    stored = read_draws(fit, [fitted.arrays[name] for name in sources.values()], "the prediction")
-    results = forward.run({name: stored[source] for name, source in sources.items()}, lead, seed)
-    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(forward.simulated)}
+    check_choice(cases)
+    extent(fit)
+    seed, own, source = checked_seed(seed), FittedModel(compiled), as_it_was_fitted(compiled, fit)
+    given = read_new(own, data)
+    names, aside = _targets(own, given.values, monitor, cases)
+    aside.update(own.indicators)
+    model = prediction_model(*new_to_the_fit(own, source, given, aside, names), aside, names, cases)
+    results, simulated = draw(model, fit, names, cases, seed, "the prediction")
+    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(simulated)}
     if not given.values:
+        if source is not compiled:  # replicates go with the data that they replicate
+            fit = from_tree(as_tree(fit).drop_nodes([OBSERVED, OBSERVED + WHOLE], errors="ignore"))
         arrays = {f"posterior_predictive/{name}": x for name, x in results.items()}
-        constants = {} if "observed_data" in group_names(fit) else _observed(fitted)
+        constants = {} if OBSERVED in group_names(fit) else _observed(own)
         addition = make_fit(arrays, attrs, labels=_labels(compiled, compiled.data, results), constants=constants)
         return align_predictive(compiled, with_groups(fit, addition))
     arrays = {f"predictions/{name}": x for name, x in results.items()}
     constants = {f"predictions_constant_data/{name}": x for name, x in given.values.items()}
-    labels = _labels(compiled, model.labelled(given), results)
+    labels = _labels(compiled, model.labelled(), results)
     return with_groups(fit, make_fit(arrays, attrs, labels=labels, constants=constants))
 
 

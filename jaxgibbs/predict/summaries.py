@@ -8,7 +8,7 @@ a predicted total, is a result: it follows the new data, unless it repeats a sum
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,7 +21,8 @@ from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, ordered
 from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Deterministic, Expression, Relation, Variable
+from jaxgibbs.language.syntax import Call, Deterministic, Expression, Relation, Variable
+from jaxgibbs.library.records import Function
 from jaxgibbs.predict.dependencies import scratch_copy
 from jaxgibbs.predict.design import Design
 from jaxgibbs.predict.fitted import FittedModel
@@ -31,16 +32,21 @@ from jaxgibbs.predict.rewriting import (
     names_in,
     within,
 )
+from jaxgibbs.predict.vector_functions import rescaling
 
 
 @dataclass
 class Findings:
-    """A relation's `direct` reductions, its `indirect` reads of variables that hold some, and which are summaries."""
+    """A relation's `direct` reductions, its `indirect` reads of variables that hold some, and which are summaries.
+
+    `rescaled` has the calls of a user's function that standardise an argument: its position, and what does the same.
+    """
 
     reductions: Reductions
     direct: dict[Expression, Reduction]
     indirect: dict[Expression, Reduction]
     summaries: set[Expression] = field(default_factory=set)
+    rescaled: dict[Expression, tuple[int, Function]] = field(default_factory=dict)
 
     @property
     def all(self) -> list[Reduction]:
@@ -48,7 +54,10 @@ class Findings:
 
 
 class Summaries:
-    """The summaries among the relations of the `needed` variables, when the new data has the `given` ones."""
+    """The summaries among the relations of the `needed` variables, when the new data has the `given` ones.
+
+    Of those, the `changed` differ from the fitted data.
+    """
 
     def __init__(
         self,
@@ -57,6 +66,7 @@ class Summaries:
         needed: Collection[str],
         given: Collection[str],
         simulated: Collection[str],
+        changed: Collection[str],
     ) -> None:
         self._fitted, self._design, self._given, self._simulated = fitted, design, set(given), set(simulated)
         self._block = {relation for relation, _ in walk.relations(fitted.program.data)}
@@ -69,6 +79,27 @@ class Summaries:
             name = relation.target.name
             if name not in design.structural and (name in needed or relation in design.upstream):
                 self._examine(relation)
+                if name in needed and relation in design.upstream:
+                    self._try_functions(relation, changed)
+
+    def _try_functions(self, relation: Relation, changed: Collection[str]) -> None:
+        """Finds the summaries inside the user's functions of a covariate whose cases change."""
+        fitted, design, found = self._fitted, self._design, self.findings[relation]
+        axes = zip(design.axes(relation.target.name), fitted.shape(relation.target.name), strict=True)
+        lengths = {length for plate, length in axes if plate in design.upstream[relation] and length > 1}
+        for call in found.reductions.parts:
+            if not isinstance(call, Call) or not (function := fitted.own_array_function(call.name)):
+                continue
+            reads = [names_in([argument]) - self._counters for argument in call.arguments]
+            moved = [k for k, read in enumerate(reads) if not self._lineage.ancestors(read).isdisjoint(changed)]
+            for at in moved if found.reductions.axes[call] else ():
+                if not fitted.constants.issuperset(name for k, read in enumerate(reads) if k != at for name in read):
+                    continue  # a function of covariates and parameters is the model itself, as a softmax is
+                values = [self._first_row(relation, argument) for argument in call.arguments]
+                axis = next((k for k, length in enumerate(values[at].shape) if length in lengths), None)
+                usable = axis is not None and tuple(x.ndim for x in values) == function.ranks
+                if usable and (own := rescaling(call, function, values, at, axis or 0)):
+                    found.rescaled[call] = at, own
 
     def _parents(self, name: str) -> list[str]:
         return [] if name in self._fitted.random else sorted(self._lineage.parents.get(name, ()))
@@ -139,19 +170,29 @@ class Summaries:
                 found += [(read, self._value(relation, part) / size) for size in sizes]
         return found
 
+    def _values(self, relation: Relation, expression: Expression) -> Iterator[np.ndarray]:
+        """In the fitted model, with arbitrary numbers for the unknowns. The rows are along the last axis."""
+        relations = scratch_copy(self._fitted.compiled.relations)
+        for _, scope in layout.scoped(within(relation, self._design.relations[relation]), relations, Scope()):
+            for _, value in by_shape(scope, lambda rows: Expressions(relations, rows)(expression)):
+                node = value.dense().node
+                for leaf in sorted(node.leaves - self._stand_ins.keys(), key=hash):
+                    x = np.random.default_rng(len(self._stand_ins)).uniform(0.1, 0.9, leaf.size)
+                    self._stand_ins[leaf] = np.round(x) + max(leaf.range.lower, 0) if leaf.range.whole else x
+                yield Evaluator.on_host(self._stand_ins)(node).reshape(*value.shape, -1)
+
     def _value(self, relation: Relation, expression: Expression) -> np.ndarray:
-        """In the fitted model, with arbitrary numbers for the unknowns: enough to tell whether two are the same."""
-        relations, values = scratch_copy(self._fitted.compiled.relations), [np.zeros(0)]
+        """Enough to tell whether two expressions are the same."""
         try:
-            for _, scope in layout.scoped(within(relation, self._design.relations[relation]), relations, Scope()):
-                for _, value in by_shape(scope, lambda rows: Expressions(relations, rows)(expression)):
-                    for leaf in sorted(value.node.leaves - self._stand_ins.keys(), key=hash):
-                        x = np.random.default_rng(len(self._stand_ins)).uniform(0.1, 0.9, leaf.size)
-                        self._stand_ins[leaf] = np.round(x) + max(leaf.range.lower, 0) if leaf.range.whole else x
-                    values.append(Evaluator.on_host(self._stand_ins)(value.node))
+            return np.concatenate([np.zeros(0), *(x.ravel() for x in self._values(relation, expression))])
         except ModelError:  # it has no value in the fitted model
             return np.zeros(0)
-        return np.concatenate(values)
+
+    def _first_row(self, relation: Relation, expression: Expression) -> np.ndarray:
+        try:
+            return next(self._values(relation, expression))[..., 0]
+        except (ModelError, StopIteration):
+            return np.zeros(())
 
     def of_each(self, names: Collection[str]) -> dict[Plate, Expression]:
         """The plates whose things each have a summary of their own in a relation of `names`, with such a summary."""
