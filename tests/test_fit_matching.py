@@ -119,8 +119,8 @@ def test_labelled_rows_say_which_are_the_fitted_ones():
     model = jg.Model(code, {"y": y})
     fit = fit_of(model, u=U)
     assert_allclose(scores(model.with_data({"y": y[::-1] + 1}), fit)[..., 0], expected(fit, U + 1, [0, 1, 2, 3]))
-    subset = y.set_axis(list("wxdz"))
-    assert_allclose(scores(model.with_data({"y": subset}), fit)[..., 2, :], expected(fit, U[2], [0]))
+    others = y.set_axis(list("wxdz")) + 1
+    assert_allclose(scores(model.with_data({"y": others}), fit)[..., 2, :], expected(fit, U[2] + 1, [0]))
 
 
 def test_the_components_of_a_vector_are_not_cases():

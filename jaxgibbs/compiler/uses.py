@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from jaxgibbs.compiler.plates import EQUALITIES, Axis
@@ -88,6 +88,14 @@ def find_uses(program: Program) -> dict[str, list[Use]]:
     return {name: list(uses.values()) for name, uses in found.items()}
 
 
+def ancestry(program: Program) -> Callable[[Iterable[str]], set[str]]:
+    """A function that gives some variables together with all that their values or distributions depend on."""
+    parents: dict[str, set[str]] = defaultdict(set)
+    for relation, _ in walk.relations(program.data + program.model):
+        parents[relation.target.name].update(variable.name for variable in _reads(relation))
+    return lambda names: set(ordered(names, lambda name: parents.get(name, ())))
+
+
 def find_series(program: Program) -> dict[Axis, Span]:
     """The axes whose order matters to a density, each with a place in the model that shows it.
 
@@ -95,13 +103,7 @@ def find_series(program: Program) -> dict[Axis, Span]:
     probabilities are. A running total that is read only at its end is no such axis.
     """
     relations = list(walk.relations(program.data + program.model))
-    parents: dict[str, set[str]] = defaultdict(set)
-    for relation, _ in relations:
-        parents[relation.target.name].update(variable.name for variable in _reads(relation))
-
-    def above(names: Iterable[str]) -> set[str]:
-        return set(ordered(names, lambda name: parents.get(name, ())))
-
+    above = ancestry(program)
     random = {relation.target.name for relation, _ in relations if isinstance(relation, Stochastic)}
     upstream, by_cell, series = above(random), set(random), dict[Axis, Span]()
     for relation, loops in (own for own in relations if own[0].target.name in upstream):
@@ -118,7 +120,8 @@ def find_series(program: Program) -> dict[Axis, Span]:
         plain = {(variable.name, k): at.name for variable, k, at in moving if isinstance(at, Variable)}
         for variable, k, at in moving:
             if isinstance(at, Chain) and at.rest[0][0] in "+-":
-                if plain.get((variable.name, k)) in counters or target.name in above(parents[variable.name]):
+                recurs = variable is not target and target.name in above([variable.name])
+                if recurs or plain.get((variable.name, k)) in counters:
                     series.setdefault((variable.name, k), variable.span)
             elif isinstance(at, Call) and at.name == ":":  # as in `s[t] <- sum(e[1:t])`
                 ends = {end.span.text for end in at.arguments}

@@ -16,13 +16,14 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiler.uses import ancestry
 from jaxgibbs.errors import ModelError, ModelWarning
 from jaxgibbs.io.data import Data
 from jaxgibbs.io.labelled import is_text
 from jaxgibbs.io.levels import Levels, listed
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
-from jaxgibbs.language.syntax import Deterministic, Expression, Loop, Program, Relation, Stochastic
+from jaxgibbs.language.syntax import Loop, Program, Relation, Stochastic
 from jaxgibbs.results.fit import Fit, group_names, model_name
 
 Purpose = Literal["predict", "log_likelihood", "dic", "report"]
@@ -167,33 +168,13 @@ def _spelling(relation: Relation, loops: tuple[Loop, ...]) -> str:
     return "".join(word for text in texts for line in text.split("\n") for word in line.partition("#")[0].split())
 
 
-def _right_side(relation: Relation) -> Expression:
-    return relation.value if isinstance(relation, Deterministic) else relation.distribution
-
-
-def _parents(program: Program) -> dict[str, set[str]]:
-    parents: dict[str, set[str]] = {}
-    for relation, _ in walk.relations(program.data + program.model):
-        parents.setdefault(relation.target.name, set()).update(v.name for v in walk.variables(_right_side(relation)))
-    return parents
-
-
-def _ancestors(parents: Mapping[str, set[str]], names: Collection[str]) -> set[str]:
-    found, pending = set(names), list(names)
-    while pending:
-        new = parents.get(pending.pop(), set()) - found
-        found |= new
-        pending += new
-    return found
-
-
 def _random(program: Program) -> set[str]:
     return {r.target.name for r, _ in walk.relations(program.model) if isinstance(r, Stochastic)}
 
 
 def _upstream(program: Program) -> set[str]:
     """The variables that have a density, and all that those depend on."""
-    return _ancestors(_parents(program), _random(program))
+    return ancestry(program)(_random(program))
 
 
 def _check_levels(name: str, theirs: Levels | None, own: Levels, changed: bool) -> None:

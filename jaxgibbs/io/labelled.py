@@ -106,7 +106,7 @@ def as_index(labels: Iterable[Any]) -> pd.Index:
 
 
 def is_text(index: pd.Index | tuple[()]) -> bool:
-    return len(index) > 0 and isinstance(index[0], str)
+    return isinstance(next(iter(index[:1]), None), str)
 
 
 def is_key(index: pd.Index) -> bool:
