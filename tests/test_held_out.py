@@ -123,3 +123,10 @@ def test_the_start_of_a_series_keeps_its_states():
     model = jg.Model(f"model {{ {walk}; for (t in 1:N) {{ y[t] ~ dnorm(s[t], 1) }} }}", {"N": 5, "y": X})
     found = model.with_data({"N": 3, "y": X[:3]}).log_likelihood(fit_of(model, s=X / 2))
     assert_allclose(scores(found)[0], stats.norm.logpdf(X[:3] / 2))
+
+
+def test_a_new_group_leaves_the_standardised_effects_of_the_others():
+    data = {"N": 3, "J": 3, "g": [1, 2, 3], "y": [0, 1, 2]}
+    model = regression("z[g[i]]", "z <- scale(u); for (j in 1:J) { u[j] ~ dnorm(0, 1) }", data=data)
+    found = model.predict(fit_of(model, b=1.0, u=NEW), {"N": 2, "J": 4, "g": [2, 4]}, "mu")
+    assert_allclose(found["predictions"]["mu"][0, :, 0], stats.zscore(NEW)[1])

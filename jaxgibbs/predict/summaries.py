@@ -83,7 +83,7 @@ class Summaries:
                     self._try_functions(relation, changed)
 
     def _try_functions(self, relation: Relation, changed: Collection[str]) -> None:
-        """Finds the summaries inside the user's functions of a covariate whose cases change."""
+        """Finds the summaries inside the user's functions of an array that the new data changes."""
         fitted, design, found = self._fitted, self._design, self.findings[relation]
         axes = zip(design.axes(relation.target.name), fitted.shape(relation.target.name), strict=True)
         lengths = {length for plate, length in axes if plate in design.upstream[relation] and length > 1}
@@ -91,8 +91,10 @@ class Summaries:
             if not isinstance(call, Call) or not (function := fitted.own_array_function(call.name)):
                 continue
             reads = [names_in([argument]) - self._counters for argument in call.arguments]
-            moved = [k for k, read in enumerate(reads) if not self._lineage.ancestors(read).isdisjoint(changed)]
-            for at in moved if found.reductions.axes[call] else ():
+            for at, argument in enumerate(call.arguments if found.reductions.axes[call] else ()):
+                sizes = (design.sizes.get(plate, ()) for plate in found.reductions.axes[argument] if plate)
+                if self._lineage.ancestors(reads[at]).union(*sizes).isdisjoint(changed):
+                    continue
                 if not fitted.constants.issuperset(name for k, read in enumerate(reads) if k != at for name in read):
                     continue  # a function of covariates and parameters is the model itself, as a softmax is
                 values = [self._first_row(relation, argument) for argument in call.arguments]
