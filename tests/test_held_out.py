@@ -130,3 +130,11 @@ def test_a_new_group_leaves_the_standardised_effects_of_the_others():
     model = regression("z[g[i]]", "z <- scale(u); for (j in 1:J) { u[j] ~ dnorm(0, 1) }", data=data)
     found = model.predict(fit_of(model, b=1.0, u=NEW), {"N": 2, "J": 4, "g": [2, 4]}, "mu")
     assert_allclose(found["predictions"]["mu"][0, :, 0], stats.zscore(NEW)[1])
+
+
+def test_a_response_whose_length_bounds_the_loop_is_predicted_with_the_others():
+    code = "model { for (i in 1:length(y)) { y[i] ~ dpois(m * x[i]); w[i] ~ dpois(m) }; m ~ dexp(1) }"
+    model = jg.Model(code, {"x": X, "y": DATA["y"], "w": DATA["y"]})
+    fit = fit_of(model, m=1.0)
+    assert set(model.predict(fit)["posterior_predictive"].data_vars) == {"y", "w"}
+    assert [x.shape for x in model.predict(fit, {"x": NEW})["predictions"].data_vars.values()] == [(1, 2, 3)] * 2

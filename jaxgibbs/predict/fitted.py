@@ -43,12 +43,11 @@ class FittedModel:
                 self.indicators.append(name)
             elif group.role not in (Role.FORWARD, Role.FREE):
                 evidence.append(name)
-        last = self.lineage.last(list(dict.fromkeys(evidence if evidence or self.indicators else self.random)))
+        by_value = Lineage(self.program.model, shapes=False, bounds=True)  # `1:length(y)` makes y no covariate
+        last = by_value.last(list(dict.fromkeys(evidence if evidence or self.indicators else self.random)))
         # An indicator is the response itself where what it censors is never seen.
         seen = [name for name in last if self.arrays[name].ever_given.any()]
-        self.responses = last + [
-            n for n in dict.fromkeys(self.indicators) if self.lineage.ancestors([n]).isdisjoint(seen)
-        ]
+        self.responses = last + [n for n in dict.fromkeys(self.indicators) if by_value.ancestors([n]).isdisjoint(seen)]
 
     @functools.cached_property
     def constants(self) -> set[str]:

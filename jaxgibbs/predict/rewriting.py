@@ -108,17 +108,19 @@ def value_reads(found: Iterable[Expression]) -> list[Variable]:
 class Lineage:
     """Which variables are defined from which, by name. Each variable is among its own ancestors and descendants.
 
-    With `shapes=False`, a variable is not a parent for its shape alone, nor for being a loop's bound.
+    With `shapes=False`, a variable is not a parent for its shape alone, nor for being a loop's bound unless
+    `bounds` is set.
     """
 
-    def __init__(self, body: Body, shapes: bool = True) -> None:
+    def __init__(self, body: Body, shapes: bool = True, bounds: bool = False) -> None:
         self.parents: dict[str, set[str]] = {}
         self._children: dict[str, set[str]] = {}
         for relation, loops in walk.relations(body):
             if shapes:
                 read = names_in([*extent_of(relation, loops), *right_side(relation)])
             else:
-                read = {variable.name for variable in value_reads(right_side(relation))}
+                extent = extent_of(relation, loops) if bounds else []
+                read = {variable.name for variable in value_reads([*extent, *right_side(relation)])}
             read -= {loop.counter for loop in loops}
             self.parents.setdefault(relation.target.name, set()).update(read)
             for name in read:
