@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
 
 from jaxgibbs.analysis.conjugacy import tail_terms
 from jaxgibbs.analysis.discrete import DiscreteSum
+from jaxgibbs.analysis.edges import off_edge
 from jaxgibbs.analysis.gaussian import NormalConditional, normal_factors
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.graph.symbolic import Value, opaque
-from jaxgibbs.library.records import BINARY, Array
-
-
-def _off_edge(xp: Any, x: Array, upper: Array) -> Array:
-    info = np.finfo(x.dtype)
-    return xp.where((x < info.tiny**0.9) | ((upper == 1) & (x >= 1 - info.epsneg)), 0.0, 1.0)
 
 
 class ModelView:
@@ -56,11 +47,7 @@ class ModelView:
 
     def off_edge(self, piece: Piece) -> Node:
         """0 in the cells whose value stands for a whole tail, which local moves must neither enter nor leave."""
-        if piece not in self._resting or piece.lower.range.upper < 0:
-            return g.literal(1, piece.leaf.size)
-        return opaque(
-            "off edge", _off_edge, [Value(piece.leaf), Value(piece.upper)], values=BINARY, continuous=False
-        ).node
+        return off_edge(piece) if piece in self._resting else g.literal(1, piece.leaf.size)
 
     def sums_near(self, pieces: Iterable[Piece]) -> list[DiscreteSum]:
         """The sums that share a factor with some pieces."""

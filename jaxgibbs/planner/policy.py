@@ -357,15 +357,15 @@ def _stand_by(selection: Selection, block: Candidate) -> None:
     """Slices for the pieces of a gradient block that warm-up may find in trouble.
 
     A bound that is known far less well than what it bounds, as below an empty category, makes a funnel. A plateau needs
-    other steps than its peak. A wall may refuse most trajectories, and then none of the block moves. Most walls are
-    never touched, so one update serves for all their pieces, which is quickest to compile.
+    other steps than its peak. A wall, or a cell on an edge, may refuse most trajectories, and then none of the block
+    moves. Most walls are never touched, so one update serves for all their pieces, which is quickest to compile.
     """
     bounding = frozenset().union(*(piece.prior.edges for piece in block.writes))
     level = {piece for units, _ in selection.jumping if not units.switches for piece in units.reals}
     awkward = [piece for piece in block.writes if piece.leaf in bounding or piece in level]
     for pieces in _blocks(selection.model, awkward):
         selection.take(selection.ask(Slicing(block, hmc.struggles), pieces))
-    if has_walls(selection.model, block.writes):
+    if has_walls(selection.model, block.writes) or any(selection.model.off_edge(p).leaves for p in block.writes):
         others = [piece for piece in block.writes if piece not in awkward]
         selection.take(selection.ask(Slicing(block, hmc.is_refused), others))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxgibbs.analysis.cost import GRADIENT, operations
 from jaxgibbs.analysis.discrete import Tables
+from jaxgibbs.analysis.edges import all_hold
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, choose_effects
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
@@ -82,7 +83,7 @@ class Gradient(Update):
         )
         self._roots += [root for root in self._system if root]
         self._inverses = [part.inverse for part in parts if part.pieces]
-        self._off_edge = g.all_of(g.reduce("min", model.off_edge(piece), piece.leaf.size) for piece in pieces)
+        self._off_edge = all_hold([model.off_edge(piece) for piece in pieces])
         self._inside = g.all_of([*(part.inside for part in parts), own(self._off_edge)])
         self._walls = has_walls(model, pieces)
         # If no other update changes this density, a trajectory can start from the last one's gradient.

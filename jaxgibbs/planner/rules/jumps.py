@@ -20,6 +20,7 @@ import scipy.sparse as sparse
 from jax import lax
 
 from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.edges import off_bounds, on_edge
 from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
 from jaxgibbs.analysis.switches import Units, reach
 from jaxgibbs.analysis.view import ModelView
@@ -199,9 +200,10 @@ class Jump(Update):
             return laplace.fit(target, jnp.where(start, here, anchor)[cells], width[cells], free)
 
         def weight(x: jax.Array, switches: jax.Array, fit: laplace.Fit) -> jax.Array:
-            """The log density over that of the proposal."""
+            """The log density over that of the proposal. Only the prior proposes an edge, so its mass cancels."""
             there, q = at(x, switches), coordinates(x)
             near = fit.log_densities(jnp.where(free, q[cells], fit.mode)) - log_slope(q)[cells]
+            near = jnp.where(on_edge(jnp, x[cells], upper), -jnp.inf, near)
             wide = jnp.where(drawn, jnp.append(there(self._prior), 0.0)[cells], near)
             proposal = jnp.logaddexp(*(jnp.sum(jnp.where(free, part, 0.0), axis=1) for part in (near, wide)))
             return there(self._density) - proposal
@@ -213,8 +215,8 @@ class Jump(Update):
         simulator = at(x, options[-1])
         simulator.stream = noise.split()
         from_prior = drawn & (noise.uniform((len(cells), 1)) < 0.5)
-        new = jnp.where(from_prior, jnp.append(simulator(self._draw), 0.0)[cells], new)
-        inside = (new > lower) & (new < upper)
+        new = jnp.where(from_prior, off_bounds(jnp, jnp.append(simulator(self._draw), 0.0)[cells], lower, upper), new)
+        inside = (new > lower) & (new < upper) & (from_prior | ~on_edge(jnp, new, upper))
         before, after = jax.vmap(weight)(jnp.stack([x, x.at[cells].set(jnp.where(inside, new, x[cells]))]), *ends)
         possible = jnp.all(inside | ~free, axis=1) & jnp.isfinite(after)
         taken = possible & (jnp.log(noise.uniform(possible.shape)) < after - before)

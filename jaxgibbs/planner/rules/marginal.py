@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.edges import all_hold, off_edge
 from jaxgibbs.analysis.gaussian import NormalConditional
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.view import ModelView
@@ -61,8 +62,9 @@ class Marginal(Update):
         slopes = linear.varying_sum(
             [chart.log_jacobian for chart in coordinates.charts.values()], coordinates.leaf.leaves
         )
+        inside = g.all_of([coordinates.inside, all_hold([off_edge(piece) for piece in scales])])
         self._jacobian, self._inverse = (
-            g.apply("+", slopes, g.apply("penalty", coordinates.inside)),
+            g.apply("+", slopes, g.apply("penalty", inside)),
             coordinates.inverse,
         )
         self.needs = [*block.needs, self._density, self._jacobian, self._inverse, *coordinates.values.values()]
@@ -100,7 +102,7 @@ class Marginal(Update):
                 return (whole(self._density) + whole(self._jacobian))[0] - log_proposal - log_t
 
             weight = lax.cond(tuning["tries"] > 0, weigh, lambda: jnp.zeros((), q.dtype))
-            taken = (turn == 0) | ((jnp.log(u[2]) < weight - state[0]) & jnp.isfinite(weight))
+            taken = (turn == 0) | ((jnp.log(u[2]) < weight - state[0]) & jnp.isfinite(weight + state[0]))
             new = weight, [(values | scales)[piece.leaf] for piece in self.pieces]
             return jax.tree.map(lambda new, old: jnp.where(taken, new, old), new, state)
 

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.edges import all_hold, off_edge
 from jaxgibbs.analysis.latents import bounds_of, leaves_of
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
@@ -68,9 +69,11 @@ class Relaxed(Update):
         exact = [*map(g.Substitution(self._counts.values), model.terms(self.pieces))]
         self._moving = frozenset([self._reals.leaf, self._counts.leaf, self._real_counts])
         self._smooth, self._exact = (linear.varying_sum(self._reals.terms([*x]), self._moving) for x in (smooth, exact))
-        self._values, self._inside = self._reals.values | self._counts.values, self._reals.inside
+        self._values, self._off_edge = self._reals.values | self._counts.values, all_hold([*map(off_edge, reals)])
+        self._inside = g.all_of([self._reals.inside, g.Substitution(self._reals.values)(self._off_edge)])
         self._starts, self._bounds = [self._reals.inverse, self._counts.inverse], bounds_of(counts)
         self.needs = [self._smooth, self._exact, self._inside, *self._starts, *self._bounds, *self._values.values()]
+        self.needs.append(self._off_edge)
         self.title = "Hamiltonian proposal with the counts as real numbers, if warm-up shows that it pays"
 
     @property
@@ -108,7 +111,8 @@ class Relaxed(Update):
         loose = jnp.where(held, noise.normal(counts.shape), counts + noise.uniform(counts.shape) - 0.5)
         position = jnp.concatenate([reals, loose])
         start = hmc.Point(position, jnp.zeros((), position.dtype), position, ())
-        outcome = hmc.transition(noise, evaluate, start, 0, lambda end: jnp.array(True), tuning, clock)
+        movable = ev(self._off_edge)[0] != 0
+        outcome = hmc.transition(noise, evaluate, start, 0, lambda end: jnp.array(True), tuning, clock, movable=movable)
         there, excess = rounded(outcome.point)
         ascending = clock.adapting & (clock.number < climb.SWEEPS)
         agreed = ascending | (jnp.log(noise.uniform()) < excess - rounded(outcome.start)[1])

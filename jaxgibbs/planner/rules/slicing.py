@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxgibbs.analysis.colouring import Colouring
 from jaxgibbs.analysis.cost import operations
-from jaxgibbs.analysis.latents import bounds_of
+from jaxgibbs.analysis.latents import bounds_of, leaves_of
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import Piece
 from jaxgibbs.graph import algebra as g
@@ -39,17 +39,22 @@ class Slice(Update):
         self.pieces, self._whole = pieces, pieces[0].discrete
         self._coordinates = coordinates = Coordinates(pieces)
         self._inverse, self._bounds = coordinates.inverse, bounds_of(pieces) if self._whole else ()
-        edges = [g.apply("penalty", chart.inside) for chart in coordinates.charts.values()]
-        off_edge = [model.off_edge(piece) for piece in pieces]
-        self._movable = g.concat(
-            [own if own.leaves else g.literal(1, dimension(p)) for p, own in zip(pieces, off_edge, strict=True)]
-        )
-        tails = [g.apply("penalty", own) for own in off_edge if own.leaves]
-        terms = [*coordinates.terms([*model.terms(pieces), *tails]), *edges]
+        # A cell on an edge stays there. Its limits stay out of the terms, which other cells may share.
+        movable, allowed, edges = [], [], []
+        for piece, chart in coordinates.charts.items():
+            if (off_edge := model.off_edge(piece)).leaves:
+                movable.append(off_edge)
+                allowed.append(g.apply("*", g.Substitution(coordinates.values)(off_edge), chart.inside))
+            else:
+                movable.append(g.literal(1, dimension(piece)))
+                allowed.append(movable[-1])
+                edges.append(g.apply("penalty", chart.inside))
+        self._movable, self._allowed = g.concat(movable), g.concat(allowed)
+        terms = [*coordinates.terms(model.terms(pieces)), *edges]
         self._colouring = Colouring(terms, {coordinates.leaf: np.arange(coordinates.leaf.size)})
         self.title = f"{'discrete ' * self._whole}slice sampling{self._colouring.words}"
         self.needs = [*self._colouring.needs, self._inverse, *self._bounds, *coordinates.values.values()]
-        self.needs += [self._movable] if tails else []
+        self.needs += [self._movable, self._allowed] if self._movable.leaves else []
 
     @property
     def cost(self) -> float:
@@ -64,10 +69,13 @@ class Slice(Update):
         bounds = [ev(bound) for bound in self._bounds]
         ev.hoist([density], [leaf])
         movable = ev(self._movable) != 0 if self._movable.leaves else None
+        if movable is not None:
+            start = jnp.where(movable, start, start - jnp.sign(start))  # so that no chart rounds to its bound
 
         def log_density(q: Any) -> Any:
             inside = jnp.clip(q, *bounds) if bounds else q
-            return jnp.where(inside == q, ev.given({leaf: inside})(density), -jnp.inf)
+            there = ev.given({leaf: inside})
+            return jnp.where(inside == q if movable is None else there(self._allowed) != 0, there(density), -jnp.inf)
 
         def move(noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
             (q, valid), active = state, active if movable is None else active & movable
@@ -77,7 +85,13 @@ class Slice(Update):
         q, valid = self._colouring.each(ev, noise, move, (start, jnp.array(True)))
         width = learn_width(tuning["width"], q - start, clock.number, clock.warmup, 2.0 if self._whole else 1e-30)
         moved = ev.given({leaf: q})
-        return Move({own: moved(node) for own, node in self._coordinates.values.items()}, valid, {"width": width})
+        values = {own: moved(node) for own, node in self._coordinates.values.items()}
+        if movable is not None:
+            width = jnp.where(movable, width, tuning["width"])
+            for piece, at in self._coordinates.places.items():
+                if piece.space == "interval":
+                    values[piece.leaf] = jnp.where(movable[at[0] : at[-1] + 1], values[piece.leaf], ev(piece.leaf))
+        return Move(values, valid, {"width": width})
 
 
 class StandbySlice(Slice):
@@ -85,10 +99,10 @@ class StandbySlice(Slice):
 
     name = "standby_slice"
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece], block: Update, when: Trouble) -> None:
+    def __init__(self, model: ModelView, pieces: Sequence[Piece], block: Candidate, when: Trouble) -> None:
         super().__init__(model, pieces)
         self._when = when
-        self.watched, self.title = block, f"{self.title}, if the gradient block struggles"
+        self.watched, self.title = block.update, f"{self.title}, if the gradient block struggles"
 
     @property
     def cost(self) -> float:
@@ -106,14 +120,18 @@ class StandbySlice(Slice):
 
 @dataclass(frozen=True)
 class Slicing:
-    """Proposes one update of all the free pieces, which are all discrete or all continuous."""
+    """Proposes updates that together cover the free pieces, which are all discrete or all continuous."""
 
     standby_for: Candidate | None = None  # a gradient block, which the update then only helps out
     when: Trouble = hmc.struggles
     name = "slice sampling"
 
     def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
-        if block := self.standby_for:
-            yield Candidate(free, lambda: StandbySlice(model, free, block.update, self.when), assists=free)
-        else:
-            yield Candidate(free, functools.partial(Slice, model, free))
+        # The parameters of a prior see a cell on an edge as a tail only while that cell is outside their update.
+        apart = [p for p in free if model.off_edge(p).leaves and (p.prior.leaves - {p.leaf}) & leaves_of(free)]
+        for pieces in filter(None, ([piece for piece in free if piece not in apart], apart)):
+            if block := self.standby_for:
+                build = functools.partial(StandbySlice, model, pieces, block, self.when)
+                yield Candidate(pieces, build, assists=pieces)
+            else:
+                yield Candidate(pieces, functools.partial(Slice, model, pieces))
