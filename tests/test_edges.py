@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import pytest
 from scipy import special, stats
+from test_modes import assert_mean
 
 import jaxgibbs as jg
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.kernels.schedule import Clock
-from test_modes import assert_mean
 
 TINY, ALMOST_ONE = np.finfo(float).tiny, 1 - np.finfo(float).epsneg
 VAGUE = "dgamma(0.001, 0.001)"
