@@ -91,5 +91,6 @@ def padded(parts: Sequence[tuple[np.ndarray, np.ndarray]], datasets: int, filler
     shape = np.max([x.shape[1:] for _, x in parts], axis=0)
     whole = np.full((datasets, *shape), filler, parts[0][1].dtype)
     for numbers, x in parts:
-        whole[(numbers, *map(slice, x.shape[1:]))] = x
+        corner: list[np.ndarray | slice] = [numbers, *(slice(extent) for extent in x.shape[1:])]
+        whole[tuple(corner)] = x
     return whole
