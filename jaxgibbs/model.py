@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from jaxgibbs import limits
 from jaxgibbs.compiled import Compiled
@@ -120,6 +120,12 @@ class Model:
     def code(self) -> str:
         """The model's text."""
         return self._compiled.program.source.text
+
+    @overload
+    def plan(self) -> Plan: ...
+
+    @overload
+    def plan(self, fit: Fit) -> PlanInUse: ...
 
     def plan(self, fit: Fit | None = None) -> Plan | PlanInUse:
         """Each unknown's update, and why faster ones did not apply. Print it.

@@ -45,9 +45,7 @@ def test_random_batches_have_the_unknowns_and_densities_of_single_fits(seed):
     assert list(SCRIPT["faults"](seed)) == []
 
 
-@pytest.mark.parametrize(
-    ("seed", "check"), [(10, "gradient"), (15, "gradient"), (3, "optimum"), (5, "posterior")]
-)
+@pytest.mark.parametrize(("seed", "check"), [(10, "gradient"), (15, "gradient"), (3, "optimum"), (5, "posterior")])
 def test_random_batches_have_the_gradients_optima_and_posteriors_of_single_fits(seed, check):
     assert list(SCRIPT["faults"](seed, [check])) == []
 

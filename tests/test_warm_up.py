@@ -68,6 +68,10 @@ def test_a_plan_that_does_not_move_is_replaced(frozen, tmp_path):
     assert chains.sample(thin=fit.attrs["thin"])["posterior"].equals(fit["posterior"])
 
 
+def test_chains_that_all_stay_at_one_start_get_another_plan_too(frozen):
+    assert frozen.sample(100, seed=1, inits={"a": 0, "b": 0}, **QUIET)["posterior"]["a"].values.std() > 1
+
+
 def test_a_crash_at_any_stage_of_the_choice_changes_nothing(frozen, tmp_path, monkeypatch):
     expected, advance, steps = frozen.sample(20, seed=1, **QUIET), Block.advance, []
 

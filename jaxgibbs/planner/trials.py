@@ -51,6 +51,7 @@ class Trial:
     sweeps_per_ess: float  # of the worst monitored cell; infinite if the run failed
     worst: str = ""  # that cell
     slow: tuple[str, ...] = ()  # the unknowns behind the monitored variables that mixed slowly
+    mixed: bool = False  # whether each chain crossed the posterior; if not, `sweeps_per_ess` is only a lower bound
 
     @property
     def effort(self) -> float:
@@ -91,11 +92,9 @@ def thinning(trial: Trial, chains: int) -> int:
 
 
 def best(trials: Sequence[Trial]) -> Trial:
-    """The default plan wins a near tie, and so does the last one tried, which is tuned already."""
-    return min(
-        trials,
-        key=lambda trial: trial.effort / (MARGIN if trial.variant == DEFAULT else 1 + 0.1 * (trial is trials[-1])),
-    )
+    """The default plan wins a near tie, and also where no plan has mixed, as nothing can then be compared."""
+    mixed = [trial for trial in trials if trial.mixed] or [trial for trial in trials if trial.variant == DEFAULT]
+    return min(mixed, key=lambda trial: trial.effort / (MARGIN if trial.variant == DEFAULT else 1))
 
 
 def next_variant(
@@ -128,8 +127,7 @@ def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Tri
     default = planned(DEFAULT)
     cost, plain = cost_of(default), _plain(default)
     if trials:
-        mixed = trials[0].sweeps_per_ess <= MOST_THIN
-        return None if mixed and MARGIN * trials[0].effort < cost else DEFAULT
+        return None if trials[0].sweeps_per_ess <= MOST_THIN and MARGIN * trials[0].effort < cost else DEFAULT
     is_dear = cost * sweeps > 2 * COMPILATION and cost > FAR_CHEAPER * LEAST_EVALUATIONS * operations(
         default.joint.terms
     )

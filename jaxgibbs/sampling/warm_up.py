@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgibbs.compiler.joint import Joint
 from jaxgibbs.engine.checkpoint import stored_header
 from jaxgibbs.engine.result import Result
 from jaxgibbs.engine.settings import Settings
@@ -21,13 +22,17 @@ from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.errors import SamplingError
 from jaxgibbs.planner import trials as policy
 from jaxgibbs.planner.trials import DEFAULT, Trial, Variant
+from jaxgibbs.program.coordinates import dimension
 from jaxgibbs.results.mixing import rank_diagnostics, screen
 from jaxgibbs.sampling.job import Job
 
 _PILOT_SHARE = 0.3  # of warm-up: the part in which only step sizes still change
 _SHORTEST_PILOT, _LONGEST_PILOT = 100, 2000  # sweeps; with fewer nothing can be told, and there is no check
 _PILOT_VALUES = 2**24
+_CROSSINGS = 2.5  # effective draws in each chain, below which the chains do not overlap
 _SUSPECTS = 24  # the cells that a rough screen finds slowest get the exact ESS
+
+Cell = tuple[str, tuple[Any, ...]]  # a monitored variable, and an index into its draws
 
 
 @dataclass(frozen=True)
@@ -118,26 +123,40 @@ def _without_draws(pilot: Result, asked: Settings) -> Result:
 
 def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
     sweep = job.samplers[0]
-    flat = [pilot.arrays[key].reshape(*pilot.arrays[key].shape[:2], -1) for key in sweep.outputs]
-    values, ends = np.concatenate(flat, axis=2, dtype=float), np.cumsum([x.shape[2] for x in flat])
-    rough, count = screen(values), values.shape[0] * values.shape[1]
-    sweeps_per_ess = np.where(rough.varies, count / rough.ess, 0)
-    suspects = np.argsort(-sweeps_per_ess, kind="stable")[: min(_SUSPECTS, rough.varies.sum())]
-    exact = np.fmax(count / rank_diagnostics(values[:, :, suspects])[1], 1) if suspects.size else np.ones(0)
     statistics = {key.partition("/")[2]: float(x.mean()) for key, x in pilot.arrays.items() if key not in sweep.outputs}
     cost = sum(update.measured_cost(statistics) for update in sweep.plan.updates)
-    if not suspects.size:
-        return Trial(variant, cost, 1.0)
-    names, outputs = [key.partition("/")[2] for key in sweep.outputs], list(sweep.outputs.values())
-    worst = int(suspects[exact.argmax()])
-    k = int(np.searchsorted(ends, worst, side="right"))
-    index = np.unravel_index(worst - int(ends[k]) + flat[k].shape[2], outputs[k].shape)
-    subscripts = [own[i] if (own := job.labels.get((names[k], axis))) else i + 1 for axis, i in enumerate(index)]
-    label = names[k] + f"[{','.join(map(str, subscripts))}]" * bool(index)
-    behind = {
-        leaf
-        for k in np.searchsorted(ends, suspects[exact > policy.SLOW], side="right")
-        for leaf in outputs[k].node.leaves
-    }
+    draws = {key.partition("/")[2]: pilot.arrays[key][:, :, 0] for key in sweep.outputs}
+    slowness = _stuck(job.model.joint, draws) | _slowest(draws)
+    if not slowness:
+        return Trial(variant, cost, 1.0, mixed=True)
+    (name, index), worst = max(slowness.items(), key=lambda item: item[1])
+    subscripts = [own[i] if (own := job.labels.get((name, axis))) else i + 1 for axis, i in enumerate(index)]
+    label = name + f"[{','.join(map(str, subscripts))}]" * bool(index)
+    nodes = (sweep.outputs[f"posterior/{name}"].node for (name, _), own in slowness.items() if own > policy.SLOW)
+    behind = frozenset().union(*(node.leaves for node in nodes))
     slow = sorted({piece.name for piece in job.model.joint.pieces if piece.leaf in behind})
-    return Trial(variant, cost, float(exact.max()), label, tuple(slow))
+    return Trial(variant, cost, worst, label, tuple(slow), mixed=_CROSSINGS * worst < pilot.draws)
+
+
+def _slowest(draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:
+    """The sweeps per effective draw of the slowest cells that vary. Each variable has the axes (chain, draw, ...)."""
+    flat = [x.reshape(*x.shape[:2], -1) for x in draws.values()]
+    values, firsts = np.concatenate(flat, axis=2, dtype=float), np.cumsum([0, *(x.shape[2] for x in flat)])
+    rough = screen(values)
+    suspects = np.argsort(np.where(rough.varies, rough.ess, np.nan), kind="stable")[
+        : min(_SUSPECTS, rough.varies.sum())
+    ]
+    if not suspects.size:
+        return {}
+    sweeps = np.fmax(values.shape[0] * values.shape[1] / rank_diagnostics(values[:, :, suspects])[1], 1)
+    names, found = list(draws), {}
+    for cell, k, own in zip(suspects, np.searchsorted(firsts, suspects, side="right") - 1, sweeps, strict=True):
+        found[names[k], np.unravel_index(cell - firsts[k], draws[names[k]].shape[2:])] = float(own)
+    return found
+
+
+def _stuck(joint: Joint, draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:
+    """Continuous variables that have one value in all chains, which no ESS shows."""
+    names = {piece.name for piece in joint.pieces if not piece.discrete and not piece.tied and dimension(piece)}
+    still = {name: x for name, x in draws.items() if name in names and (x == x[0, 0]).all()}
+    return {(name, (0,) * (x.ndim - 2)): float(x.shape[0] * x.shape[1]) for name, x in still.items()}
