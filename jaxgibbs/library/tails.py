@@ -29,7 +29,10 @@ class _Tail:
             x = xp.floor(x + 1e-7)
         below, above = x < lower if self.distribution.values.whole else x <= lower, x >= upper
         # Outside, the formula runs at a harmless point, so that it puts no NaN into gradients.
-        inside = xp.where(below | above, constant(xp, self.distribution.start(xp, *rest)[0]), x)
+        harmless = self.distribution.start(xp, *rest)[0]
+        if self.distribution.values.whole:  # at the centre of a law of large counts, its series is longest
+            harmless = xp.where(xp.isfinite(lower), xp.minimum(harmless, lower + 1), harmless)
+        inside = xp.where(below | above, constant(xp, harmless), x)
         log_p, log_q = self.formula(xp, inside, *rest)
         return (
             xp.where(below, -np.inf, xp.where(above, 0.0, log_p)),
