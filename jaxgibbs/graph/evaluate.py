@@ -83,6 +83,22 @@ class Evaluator:
                         known[node] = node.compute(self, *(known[x] for x in node.inputs))
         return known[root]
 
+    def keep_only(self, root: Node) -> Array:
+        """As a call, but it drops each new value below the root after its last use.
+
+        On the host, large arrays then reuse memory that is in the cache, which about halves the time.
+        """
+        known = self._known
+        pending = [x for x in ordered([root], lambda node: () if node in known else node.inputs) if x not in known]
+        last = {x: node for node in pending for x in node.inputs if x not in known}
+        with np.errstate(all="ignore"):
+            for node in pending:
+                known[node] = node.compute(self, *(known[x] for x in node.inputs))
+                for x in node.inputs:
+                    if last.get(x) is node and not x.is_source:
+                        known.pop(x, None)
+        return known[root]
+
     def given(self, values: Mapping[Leaf, Array]) -> Evaluator:
         """A new evaluator with some leaves changed. It adds nothing to this one, so it is safe inside a loop."""
         other = copy.copy(self)

@@ -25,7 +25,7 @@ from jaxgibbs.program.lanes import Lanes
 
 _MOST_ROWS, _MOST_CELLS = 20_000, 12
 _MEMBERS, _GENERATIONS = 32, 40
-_AT_ONCE = 500_000  # residuals
+_AT_ONCE = 120_000  # residuals: so few stay in the cache
 _STRAIGHT = {"+", "-", "neg", *PRODUCTS}
 
 
@@ -51,7 +51,8 @@ def _is_curve(residual: Node) -> bool:
 def _profile(ev: Evaluator, factor: Factor, residual: Node, precision: Node) -> np.ndarray:
     """The normal log-likelihood. Precisions that are unknown get the best common factor."""
     counted, weights = ev(g.spread(factor.mask or g.literal(1), residual.size)), ev(precision)
-    squares = np.sum(counted * weights * np.square(ev(residual)), axis=-1)
+    misfit = ev.keep_only(residual)
+    squares = np.einsum("...i,...i,...i->...", counted * weights, misfit, misfit)
     if not precision.leaves:
         return -0.5 * squares
     return 0.5 * np.sum(counted * np.log(weights), axis=-1) - 0.5 * counted.sum(axis=-1) * np.log(squares)

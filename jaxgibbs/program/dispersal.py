@@ -10,7 +10,7 @@ collapsed.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -38,6 +38,9 @@ class _Stage(IntEnum):
     BEGIN = 0
     FIT = 1
     SHAKE = 2
+
+
+_ZOOMS = {_Stage.BEGIN: 2, _Stage.FIT: 4}  # the first fit only has to find the scale
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ class Dispersal:
         """Fits what only the data read, around the `anchored` pieces, so that a scatter can heed the data's scale."""
         moves = [(p, move) for p, move in self._moves if not (self._children[p] or p in anchored or move.is_joint)]
         if any(_is_effect(piece) for piece, _ in moves):  # they leave less for a residual variance to explain
-            moves += [(piece, move) for piece, move in moves if piece.leaf.size == 1]
+            moves += [(p, move) for p, move in moves if p.leaf.size == 1 and self._coordinates[p].logarithmic.any()]
         for piece, move in moves:
             self._make(lanes, chosen, piece, move, _Stage.BEGIN)
 
@@ -195,7 +198,11 @@ class _Search:
             yield self.lanes.ev.given({self.coordinates.leaf: q, self.piece.leaf: x})
 
     def _heights(self, ev: Evaluator) -> np.ndarray:
-        heights = self.move.total(ev(self.move.density) * self.weights)
+        density = ev.keep_only(self.move.density)
+        if self.lines > 1:
+            heights = self.move.total(density * self.weights)
+        else:
+            heights = np.einsum("...r,...r->...", density, self.weights)[..., None]
         if self.has_prior:
             slopes = ev(self.slopes)
             heights = heights + (slopes if self.lines > 1 else slopes.sum(axis=-1, keepdims=True))
@@ -204,11 +211,11 @@ class _Search:
     def score(self, steps: np.ndarray) -> np.ndarray:
         return np.concatenate([self._heights(ev) for ev in self._evaluators(steps)])
 
-    def _weigh(self, steps: np.ndarray, even: float) -> np.ndarray:
-        """Weights the rows that some steps change, and gives their number on each line. The others are masked, or
+    def _weigh(self, probes: Iterable[Evaluator], even: float) -> np.ndarray:
+        """Weights the rows that some probes change, and gives their number on each line. The others are masked, or
         belong to another component of a mixture."""
         move, now = self.move, self.lanes.ev(self.move.density)
-        changed = np.any([(ev(move.density) != now).any(axis=0) for ev in self._evaluators(steps)], axis=0)
+        changed = np.any([(ev.keep_only(move.density) != now).any(axis=0) for ev in probes], axis=0)
         counted = changed * move.stands_for
         rows, sampled = move.total(counted), move.total(np.sign(counted))
         # The largest few of n uniforms, raised to the power n, fall off by about e each.
@@ -223,15 +230,19 @@ class _Search:
         logarithmic = bool(self.coordinates.logarithmic[:, cells].all())
         steps = lines.ladder(self._uniform(cells[: self.lines], 1), logarithmic)
         middle = len(steps) // 2
+        probed = np.arange(middle + 1, len(steps), 3)
+        probes = list(self._evaluators(steps[probed]))
         if self.move.is_joint:  # as far as adds about half to the variance of the residuals
-            rows = self._weigh(steps[middle + 1 :: 3], even=1.0)
+            rows = self._weigh(probes, even=1.0)
             heights = self.score(steps := steps[middle:])
             step = lines.furthest(steps, heights, floor := heights[0] - rows / 4)
             return self._placed(np.where((rows > 0) & (heights[-1] < floor), step, 0.0))[1]
-        rows = self._weigh(steps[middle + 1 :: 3], _EVEN)
+        rows = self._weigh(probes, _EVEN)
         if self.stage == _Stage.SHAKE:
             return self._placed(np.where(rows > 0, self._shaken(steps[middle]), 0.0))[1]
-        step = lines.summit(self.score, steps, self.score(steps), rows)
+        heights, rest = np.empty_like(steps), np.delete(np.arange(len(steps)), probed)
+        heights[probed], heights[rest] = np.concatenate(list(map(self._heights, probes))), self.score(steps[rest])
+        step = lines.summit(self.score, steps, heights, rows, _ZOOMS[self.stage])
         if self.stage == _Stage.FIT and self.is_effect:  # now, since equal effects would give a variance of 0
             step = self._shaken(step)
         step = np.where(rows > 0, step, 0.0)

@@ -14,7 +14,6 @@ Score = Callable[[np.ndarray], np.ndarray]
 
 _RUNGS = 25.0 ** np.arange(-4, 7)
 _LOG_RUNGS = 60 * 0.4 ** np.arange(8)[::-1]  # for a log or a logit, which has a scale of its own
-_ZOOMS = 4
 _SHOULDER = 0.05  # of the rise, and of the log density of each row
 
 
@@ -33,13 +32,14 @@ def _highest(steps: np.ndarray, heights: np.ndarray) -> np.ndarray:
     return np.where(heights == heights.max(axis=0), np.abs(steps), np.inf).argmin(axis=0)
 
 
-def summit(score: Score, steps: np.ndarray, heights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The step to the top of each line, refined from a ladder and its heights. `rows` counts the terms of a height.
+def summit(score: Score, steps: np.ndarray, heights: np.ndarray, rows: np.ndarray, zooms: int) -> np.ndarray:
+    """The step to the top of each line, refined `zooms` times from a ladder and its heights.
 
-    Where the line levels out, the step ends at the shoulder: from further out nothing would lead back.
+    `rows` counts the terms of a height. Where the line levels out, the step ends at the shoulder: from further
+    out nothing would lead back.
     """
     here = heights[len(steps) // 2]
-    for _ in range(_ZOOMS):
+    for _ in range(zooms):
         top = _highest(steps, heights)
         x, y = pick(steps, top), pick(heights, top)
         below = np.where(steps < x, steps, -np.inf).argmax(axis=0)

@@ -2,7 +2,7 @@
 
 Each unknown begins at the centre of its prior. A local search repairs what then contradicts the data and draws in
 what is extreme, and each piece is scattered as far as the density allows. The chains are then dispersed on the scale
-of the data (see `dispersal.py`).
+of the data (see `dispersal.py`), unless the density is log-concave and so has no second mode to find.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph import depends, ranges
+from jaxgibbs.graph.convexity import are_concave
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.language.syntax import Deterministic
@@ -55,7 +56,8 @@ class Starter:
         self._repair = Repair(self._factors, self._coordinates, joint.sums, counts)
         self._curves = Curves(self._factors, self._centres)
         self._anchors = Anchors(joint.pieces, self._factors)
-        self._dispersal = Dispersal(self._centres.order, self._coordinates, self._readers, priors)
+        spread = [] if are_concave([factor.checked for factor in self._factors]) else self._centres.order
+        self._dispersal = Dispersal(spread, self._coordinates, self._readers, priors)
 
     def __call__(
         self, given: Sequence[dict[Piece, np.ndarray]], datasets: np.ndarray, seed: int, central: int = 0
