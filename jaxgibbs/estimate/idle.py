@@ -17,7 +17,7 @@ from jaxgibbs.program.coordinates import Coordinates
 _NONE, _ALL = np.zeros((1, 1), bool), np.ones((1, 1), bool)
 
 
-def _present(term: Term) -> np.ndarray:
+def present(term: Term) -> np.ndarray:
     """Which of its rows each data set has."""
     factor = term.factor.unfilled or term.factor
     if factor.mask is None:
@@ -27,7 +27,7 @@ def _present(term: Term) -> np.ndarray:
 
 def cells_used(terms: Sequence[Term], pieces: Sequence[Piece]) -> dict[Leaf, np.ndarray]:
     """For each piece, the cells on which the terms depend, with the axes (data set, cell)."""
-    read = Reach(term.node for term in terms).upstream([(t.node, _present(t)) for t in terms], alone=True)
+    read = Reach(term.node for term in terms).upstream([(t.node, present(t)) for t in terms], alone=True)
     return {
         p.leaf: read.get(p.leaf, np.zeros((1, p.leaf.size), bool)) & (_ALL if p.active is None else p.active)
         for p in pieces

@@ -6,6 +6,7 @@ A search follows from the model, the seed and its own data alone, so a batch rep
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def affordable(problem: Problem) -> tuple[int, int]:
 
 
 class Multistart:
-    """Searches `size` data sets at a time. `inits` has initial values for each start, unless they are `dispersed`.
+    """Searches up to `size` data sets at a time. `inits` has initial values for each start, unless `dispersed`.
 
     Use it inside one `precision_scope`.
     """
@@ -54,26 +55,25 @@ class Multistart:
         self._dispersed, self._surface = dispersed, Surface(problem, size * len(inits))
         self.rounds = affordable(problem)[1] if dispersed else 1
 
-    def __call__(self, datasets: np.ndarray, rounds: int) -> tuple[list[Optima], np.ndarray, dict[int, ModelError]]:
-        """The optima of each data set, whether a further round is called for, and the errors of those with no start."""
-        count, rows = len(self._inits), np.repeat(datasets, len(self._inits))
-        found, unsettled = [Optima(bool(self._problem.states)) for _ in datasets], np.ones(len(datasets), bool)
-        self._surface.load(rows)
-        for turn in range(rounds):
-            central = count if not self._dispersed else int(turn == 0)
-            values, failed = self._starter(self._inits, datasets, self._seed + (turn << 64), central)
-            start, scales = self._coordinates(values, rows)
-            if turn:
-                start = self._hop(start.reshape(len(datasets), count, -1), found, turn)
-            else:
-                failures = failed
-            ends = self._search(start, scales, np.repeat(unsettled, count))
-            for k in np.flatnonzero(unsettled):
-                found[k].ends += ends[k * count : (k + 1) * count]
-                unsettled[k] = not found[k].is_complete() and datasets[k] not in failures
-            if not unsettled.any():
-                break
-        return found, unsettled, failures
+    def __call__(self, found: Mapping[int, Optima], turn: int) -> tuple[dict[int, Optima], dict[int, ModelError]]:
+        """The optima of some data sets after one more round, and the errors of those with no start."""
+        count, datasets = len(self._inits), np.array(list(found))
+        central = count if not self._dispersed else int(turn == 0)
+        values, failures = self._starter(self._inits, datasets, self._seed + (turn << 64), central)
+        start, scales = self._coordinates(values, rows := np.repeat(datasets, count))
+        lanes = np.arange(len(self._surface.widths))
+        source = lanes % len(rows)  # spare lanes repeat the others, so that one shape serves
+        self._surface.load(rows[source])
+        start = start[source]
+        if turn:
+            best = np.array([own.distinct()[0][0].q for own in found.values()]).repeat(count, axis=0)
+            start = self._hop(start.reshape(len(lanes) // count, count, -1), best[source][::count], turn)
+        ends = self._search(start, scales[source], lanes < len(rows))
+        after = {
+            dataset: replace(own, ends=own.ends + ends[k * count : (k + 1) * count])
+            for k, (dataset, own) in enumerate(found.items())
+        }
+        return after, {} if turn else failures
 
     def _coordinates(self, values: Mapping[Piece, np.ndarray], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The coordinates of each lane's start, and its distances from the kinks."""
@@ -92,16 +92,15 @@ class Multistart:
         axes = [None] * len(start) if verdicts.axes is None else verdicts.axes
         return [End(*end) for end in zip(point.q, heights, verdicts.cause, verdicts.heading, axes, strict=True)]
 
-    def _hop(self, fresh: np.ndarray, found: Sequence[Optima], turn: int) -> np.ndarray:
+    def _hop(self, fresh: np.ndarray, best: np.ndarray, turn: int) -> np.ndarray:
         """Better starts by random steps in one coordinate at a time, which reach narrow peaks and cross jumps.
 
-        `fresh` are new starts with the axes (data set, start, coordinate). Half give way to the best optimum so far.
+        `fresh` are new starts with the axes (data set, start, coordinate). Half give way to the `best` optimum so far.
         """
         surface, (_, count, size) = self._surface, fresh.shape
         middle = np.median(fresh, axis=1).repeat(count, axis=0)
         spread = np.median(np.abs(fresh - middle[::count, None]), axis=1).repeat(count, axis=0)
-        best = np.array([own.distinct()[0][0].q for own in found])[:, None]
-        q = np.where((np.arange(count) % 2 == 0)[:, None], best, fresh).reshape(-1, size)
+        q = np.where((np.arange(count) % 2 == 0)[:, None], best[:, None], fresh).reshape(-1, size)
         chances = np.array([1 / piece.leaf.size for piece, _ in self._problem.owners])  # the same for each variable
         rng, lanes, loss = np.random.default_rng([self._seed, turn]), np.arange(len(q)), surface.value(q, EXACT)
         for _ in range(min(_HOPS * min(size, _HOPPERS), int(_HOP_BUDGET // self._problem.work))):

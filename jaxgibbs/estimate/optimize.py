@@ -16,6 +16,7 @@ from jaxgibbs.errors import ForkError, ModelError
 from jaxgibbs.estimate.draws import checked_seed
 from jaxgibbs.estimate.fixing import holding, read_fixed
 from jaxgibbs.estimate.multistart import Multistart, affordable
+from jaxgibbs.estimate.optima import Optima
 from jaxgibbs.estimate.problem import Problem
 from jaxgibbs.estimate.report import Report
 from jaxgibbs.estimate.result import Estimate, merged, only
@@ -101,7 +102,7 @@ class _Task:
         held = read_fixed(compiled, fixed)
         joint = holding(compiled, held).joint
         with building():
-            self._problem = Problem(joint, compiled.joint.arrays, kind)
+            self._problem = Problem(joint, compiled.joint.arrays, kind, compiled.datasets)
             self._report = Report(self._problem, compiled.joint, monitor, held)
             # Each data set gets the starts of its own call.
             self._starter = Starter(joint, np.zeros(compiled.datasets, int), priors=kind == "map")
@@ -113,29 +114,41 @@ class _Task:
         size = _group_size(self._problem, self._report, len(self._starts), count)
         table = Table(self._kind, self._problem, self._report, count, self._compiled.labels)
 
-        def attempt(datasets: np.ndarray, rounds: int) -> np.ndarray:
-            """Gives the data sets that call for more rounds."""
+        def attempt(found: dict[int, Optima], turn: int) -> dict[int, Optima]:
+            """Makes one round of searches, and gives the data sets that call for another."""
             try:
                 with explaining():
-                    found, unsettled, unstarted = search(np.resize(datasets, size), rounds)  # repeats keep one shape
-                    table.enter(datasets, found[: len(datasets)])
+                    after, unstarted = search(found, turn)
+                    last = turn + 1 == search.rounds
+                    done = {k: own for k, own in after.items() if last or k in unstarted or own.is_complete()}
+                    if done:
+                        table.enter(np.array(list(done)), list(done.values()))
             except ForkError:
                 raise
             except Exception as error:  # halving finds the data sets that are to blame
-                if len(datasets) > 1 and not isinstance(error, NotDifferentiable):
-                    return np.concatenate([attempt(half, rounds) for half in np.array_split(datasets, 2)])
-                unsettled, unstarted = np.zeros(size, bool), dict.fromkeys(datasets.tolist(), _explained(error))
+                if len(found) > 1 and not isinstance(error, NotDifferentiable):
+                    first = _taken(found, len(found) // 2)
+                    return attempt(first, turn) | attempt(found, turn)
+                failures.update(dict.fromkeys(found, _explained(error)))
+                return {}
             failures.update(unstarted)
-            return datasets[unsettled[: len(datasets)]]
+            return {k: own for k, own in after.items() if k not in done}
 
         with precision_scope("float64"), np.errstate(all="ignore"):
             search = Multistart(self._problem, self._starter, self._starts, self._dispersed, size, seed)
-            # Most data sets need one round, so those that need more are gathered first.
-            pending = np.arange(count)
-            for rounds in (1, search.rounds) if count > size and search.rounds > 1 else (search.rounds,):
-                left = [attempt(pending[k : k + size], rounds) for k in range(0, len(pending), size)]
-                pending = np.concatenate([pending[:0], *left])
+            # Few data sets need the later rounds, so they wait at each until they fill a block.
+            waiting: list[dict[int, Optima]] = [{} for _ in range(search.rounds + 1)]
+            for stop in range(size, count + size, size):
+                waiting[0] = {k: Optima(bool(self._problem.states)) for k in range(stop - size, min(stop, count))}
+                for turn in range(search.rounds):
+                    while len(waiting[turn]) >= (size if stop < count else 1):
+                        waiting[turn + 1] |= attempt(_taken(waiting[turn], size), turn)
         return table.estimate, failures
+
+
+def _taken(found: dict[int, Optima], count: int) -> dict[int, Optima]:
+    """Removes the first few, and gives them."""
+    return {k: found.pop(k) for k in list(found)[:count]}
 
 
 def _explained(error: Exception) -> ModelError:

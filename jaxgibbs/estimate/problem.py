@@ -12,10 +12,12 @@ import numpy as np
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.compiler.joint import Joint, Piece
 from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.scope import BadDatasets
 from jaxgibbs.errors import ModelError
 from jaxgibbs.estimate import idle
 from jaxgibbs.estimate.censoring import integrate_censored
 from jaxgibbs.estimate.concavity import is_unimodal
+from jaxgibbs.estimate.latent_evidence import refuse_inexact, require_same_readers
 from jaxgibbs.estimate.smoothing import Smoothing
 from jaxgibbs.estimate.summing import Summed, interacting
 from jaxgibbs.estimate.terms import Term, terms_of
@@ -37,6 +39,24 @@ def _likelihood(terms: list[Term]) -> list[Term]:
     while more := [t for t in states if t not in chosen and t.piece and t.piece.leaf in _read(chosen)]:
         chosen += more
     return chosen
+
+
+def _against(blamed: np.ndarray, error: ModelError) -> ModelError:
+    """The error for the data sets that are surely to blame, if any are, which spares a batch the search for them."""
+    named = blamed.size > 1 and blamed.any()
+    return BadDatasets(dict.fromkeys(np.flatnonzero(blamed).tolist(), error)) if named else error
+
+
+def _refuse_empty(terms: list[Term], kind: str, datasets: int) -> None:
+    empty = np.ones(datasets, bool)
+    for term in terms:
+        empty &= ~idle.present(term).any(axis=1)
+    if empty.any():
+        what = "node" if kind == "map" else "observed node"
+        error = ModelError(
+            f"the model has no {what} with a density to maximise", None, "Put the responses in the data."
+        )
+        raise _against(empty, error)
 
 
 def _moving_bounds(dropped: list[Term], cells: Mapping[Leaf, np.ndarray]) -> list[Term]:
@@ -61,14 +81,13 @@ class Problem:
     `given` are the arrays before any node was fixed. `cells` marks, for each continuous piece, what is estimated.
     """
 
-    def __init__(self, joint: Joint, given: Mapping[str, Array], kind: str) -> None:
+    def __init__(self, joint: Joint, given: Mapping[str, Array], kind: str, datasets: int = 1) -> None:
         self.joint, everything = joint, integrate_censored(joint, terms_of(joint, given))
         terms = everything if kind == "map" else _likelihood(everything)
-        if not terms:
-            what = "node" if kind == "map" else "observed node"
-            raise ModelError(
-                f"the model has no {what} with a density to maximise", None, "Put the responses in the data."
-            )
+        _refuse_empty(terms, kind, datasets)
+        if datasets > 1:
+            require_same_readers(everything, joint.pieces)
+        refuse_inexact(terms, joint.pieces, datasets)
         dropped = [term for term in everything if term not in terms]
         self.dropped = tuple(dict.fromkeys(term.name for term in dropped))
         pieces = [piece for piece in joint.pieces if piece.leaf in _read(terms)]
@@ -86,7 +105,7 @@ class Problem:
         terms = [replace(term, node=self.smoothing(term.node)) for term in terms]
         self._sums: list[Summed] = []
         for own in interacting(self.states, terms):
-            self._sums.append(_summed(own, terms))
+            self._sums.append(_summed(own, terms, datasets))
             terms = self._sums[-1].outside
         self._rest = [*(term.node for term in terms), *self._pins]
         needs = [need for own in self._sums for need in own.needs]
@@ -152,7 +171,14 @@ class Problem:
         return jnp.where(ev(self._inside)[0] != 0, -sum(map(jnp.sum, parts)), jnp.inf)
 
 
-def _summed(pieces: list[Piece], terms: list[Term]) -> Summed:
+def _is_unbounded(piece: Piece, terms: list[Term]) -> np.ndarray:
+    """For each data set, whether it needs a cell that nothing bounds from above."""
+    if piece.leaf.range.upper < np.inf or any(node.leaves for end in piece.bounds[1] for node in end.nodes):
+        return np.zeros(1, bool)
+    return (idle.cells_used(terms, [piece])[piece.leaf] & np.isinf(g.value_of(piece.upper))).any(axis=1)
+
+
+def _summed(pieces: list[Piece], terms: list[Term], datasets: int) -> Summed:
     try:
         return Summed(pieces, terms)
     except Declined as reason:
@@ -160,4 +186,5 @@ def _summed(pieces: list[Piece], terms: list[Term]) -> Summed:
         problem = f"cannot optimise over {piece.label}, which is discrete and cannot be summed out: {reason}"
         remedy = f"Hold {piece.name} with fixed=, or use sample()."
         remedy += " An upper bound, as in T(, 200), makes a count finite." * (piece.leaf.range.upper == np.inf)
-        raise ModelError(problem, piece.statement.relation.span, remedy) from None
+        blamed = np.broadcast_to(_is_unbounded(piece, terms), datasets)
+        raise _against(blamed, ModelError(problem, piece.statement.relation.span, remedy)) from None
