@@ -30,7 +30,7 @@ class End:
 
     def mirrors(self, other: End) -> bool:
         """Whether it has the same coordinates but for their order and signs."""
-        return np.allclose(*(np.sort(np.abs(end.q)) for end in (self, other)), rtol=1e-4, atol=1e-6)
+        return np.allclose(np.sort(np.abs(self.q)), np.sort(np.abs(other.q)), rtol=1e-4, atol=1e-6)
 
 
 @dataclass

@@ -87,13 +87,13 @@ class Problem:
         _refuse_empty(terms, kind, datasets)
         if datasets > 1:
             require_same_readers(everything, joint.pieces)
-        refuse_inexact(terms, joint.pieces, datasets)
         dropped = [term for term in everything if term not in terms]
         self.dropped = tuple(dict.fromkeys(term.name for term in dropped))
         pieces = [piece for piece in joint.pieces if piece.leaf in _read(terms)]
         self.states = [piece for piece in pieces if piece.discrete]
         self.pieces = [piece for piece in pieces if not piece.discrete]
         self._refuse_tied()
+        refuse_inexact(terms, joint.pieces, datasets)
         self.cells = depends.upstream(depends.everywhere(term.node for term in terms), leaves_of(self.pieces))
         self.used, self._pins = idle.cells_used(terms, self.pieces), list[Node]()  # the same by data set
         self._lay_coordinates()
