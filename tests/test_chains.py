@@ -1,5 +1,7 @@
 """Chains that are paused and steered give the draws of one run."""
 
+import copy
+import pickle
 import warnings
 
 import numpy as np
@@ -98,3 +100,13 @@ def test_faults_surface_at_once_and_leave_the_chains_usable():
         with pytest.raises(jg.ModelError):
             call()
     assert run.sweeps == 0 and draws(run.sample(5, **QUIET)).shape == (2, 5)
+
+
+@pytest.mark.parametrize("clone", [lambda x: pickle.loads(pickle.dumps(x)), copy.copy, copy.deepcopy])
+def test_a_pickle_or_a_copy_goes_on_as_the_chains_would_and_leaves_them_alone(clone, whole):
+    run = clone(chains())
+    run.adapt(150)
+    other = clone(run)
+    np.testing.assert_array_equal(draws(other.sample(20, **QUIET)), whole[:, :20])
+    assert (run.sweeps, other.sweeps, other.seed) == (150, 170, 3)
+    np.testing.assert_array_equal(draws(clone(other).sample(20, **QUIET)), whole[:, 20:40])

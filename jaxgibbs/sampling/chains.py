@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,13 +30,23 @@ _WARMUP = 1000  # as in `Model.sample`
 
 
 class Chains:
-    """Markov chains that keep their state between calls. `Model.chains` makes them, for one thread at a time."""
+    """Markov chains that keep their state between calls. `Model.chains` makes them, for one thread at a time.
+
+    `source` gives the compiled model. It can be pickled, which that cannot.
+    """
 
     def __init__(
-        self, model: Compiled, chains: int, seed: int | None, inits: Any, progress: bool, precision: Precision | None
+        self,
+        source: Callable[[], Compiled],
+        chains: int,
+        seed: int | None,
+        inits: Any,
+        progress: bool,
+        precision: Precision | None,
     ) -> None:
         seed = fresh_seed() if seed is None else seed
-        self._model, self._adapted = model, False
+        model = source()
+        self._source, self._model, self._adapted = source, model, False
         self._settings = Settings(0, 0, chains, 1, seed, progress, precision or default_precision())
         self._job = Job(
             model,
@@ -43,6 +54,16 @@ class Chains:
             given_inits(model, inits, self._settings.chains),
         )
         self._snapshot = self._started()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy goes on with the same draws as these chains."""
+        own = {"source": self._source, "adapted": self._adapted, "settings": self._settings, "names": self._job.names}
+        return own | {"snapshot": self._snapshot.to_arrays()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._source, self._adapted, self._settings = state["source"], state["adapted"], state["settings"]
+        self._model, self._snapshot = self._source(), Snapshot.from_arrays(state["snapshot"])
+        self._job = self._under_present_plan(Job(self._model, state["names"], None))
 
     def __repr__(self) -> str:
         return f"<{self._settings.chains} chains at sweep {self.sweeps:,}>"
@@ -93,8 +114,7 @@ class Chains:
         job = Job(self._model, recorded_names(self._model, monitor, asked, log_likelihood), None)
         burn_in = self._after_warm_up()
         settings = dataclasses.replace(asked, warmup=self._settings.warmup, burn_in=burn_in)
-        stored = self._snapshot.metadata
-        self._job = job.under(Choices.of(stored).variant, {"choices": stored.get("choices")})
+        self._job = self._under_present_plan(job)
         result = self._job.run(settings, self._snapshot)
         self._snapshot = result.snapshot or self._snapshot
         return finish(self._job, settings, result, check_convergence, log_likelihood)
@@ -153,7 +173,11 @@ class Chains:
         with precision_scope(settings.precision):
             layout = Layout(sweep)
         part = SavedChains(sweep.numbers, layout.pack(states), layout.places, sweep.cells, sweep.updates)
-        return Snapshot([part], {"sweeps": 0, "failures": []})
+        return Snapshot([part], {"sweeps": 0, "chains": settings.chains, "failures": []})
+
+    def _under_present_plan(self, job: Job) -> Job:
+        stored = self._snapshot.metadata
+        return job.under(Choices.of(stored).variant, {"choices": stored.get("choices")})
 
     def _after_warm_up(self) -> int:
         """The sweep from which the next call counts."""
