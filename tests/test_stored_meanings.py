@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stored_meanings import KILLED_AT, RANGE, ROWS, RUN, SIMULATED, START, STARTS
+from stored_meanings import GAMES, KILLED_AT, RANGE, ROWS, RUN, SIMULATED, START, STARTS, TEAMS
 
 import jaxgibbs as jg
 from jaxgibbs.results.fit import as_tree
@@ -59,6 +59,15 @@ def test_a_range_keeps_the_reading_that_it_was_sampled_under(copy):
     assert path.read_bytes() == (STORED / path.name).read_bytes()
     fit = jg.Model(RANGE, ROWS, dialect="jags").sample(checkpoint=path, **RUN)
     assert abs(fit["posterior"]["a"].mean()) < 1  # with all five rows it is 20
+
+
+def test_columns_that_were_coded_apart_are_other_data(copy):
+    path = copy("teams")
+    with pytest.raises(jg.ModelError, match="coded or ordered home otherwise"):
+        jg.Model(TEAMS, GAMES).sample(checkpoint=path, **RUN)
+    as_coded = GAMES | {"home": [2, 1, 1, 2, 1, 2], "away": [1, 1, 3, 2, 3, 2]}
+    assert jg.Model(TEAMS, as_coded).sample(checkpoint=path, **RUN).attrs["draws"] == 20
+    assert path.read_bytes() == (STORED / path.name).read_bytes()
 
 
 @pytest.mark.parametrize("order", [{"chain": [2, 1]}, {"u_dim_0": ["b", "a"]}, {"v_dim_0": [2, 1]}], ids=str)

@@ -26,7 +26,7 @@ from jaxgibbs.language import walk
 ONE_STREAM = "one_stream"
 
 
-def check_meaning(model: Compiled, stored: Mapping[str, Any], what: str) -> None:
+def check_meaning(model: Compiled, batch: Batch | None, stored: Mapping[str, Any], what: str) -> None:
     """Refuses a run of format 1 that cannot be of this model. `stored` is its header, or its snapshot's metadata."""
     if stored.get("version") != 1:
         return
@@ -37,6 +37,12 @@ def check_meaning(model: Compiled, stored: Mapping[str, Any], what: str) -> None
     if model.seed is not None and walk.stochastic_names(model.program.data):
         problem = f"{what} is from an earlier version, whose data block had no seed, so it is of other data"
         raise ModelError(problem, None, "To go on with that run, build the Model without seed.")
+    # It gave a batch the codes of the model's own labels, as today.
+    in_batch = batch.given.rearranged - model.data.levels.keys() if batch else set()
+    if names := ", ".join(sorted(model.data.rearranged | in_batch)):
+        problem = f"{what} is from an earlier version, which coded or ordered {names} otherwise, so it is of other data"
+        remedy = "That version coded each column alone and ignored row labels. Sample afresh, unless that was meant: "
+        raise ModelError(problem, None, remedy + "then give the same numbers as it used, without labels.")
 
 
 def has_one_stream(model: Compiled, stored: Mapping[str, Any]) -> bool:

@@ -56,7 +56,8 @@ def sample(
     model: Compiled, settings: Settings, thin: int | None, monitor: Names, inits: Any, check: bool, log_likelihood: bool
 ) -> Fit:
     """If `thin` is None, warm-up chooses it."""
-    header = _checked_header(model, settings)
+    header = _header(settings)
+    format_1.check_meaning(model, None, header, f"the checkpoint {settings.checkpoint}")
     job = Job(
         model, recorded_names(model, monitor, settings, log_likelihood), given_inits(model, inits, settings.chains)
     )
@@ -66,11 +67,8 @@ def sample(
     )
 
 
-def _checked_header(model: Compiled, settings: Settings) -> dict[str, Any]:
-    """That of the checkpoint, if there is one."""
-    header = stored_header(settings.checkpoint) if settings.checkpoint else {}
-    format_1.check_meaning(model, header, f"the checkpoint {settings.checkpoint}")
-    return header
+def _header(settings: Settings) -> dict[str, Any]:
+    return stored_header(settings.checkpoint) if settings.checkpoint else {}
 
 
 def _prepare(group: Compiled) -> None:
@@ -86,8 +84,10 @@ def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names,
         with warnings.catch_warnings(action="ignore", category=ModelWarning):  # the job warns, once
             initial_values(group, given)
 
-    one_stream = format_1.has_one_stream(model, _checked_header(model, settings))
+    header = _header(settings)
+    one_stream = format_1.has_one_stream(model, header)
     batch = (format_1.split_with_one_stream if one_stream else split_batch)(model, data, prepare)
+    format_1.check_meaning(model, batch, header, f"the checkpoint {settings.checkpoint}")
     for text in unread_in_batch(model.program, model.relations, [(own.numbers, own.relations) for own in batch.groups]):
         warn(text, ModelWarning)
     held = len(STATISTICS) if settings.summary_only else settings.draws * settings.chains
@@ -103,14 +103,16 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
         remedy = "A summary-only fit keeps none, nor does an interrupted batch. Use checkpoint for those."
         raise ModelError("the fit holds no state of its chains, so it cannot be extended", None, remedy)
     stored, settings = snapshot.metadata, snapshot.settings(whole_number("draws", draws, 1), **options)
-    format_1.check_meaning(model, stored, "the fit")
     batch, one_stream = None, settings.batch and format_1.has_one_stream(model, stored)
     if settings.batch:
         held = _held_data(fit)
         data = _stored_batch(held, stored["batched"])
         split = functools.partial(format_1.split_with_one_stream, held=held) if one_stream else split_batch
         batch = split(model, data, _prepare)
-    _check_identity(stored, {"model": _identity(model, batch, stored["version"])})
+    identity = _identity(model, batch, stored["version"])
+    if identity != stored["model"]:
+        format_1.check_meaning(model, batch, stored, "the fit")  # it may know the reason
+    _check_identity(stored, {"model": identity})
     job = Job(model, stored["monitor"], None, batch).under(
         Choices.of(stored).variant, {"choices": stored.get("choices"), format_1.ONE_STREAM: one_stream}
     )
