@@ -25,3 +25,8 @@ def test_unread_rows_of_a_batch(own, batch, expected, recwarn):
     jg.Model(CODE, own).sample_batch(batch, 2, 2, 1, progress=False, check_convergence=False)
     texts = [str(warning.message) for warning in recwarn if warning.category is jg.ModelWarning]
     assert len(texts) == len(expected) and all(part in text for part, text in zip(expected, texts, strict=True))
+
+
+def test_optima_are_warned_of_too():
+    with pytest.warns(jg.ModelWarning, match=r"never reads y\[3:4\]"):
+        jg.Model(CODE, {"N": 2}).optimize_batch({"y": FULL})
