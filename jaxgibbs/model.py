@@ -217,7 +217,7 @@ class Model:
         precision: Precision | None = None,
     ) -> Chains:
         """Chains at their starts, to `adapt`, `update` and `sample` step by step."""
-        return Chains(self._compiled, chains, seed, inits, progress, precision)
+        return Chains(functools.partial(getattr, self, "_compiled"), chains, seed, inits, progress, precision)
 
     @guarded
     def optimize(

@@ -10,9 +10,10 @@ import numpy as np
 from jaxgibbs.batch import split_batch
 from jaxgibbs.compiled import Compiled, building
 from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.unread import unread_in_batch
 from jaxgibbs.engine.compile import precision_scope
 from jaxgibbs.engine.guard import explaining
-from jaxgibbs.errors import ForkError, ModelError
+from jaxgibbs.errors import ForkError, ModelError, ModelWarning
 from jaxgibbs.estimate.draws import checked_seed
 from jaxgibbs.estimate.fixing import holding, read_fixed
 from jaxgibbs.estimate.multistart import Multistart, affordable
@@ -24,6 +25,7 @@ from jaxgibbs.estimate.surface import DENSE, NUMBERS, NotDifferentiable
 from jaxgibbs.estimate.table import Table
 from jaxgibbs.program.inits import given_values
 from jaxgibbs.program.starts import Starter
+from jaxgibbs.results.convergence import warn
 
 Monitor = str | Iterable[str] | None
 
@@ -57,6 +59,8 @@ def optimize_batch(
         tasks[group.numbers.tobytes()] = _Task(group, kind, fixed, inits, monitor)
 
     batch = split_batch(compiled, data, prepare)
+    for text in unread_in_batch(compiled.program, compiled.relations, [(g.numbers, g.relations) for g in batch.groups]):
+        warn(text, ModelWarning)
     parts, failures = [], dict(batch.rejected)
     for group in batch.groups:
         found, failed = tasks.pop(group.numbers.tobytes()).solve(seed)

@@ -74,7 +74,8 @@ def read_further(
     own = {name: x for name, x in variables.items() if name in used}
     plates = _plates(program, fitted, own, batch)
     coder = _Coder(program, Aligner(program, plates, fitted, own, refit or batch, batch, set_aside))
-    return replace(_as_data(variables | coder.variables, batch), faults=coder.faults)
+    moved = (name for name, x in coder.variables.items() if not np.array_equal(x.array, variables[name].array, True))
+    return replace(_as_data(variables | coder.variables, batch), faults=coder.faults, rearranged=frozenset(moved))
 
 
 def labels_of(

@@ -40,6 +40,7 @@ class Data:
     indexes: dict[tuple[str, int], pd.Index] = field(default_factory=dict)
     origin: Data | None = None
     faults: dict[int, DataError] = field(default_factory=dict)  # in a batch, by the data set's position from 0
+    rearranged: frozenset[str] = frozenset()  # those whose codes or order are not what they would have on their own
 
     @classmethod
     def of(cls, variables: Mapping[str, Labelled]) -> Data:
@@ -55,13 +56,15 @@ class Data:
             {name: labels for name, labels in self.levels.items() if name in names},
             {axis: index for axis, index in self.indexes.items() if axis[0] in names},
             self.origin,
+            rearranged=frozenset(name for name in self.rearranged if name in names),
         )
 
     def __or__(self, further: Data) -> Data:
         """With the variables of `further` replaced or added."""
         kept = self.only(self.values.keys() - further.values.keys())
         values, levels = self.values | further.values, kept.levels | further.levels
-        return Data(values, levels, kept.indexes | further.indexes, self.origin)
+        rearranged = kept.rearranged | further.rearranged
+        return Data(values, levels, kept.indexes | further.indexes, self.origin, rearranged=rearranged)
 
 
 @dataclass(frozen=True, eq=False)
