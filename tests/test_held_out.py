@@ -85,6 +85,13 @@ def test_a_fold_is_centred_as_its_own_training_rows_were():
         test.log_likelihood(fit)
 
 
+def test_one_row_is_scored_with_the_imputed_mean_and_without_the_fitted_rows():
+    gapped = DATA | {"x": [1, 6, None, 9, 4]}
+    model = regression("(x[i] - mean(x[])) / sd(x[])", "for (i in 1:N) { x[i] ~ dnorm(0, 1) }", data=gapped)
+    found = scores(model.log_likelihood(fit_of(model, b=1.0, x=X), {"N": 1, "x": [3], "y": [1]}))
+    assert_allclose(found[0], stats.norm.logpdf([3, 1], [0, (3 - X.mean()) / X.std(ddof=1)]))
+
+
 def test_a_new_group_has_its_predictive_density():
     code = "model { for (i in 1:N) { y[i] ~ dnorm(u[g[i]], 1) }; for (j in 1:J) { u[j] ~ dnorm(m, 1) }; m ~ dflat() }"
     model = jg.Model(code, {"N": 2, "J": 2, "g": ["b", "c"], "y": [0, 1]})
@@ -92,6 +99,16 @@ def test_a_new_group_has_its_predictive_density():
     found = np.exp(scores(model.with_data({"J": 3, "g": ["a", "c"], "y": [4, 6]}).log_likelihood(fit)))
     assert_allclose(found[:, 1], stats.norm.pdf(6, 7))
     assert abs(found[:, 0].mean() - stats.norm.pdf(4, 3, np.sqrt(2))) < 4 * stats.sem(found[:, 0])
+
+
+def test_cases_says_whose_effects_are_meant():
+    code = "model { for (i in 1:2) { u[i] ~ dnorm(0, 1.0E12); for (t in 1:2) { y[i, t] ~ dnorm(u[i], 1) } } }"
+    model, y = jg.Model(code, {"y": np.eye(2)}), np.array([[2.0, 3], [4, 5]])
+    fit, own = fit_of(model, u=[1.0, 2.0]), stats.norm.logpdf(y, [[1], [2]])
+    with pytest.warns(jg.ModelWarning, match="taken to be the fitted rows"):
+        assert_allclose(scores(model.log_likelihood(fit, {"y": y}))[0], own)
+    assert_allclose(scores(model.log_likelihood(fit, {"y": y}, "same"))[0], own)
+    assert_allclose(scores(model.log_likelihood(fit, {"y": y}, "new"))[0], stats.norm.logpdf(y), rtol=1e-4)
 
 
 def test_states_that_are_summed_out_and_censored_values_leave_no_doubt():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,9 +41,7 @@ def record(compiled: Compiled) -> str:
     return json.dumps({"digests": digests, "origin": origin, "levels": data.levels})
 
 
-def check_fit(
-    compiled: Compiled, fit: Fit, purpose: Purpose, needs: Callable[[Compiled], Collection[str]] | None = None
-) -> None:
+def check_fit(compiled: Compiled, fit: Fit, purpose: Purpose) -> None:
     """Raises a ModelError if the draws would be misread. The fit may be of other data: see `as_it_was_fitted`."""
     if "posterior" not in group_names(fit) or "dataset" in fit["posterior"].sizes:
         return  # each call says for itself whether it takes these
