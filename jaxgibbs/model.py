@@ -263,19 +263,21 @@ class Model:
         return simulate(self._compiled, draws, monitor, seed, fixed)
 
     @guarded
-    def log_likelihood(self, fit: Fit) -> Fit:
-        """The fit with the log-likelihood of each observation, which `arviz.loo` needs."""
-        from jaxgibbs.comparison import add_log_likelihood, needed_names
+    def log_likelihood(self, fit: Fit, data: Any = None, cases: Literal["same", "new"] | None = None) -> Fit:
+        """The fit with the log-likelihood of each observation, which `arviz.loo` needs.
 
-        check_fit(self._compiled, fit, "log_likelihood", needed_names)
-        return add_log_likelihood(self._compiled, fit)
+        `data` holds observations to score instead of the fitted ones. It and `cases` are as in `predict`.
+        """
+        from jaxgibbs.comparison import add_log_likelihood
 
-    @guarded
+        check_fit(self._compiled, fit, "log_likelihood")
+        return add_log_likelihood(self._compiled, fit, data, cases)
+
     def dic(self, fit: Fit) -> DIC:
         """The deviance information criterion."""
-        from jaxgibbs.comparison import dic, needed_names
+        from jaxgibbs.comparison import dic
 
-        check_fit(self._compiled, fit, "dic", needed_names)
+        check_fit(self._compiled, fit, "dic")
         return dic(self._compiled, fit)
 
     def graph(self) -> Diagram:
