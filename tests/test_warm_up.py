@@ -106,3 +106,12 @@ def test_a_far_dearer_default_plan_is_not_run_if_the_plain_one_mixes(monkeypatch
     model = jg.Model(LINE, DATA | {"x": [-2, -1, 0, 1, 2]})
     fit = model.sample(seed=1)
     assert [trial.variant.plain for trial in model.plan(fit).choices.trials] == [("a", "b")]
+
+
+def test_plain_updates_do_not_go_first_where_they_may_be_locked_to_a_path():
+    """No single state of this cycle can change, so plain chains with the same initial path agree on a wrong `a`."""
+    code = """model { a ~ dnorm(0, 0.1) T(0, )  z[1] ~ dcat(w)  for (t in 2:600) { z[t] ~ dcat(P[z[t - 1], ]) }
+      for (t in 1:600) { y[t] ~ dnorm(a * s[z[t]], 1) } }"""
+    wave = np.sin(2 * np.pi * np.arange(150) / 150)
+    model = jg.Model(code, {"w": np.ones(150), "P": np.roll(np.eye(150), 1, 1), "s": wave, "y": np.tile(2 * wave, 4)})
+    assert trials.next_variant(model._compiled.planned, (), 4, 1000) == trials.DEFAULT

@@ -123,8 +123,14 @@ def next_variant(
 
 
 def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Trial], sweeps: int) -> Variant | None:
-    """A default plan may be so dear that the plain one wins however well it mixes. Then it is not run at all."""
+    """A default plan may be so dear that the plain one wins however well it mixes. Then it is not run at all.
+
+    But single steps may be unable to leave a path of discrete states, and chains that start on one path then agree.
+    Only after exact draws of the paths do the chains differ as the posterior does, so that a trial can show this.
+    """
     default = planned(DEFAULT)
+    if any(own.redraws and own.redraws.is_chained for own in default.selection.chosen):
+        return DEFAULT
     cost, plain = cost_of(default), _plain(default)
     if trials:
         return None if trials[0].sweeps_per_ess <= MOST_THIN and MARGIN * trials[0].effort < cost else DEFAULT
