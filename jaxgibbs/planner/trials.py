@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from jaxgibbs.analysis.conjugacy import conditional
 from jaxgibbs.analysis.cost import operations
+from jaxgibbs.analysis.discrete import GroupSum
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.policy import may_underflow
 from jaxgibbs.planner.scheduler import UnsoundPlan
@@ -20,6 +21,7 @@ MOST_THIN = 20
 SLOW = 10  # sweeps per effective draw, beyond which the default draws fail the convergence check unthinned
 # Effective draws to aim at, per chain and in all. R-hat passes 1.01 by chance half of the time at an ESS of 400.
 ESS_PER_CHAIN, LEAST_ESS = 375, 600
+BEYOND_THINNING = 100  # sweeps per effective draw, beyond which they may fail it however they are thinned
 COMPILATION = 2e10  # operations that take about as long as compiling another plan
 MARGIN = 1.5  # by which a later plan must win, as a short trial measures roughly
 FAR_CHEAPER = 10  # the plain plan goes first if its trial adds under a tenth to the cost of the default one
@@ -107,9 +109,10 @@ def next_variant(
     leader = best(trials)
     needed = _sweeps_per_draw(leader.sweeps_per_ess, chains)
     ahead = leader.cost * chains * DEFAULT_DRAWS * min(needed, MOST_THIN)
-    if needed <= MOST_THIN and ahead < 2 * COMPILATION:
+    failing = not leader.mixed or leader.sweeps_per_ess > BEYOND_THINNING
+    if not failing and ahead < 2 * COMPILATION:
         return None
-    slow = next(trial.slow for trial in trials if trial.variant == DEFAULT)
+    slow = next(trial.slow for trial in trials if trial.variant == DEFAULT) if failing else ()
     for variant in (own for own in _alternatives(default, slow) if own not in tried):
         plan = planned(variant)
         if [(u.name, u.pieces) for u in plan.updates] == [(u.name, u.pieces) for u in default.updates]:
@@ -117,7 +120,7 @@ def next_variant(
         # A plan that loses costs its own warm-up and another for the leader. At best it needs no thinning.
         price = COMPILATION + chains * warmup * (cost_of(plan) + leader.cost)
         saving = ahead - chains * DEFAULT_DRAWS * cost_of(plan)
-        if saving > 2 * price or (needed > MOST_THIN and price < ahead + 2 * COMPILATION):
+        if saving > 2 * price or (failing and price < ahead + 2 * COMPILATION):
             return variant
     return None
 
@@ -125,18 +128,20 @@ def next_variant(
 def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Trial], sweeps: int) -> Variant | None:
     """A default plan may be so dear that the plain one wins however well it mixes. Then it is not run at all.
 
-    But single steps may be unable to leave a path of discrete states, and chains that start on one path then agree.
-    Only after exact draws of the paths do the chains differ as the posterior does, so that a trial can show this.
+    But single steps may never leave a path or a group of discrete states, and chains that start alike then agree.
+    Only after exact draws of those do the chains differ as the posterior does, so that a trial can show this.
     """
     default = planned(DEFAULT)
-    if any(own.redraws and own.redraws.is_chained for own in default.selection.chosen):
+    if any(
+        isinstance(own.redraws, GroupSum) or (own.redraws and own.redraws.is_chained)
+        for own in default.selection.chosen
+    ):
         return DEFAULT
     cost, plain = cost_of(default), _plain(default)
     if trials:
         return None if trials[0].sweeps_per_ess <= MOST_THIN and MARGIN * trials[0].effort < cost else DEFAULT
-    is_dear = cost * sweeps > 2 * COMPILATION and cost > FAR_CHEAPER * LEAST_EVALUATIONS * operations(
-        default.joint.terms
-    )
+    least = LEAST_EVALUATIONS * operations(default.joint.terms)  # known without planning the plain updates
+    is_dear = cost * sweeps > 2 * COMPILATION and cost > FAR_CHEAPER * least
     return plain if is_dear and plain and cost > FAR_CHEAPER * cost_of(planned(plain)) else DEFAULT
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from jaxgibbs.compiled import Compiled
 from jaxgibbs.errors import ModelError
 from jaxgibbs.planner.plan import Plan
-from jaxgibbs.planner.trials import MOST_THIN, SLOW, Trial
+from jaxgibbs.planner.trials import BEYOND_THINNING, SLOW, Trial
 from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling.fits import snapshot_of
 from jaxgibbs.sampling.warm_up import Choices
@@ -42,13 +42,13 @@ class PlanInUse:
     def _advice(self, trial: Trial) -> list[str]:
         if trial.sweeps_per_ess <= SLOW:
             return []
-        if trial.sweeps_per_ess <= MOST_THIN * SLOW / 2:
+        if trial.mixed and trial.sweeps_per_ess <= BEYOND_THINNING:
             thinned = (
                 f"Thinning by {self.choices.thin} makes" if self.choices.thin != 1 else "Leaving thin unset would make"
             )
             return [f"{thinned} up for that. Centring covariates, or less vague priors, may make it quicker."]
         return [
-            f"No thinning makes up for that. Compare the chains of {', '.join(trial.slow) or trial.worst}. If they sit "
+            f"Thinning may not be enough. Compare the chains of {', '.join(trial.slow) or trial.worst}. If they sit "
             "apart, the posterior has several modes: order the components of a mixture, or fix a sign. If they wander, "
             "the data cannot tell some unknowns apart: constrain one, or monitor the combination that is identified."
         ]
