@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 from jaxgibbs.errors import ConvergenceWarning, DataError, ModelError, ModelSyntaxError, ModelWarning, SamplingError
 
 if TYPE_CHECKING:
-    from jaxgibbs import closed_form, examples
-    from jaxgibbs.extensions import distribution, function
+    from jaxgibbs import closed_form, examples, plots
+    from jaxgibbs.compiler.extensions import distribution, function
     from jaxgibbs.io.coda import write_coda
     from jaxgibbs.io.fits import load, save
     from jaxgibbs.library.records import Distribution, Function
     from jaxgibbs.model import Model
-    from jaxgibbs.results import plots
     from jaxgibbs.results.fit import failures
     from jaxgibbs.results.summary import summary
 
@@ -24,15 +23,15 @@ _HOMES = {
     "Distribution": "library.records",
     "Function": "library.records",
     "Model": "model",
-    "distribution": "extensions",
+    "distribution": "compiler.extensions",
     "failures": "results.fit",
-    "function": "extensions",
+    "function": "compiler.extensions",
     "load": "io.fits",
     "save": "io.fits",
     "summary": "results.summary",
     "write_coda": "io.coda",
 }
-_MODULES = {"closed_form": "closed_form", "examples": "examples", "plots": "results.plots"}
+_MODULES = ("closed_form", "examples", "plots")
 
 __all__ = [
     "ConvergenceWarning",
@@ -59,7 +58,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from jaxgibbs import limits
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.backend.compile import Precision
+from jaxgibbs.backend.guard import guarded, unpickled
+from jaxgibbs.compiled.kernel import Kernel
+from jaxgibbs.compiled.matching import check_fit
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.dialects import choose_reading
+from jaxgibbs.compiler.extensions import make_library
 from jaxgibbs.compiler.unread import unread_rows
-from jaxgibbs.engine.guard import guarded, unpickled
-from jaxgibbs.engine.settings import Precision, whole_number
+from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.errors import ModelError, ModelWarning, closest
-from jaxgibbs.estimate.matching import check_fit
-from jaxgibbs.extensions import make_library
 from jaxgibbs.io.coding import read_for, read_further
 from jaxgibbs.io.text import FilePath, read_text
-from jaxgibbs.kernel import Kernel
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
 from jaxgibbs.language.syntax import Dialect, Program
@@ -32,9 +33,9 @@ from jaxgibbs.sampling.job import Names, monitored_names
 from jaxgibbs.sampling.review import PlanInUse, plan_in_use
 
 if TYPE_CHECKING:
-    from jaxgibbs.comparison import DIC
-    from jaxgibbs.estimate.optimize import Estimate
-    from jaxgibbs.results.diagram import Diagram
+    from jaxgibbs.optimize.api import Estimate
+    from jaxgibbs.plots.diagram import Diagram
+    from jaxgibbs.predict.scores import DIC
 
 
 class Model:
@@ -113,7 +114,7 @@ class Model:
         return self
 
     def __repr__(self) -> str:
-        unknowns = ", ".join(dict.fromkeys(piece.name for piece in self._compiled.joint.pieces))
+        unknowns = ", ".join(dict.fromkeys(latent.name for latent in self._compiled.joint.latents))
         return f"<Model {self._compiled.program.source.name or 'from text'}, updating {unknowns or 'nothing'}>"
 
     @property
@@ -224,7 +225,7 @@ class Model:
         self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
     ) -> Estimate:
         """The posterior mode ("map") or the maximum-likelihood estimate ("mle"), with the `fixed` unknowns held."""
-        from jaxgibbs.estimate.optimize import optimize
+        from jaxgibbs.optimize.api import optimize
 
         return optimize(self._compiled, kind, fixed, inits, monitor, seed)
 
@@ -233,7 +234,7 @@ class Model:
         self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
     ) -> Estimate:
         """`optimize` for many data sets, given as to `sample_batch`."""
-        from jaxgibbs.estimate.optimize import optimize_batch
+        from jaxgibbs.optimize.api import optimize_batch
 
         return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed)
 
@@ -268,28 +269,28 @@ class Model:
 
         `data` holds observations to score instead of the fitted ones. It and `cases` are as in `predict`.
         """
-        from jaxgibbs.comparison import add_log_likelihood
+        from jaxgibbs.predict.scores import add_log_likelihood
 
         check_fit(self._compiled, fit, "log_likelihood")
         return add_log_likelihood(self._compiled, fit, data, cases)
 
     def dic(self, fit: Fit) -> DIC:
         """The deviance information criterion."""
-        from jaxgibbs.comparison import dic
+        from jaxgibbs.predict.scores import dic
 
         check_fit(self._compiled, fit, "dic")
         return dic(self._compiled, fit)
 
     def graph(self) -> Diagram:
         """The model's graph with plates. It displays in a notebook."""
-        from jaxgibbs.results.diagram import model_graph
+        from jaxgibbs.plots.diagram import model_graph
 
         return model_graph(self._compiled)
 
     @guarded
     def report(self, fit: Fit, path: FilePath) -> None:
         """Writes one HTML file with the model, its plan, the summary, the diagnostics and plots."""
-        from jaxgibbs.results.report import write_report
+        from jaxgibbs.plots.report import write_report
 
         check_fit(self._compiled, fit, "report")
         write_report(self._compiled, fit, path)

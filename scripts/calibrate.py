@@ -25,11 +25,11 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
-from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.io.data import read_data
-from jaxgibbs.kernels import variates
+from jaxgibbs.numerics import variates
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from geweke_models import MODELS
@@ -54,9 +54,9 @@ class Ranks:
         return dict(sorted(found.items(), key=lambda item: item[1]))
 
 
-def log_likelihood(joint: Joint, values: Mapping[str, np.ndarray]) -> np.ndarray:
+def log_likelihood(joint: FactorGraph, values: Mapping[str, np.ndarray]) -> np.ndarray:
     """Ranks of the unknowns alone would pass a sampler that ignores the data (Modrak et al. 2023)."""
-    ev = Evaluator.on_host({piece.leaf: values[piece.name][..., piece.cells] for piece in joint.pieces})
+    ev = Evaluator.on_host({latent.leaf: values[latent.name][..., latent.cells] for latent in joint.latents})
     lead = next(iter(values.values())).shape[:-1]
     return sum((ev(factor.density).sum(axis=-1) for factor in joint.sampled if factor.observed), np.zeros(lead))
 

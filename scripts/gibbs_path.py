@@ -13,7 +13,7 @@ import jaxgibbs as jg
 from jaxgibbs.cli.console import application, note, run
 from jaxgibbs.io.atomic import make_folder
 from jaxgibbs.io.data import read_data
-from jaxgibbs.results.panels import COLOURS, grid
+from jaxgibbs.plots.panels import COLOURS, grid
 
 AXES = ("alpha", "beta")
 TAU = 4.0  # given as data, which leaves two unknowns with an exact normal posterior
@@ -74,7 +74,7 @@ def run_kernel(model: jg.Model, start: np.ndarray, sweeps: int, seed: int) -> np
 
 def path_through(model: jg.Model, states: np.ndarray) -> np.ndarray:
     """The point after every update. Each moves its own unknowns once a sweep, so the states determine these."""
-    moves = [np.isin(AXES, [piece.name for piece in update.pieces]) for update in model.plan().updates]
+    moves = [np.isin(AXES, [latent.name for latent in update.latents]) for update in model.plan().updates]
     points = [states[0]]
     for state in states[1:]:
         for moved in moves:

@@ -20,9 +20,9 @@ import jax
 import numpy as np
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
-from jaxgibbs.compiler.joint import Joint
-from jaxgibbs.engine.compile import CPU_OPTIONS
+from jaxgibbs.backend.compile import CPU_OPTIONS
+from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf
 
@@ -43,30 +43,30 @@ def stacked(datasets: list[Arrays]) -> Arrays:
     return {name: x for name, x in whole.items() if (x != x[0]).any()}
 
 
-def _active(joint: Joint, row: int) -> dict[Leaf, np.ndarray]:
-    return {p.leaf: np.ones(p.leaf.size, bool) if p.active is None else p.active[row] for p in joint.pieces}
+def _active(joint: FactorGraph, row: int) -> dict[Leaf, np.ndarray]:
+    return {p.leaf: np.ones(p.leaf.size, bool) if p.active is None else p.active[row] for p in joint.latents}
 
 
-def _by_cell(joint: Joint, row: int, values: dict[Leaf, Any]) -> dict[str, float]:
+def _by_cell(joint: FactorGraph, row: int, values: dict[Leaf, Any]) -> dict[str, float]:
     active = _active(joint, row)
     return {
-        piece.statement.array.label(int(piece.cells[k])): float(values[piece.leaf][k])
-        for piece in joint.pieces
-        for k in np.flatnonzero(active[piece.leaf])
+        latent.statement.array.label(int(latent.cells[k])): float(values[latent.leaf][k])
+        for latent in joint.latents
+        for k in np.flatnonzero(active[latent.leaf])
     }
 
 
-def _placed(joint: Joint, state: Arrays) -> dict[Leaf, np.ndarray]:
-    return {piece.leaf: np.nan_to_num(state[piece.name].ravel()[piece.cells], nan=1.0) for piece in joint.pieces}
+def _placed(joint: FactorGraph, state: Arrays) -> dict[Leaf, np.ndarray]:
+    return {latent.leaf: np.nan_to_num(state[latent.name].ravel()[latent.cells], nan=1.0) for latent in joint.latents}
 
 
-def _density(joint: Joint, row: int, state: Arrays) -> float:
+def _density(joint: FactorGraph, row: int, state: Arrays) -> float:
     ev = Evaluator.on_host(_placed(joint, state), row)
     whole = sum(ev(factor.checked).sum() for factor in joint.factors)
     return float(sum(ev((f.unfilled or f).checked).sum() for f in joint.factors) if np.isfinite(whole) else whole)
 
 
-def _gradient(joint: Joint, row: int, state: Arrays) -> dict[str, float]:
+def _gradient(joint: FactorGraph, row: int, state: Arrays) -> dict[str, float]:
     """Of all that samplers see, the laws of idle unknowns included."""
     values, arguments = _placed(joint, state), Arguments(joint.terms)
     reals = [leaf for leaf in values if not leaf.range.whole]

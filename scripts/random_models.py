@@ -25,11 +25,11 @@ import numpy as np
 from scipy import stats
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
-from jaxgibbs.compiler.joint import Joint
-from jaxgibbs.engine.compile import CPU_OPTIONS
+from jaxgibbs.backend.compile import CPU_OPTIONS
+from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.program.inits import given_values
+from jaxgibbs.initialize.inits import given_values
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from interpreter import Interpreter
@@ -43,15 +43,17 @@ Arrays = dict[str, Any]
 Sampler = Callable[[int, int], np.ndarray]  # (thinning, seed) -> draws with the axes (chain, draw, cell)
 
 
-def _against_interpreter(code: str, data: Arrays, state: Arrays, joint: Joint, dataset: int) -> Iterator[str]:
+def _against_interpreter(code: str, data: Arrays, state: Arrays, joint: FactorGraph, dataset: int) -> Iterator[str]:
     values: Arrays = {
         name: np.where(np.isnan(data.get(name, np.nan)), x, data.get(name, 0)) for name, x in state.items()
     }
     plain = Interpreter(code, data | values)
-    ev = Evaluator.on_host({piece.leaf: values[piece.name].ravel()[piece.cells] for piece in joint.pieces}, dataset)
+    ev = Evaluator.on_host(
+        {latent.leaf: values[latent.name].ravel()[latent.cells] for latent in joint.latents}, dataset
+    )
     ours, expected = float(sum(ev(factor.checked).sum() for factor in joint.factors)), plain.log_density()
-    for piece in joint.pieces:  # the graph takes each unknown's own bounds for granted
-        if ((ev(piece.leaf) < ev(piece.lower)) | (ev(piece.leaf) > ev(piece.upper))).any():
+    for latent in joint.latents:  # the graph takes each unknown's own bounds for granted
+        if ((ev(latent.leaf) < ev(latent.lower)) | (ev(latent.leaf) > ev(latent.upper))).any():
             ours = -np.inf
     if not np.isclose(-np.inf if np.isnan(ours) else ours, expected, rtol=1e-9, atol=1e-8):
         yield f"the log density is {ours}, and the interpreter gives {expected}"

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 import scipy.stats
 
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.backend.compile import precision_scope
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.relations import Library
-from jaxgibbs.engine.compile import precision_scope
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.io.data import Data
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.language.parser import parse
 from jaxgibbs.library.registry import DISTRIBUTIONS, FUNCTIONS
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.sweep import Sweep
 
 LANES, SWEEPS = 4000, 4
@@ -31,7 +31,7 @@ class Outcome:
     z: float
     limit: float
     worst: str
-    moved: dict  # for each piece that was updated, the share of lanes in which it changed
+    moved: dict  # for each latent that was updated, the share of lanes in which it changed
     faults: int
 
 
@@ -55,13 +55,15 @@ class Experiment:
             plan = replace(plan, updates=tuple(u for update in chosen for u in (update, *update.partners)))
         assert plan.updates, self.plan
         sweep = Sweep(plan, {}, None, np.arange(LANES))
-        before = {piece.leaf: self.truth[piece.name].reshape(LANES, -1)[:, piece.cells] for piece in plan.joint.pieces}
+        before = {
+            latent.leaf: self.truth[latent.name].reshape(LANES, -1)[:, latent.cells] for latent in plan.joint.latents
+        }
         tuning = {f"{k:04}": update.initial_tuning() for k, update in enumerate(plan.updates)}
         for own in tuning.values():
             own |= tune(own) if tune else {}
 
         def lane(values, data, words):
-            stream, state = Noise.from_words(words), {"values": values, "tuning": tuning, "fault": np.int32(0)}
+            stream, state = RandomStream.from_words(words), {"values": values, "tuning": tuning, "fault": np.int32(0)}
             first = np.int32(13)  # so that a sweep of HMC's small steps is among them
 
             def step(k, state):
@@ -77,16 +79,16 @@ class Experiment:
             values, faults = jax.device_get(program(*inputs))
         after = sweep.values({"values": values})
         moved = {
-            piece.label: float(np.mean(np.any(np.abs(after[piece.leaf] - before[piece.leaf]) > 1e-9, axis=1)))
+            latent.label: float(np.mean(np.any(np.abs(after[latent.leaf] - before[latent.leaf]) > 1e-9, axis=1)))
             for update in plan.updates
-            for piece in update.pieces
+            for latent in update.latents
         }
         return Outcome(*largest_change(self._columns(before), self._columns(after)), moved, int(np.sum(faults != 0)))
 
     def _columns(self, values):
         """Unknowns, observations, and the log density of each factor, which is sensitive to how they go together."""
         joint, ev = self.plan.joint, Evaluator.on_host(values)
-        blocks = {piece.label: values[piece.leaf] for piece in joint.pieces}
+        blocks = {latent.label: values[latent.leaf] for latent in joint.latents}
         blocks |= {name: x.reshape(LANES, -1) for name, x in self.observed.items()}
         for k, factor in enumerate(joint.sampled):
             density = np.broadcast_to(ev(factor.checked), (LANES, factor.rows.size))

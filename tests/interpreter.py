@@ -61,7 +61,7 @@ LINKS = {None: lambda x: x, "log": np.exp, "logit": special.expit, "probit": spe
 LINKS["cloglog"] = FUNCTIONS["icloglog"]
 
 
-class Law:
+class DistributionCall:
     """A SciPy distribution with its arguments. Freezing one costs more than using it."""
 
     def __init__(self, family, *arguments, **named):
@@ -118,28 +118,28 @@ class Implied:
 
 
 DISTRIBUTIONS = {
-    "dnorm": lambda m, t: Law(stats.norm, m, t**-0.5),
-    "dlnorm": lambda m, t: Law(stats.lognorm, t**-0.5, scale=np.exp(m)),
-    "dt": lambda m, t, k: Law(stats.t, k, m, t**-0.5),
-    "ddexp": lambda m, r: Law(stats.laplace, m, 1 / r),
-    "dlogis": lambda m, r: Law(stats.logistic, m, 1 / r),
-    "dunif": lambda a, b: Law(stats.uniform, a, b - a),
-    "dbeta": lambda a, b: Law(stats.beta, a, b),
-    "dexp": lambda r: Law(stats.expon, scale=1 / r),
-    "dgamma": lambda a, r: Law(stats.gamma, a, scale=1 / r),
-    "dweib": lambda v, r: Law(stats.weibull_min, v, scale=r ** (-1 / v)),
-    "dpar": lambda a, c: Law(stats.pareto, a, scale=c),
-    "dbern": lambda p: Law(stats.bernoulli, p),
-    "dbin": lambda p, n: Law(stats.binom, int(n), p),
-    "dpois": lambda m: Law(stats.poisson, m),
-    "dnegbin": lambda p, r: Law(stats.nbinom, r, p),
+    "dnorm": lambda m, t: DistributionCall(stats.norm, m, t**-0.5),
+    "dlnorm": lambda m, t: DistributionCall(stats.lognorm, t**-0.5, scale=np.exp(m)),
+    "dt": lambda m, t, k: DistributionCall(stats.t, k, m, t**-0.5),
+    "ddexp": lambda m, r: DistributionCall(stats.laplace, m, 1 / r),
+    "dlogis": lambda m, r: DistributionCall(stats.logistic, m, 1 / r),
+    "dunif": lambda a, b: DistributionCall(stats.uniform, a, b - a),
+    "dbeta": lambda a, b: DistributionCall(stats.beta, a, b),
+    "dexp": lambda r: DistributionCall(stats.expon, scale=1 / r),
+    "dgamma": lambda a, r: DistributionCall(stats.gamma, a, scale=1 / r),
+    "dweib": lambda v, r: DistributionCall(stats.weibull_min, v, scale=r ** (-1 / v)),
+    "dpar": lambda a, c: DistributionCall(stats.pareto, a, scale=c),
+    "dbern": lambda p: DistributionCall(stats.bernoulli, p),
+    "dbin": lambda p, n: DistributionCall(stats.binom, int(n), p),
+    "dpois": lambda m: DistributionCall(stats.poisson, m),
+    "dnegbin": lambda p, r: DistributionCall(stats.nbinom, r, p),
     "dcat": Categorical,
-    "dmulti": lambda w, n: Law(stats.multinomial, int(n), w / w.sum()),
-    "ddirch": lambda a: Law(stats.dirichlet, a),
-    "dmnorm": lambda m, p: Law(stats.multivariate_normal, m, np.linalg.inv(p)),
-    "dmnorm.vcov": lambda m, v: Law(stats.multivariate_normal, m, v),
-    "dmt": lambda m, p, k: Law(stats.multivariate_t, m, np.linalg.inv(p), float(k)),
-    "dwish": lambda r, k: Law(stats.wishart, float(k), np.linalg.inv(r)),
+    "dmulti": lambda w, n: DistributionCall(stats.multinomial, int(n), w / w.sum()),
+    "ddirch": lambda a: DistributionCall(stats.dirichlet, a),
+    "dmnorm": lambda m, p: DistributionCall(stats.multivariate_normal, m, np.linalg.inv(p)),
+    "dmnorm.vcov": lambda m, v: DistributionCall(stats.multivariate_normal, m, v),
+    "dmt": lambda m, p, k: DistributionCall(stats.multivariate_t, m, np.linalg.inv(p), float(k)),
+    "dwish": lambda r, k: DistributionCall(stats.wishart, float(k), np.linalg.inv(r)),
     "dinterval": lambda x, cuts: Implied(np.sum(cuts < x)),
     "dround": lambda x, digits: Implied(np.round(x, int(digits))),
     "dsum": lambda *terms: Implied(sum(terms)),

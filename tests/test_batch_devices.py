@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
+from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.engine.run import lower_for
 
 RNG = np.random.default_rng(0)

@@ -8,9 +8,9 @@ import pytest
 from model_generator import RESPONSES
 
 import jaxgibbs as jg
-from jaxgibbs import batch as batching
-from jaxgibbs.batch import split_batch
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled import batch as batching
+from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler import masking
 from jaxgibbs.graph.evaluate import Evaluator
 
@@ -34,7 +34,7 @@ def members(batch):
 def densities(batch, **state):
     found = np.full(batch.size, NA)
     for group in batch.groups:
-        leaves = {piece.leaf: np.full(piece.leaf.size, state[piece.name]) for piece in group.joint.pieces}
+        leaves = {latent.leaf: np.full(latent.leaf.size, state[latent.name]) for latent in group.joint.latents}
         ev = Evaluator.on_host(leaves)
         found[group.numbers] = sum(ev((f.unfilled or f).checked).sum(axis=-1) for f in group.joint.factors)
     return found

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import jaxgibbs as jg
-from jaxgibbs.comparison import needed_names
+from jaxgibbs.predict.scores import needed_names
 from jaxgibbs.results.fit import make_fit
 
 NA = np.nan

@@ -9,8 +9,8 @@ from scipy import stats
 
 import jaxgibbs as jg
 from jaxgibbs import examples
-from jaxgibbs.comparison import needed_names
 from jaxgibbs.io.data import read_data
+from jaxgibbs.predict.scores import needed_names
 from jaxgibbs.results.fit import make_fit
 
 

@@ -13,10 +13,10 @@ from jaxgibbs.analysis import conjugacy
 from jaxgibbs.analysis.gaussian import NormalSystem, normal_factors
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.engine.compile import precision_scope
+from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels import forward
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.numerics import forward
+from jaxgibbs.numerics.random_stream import RandomStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 
@@ -41,33 +41,33 @@ def _float64():
         yield
 
 
-def random_value(piece, rng):
-    values, size = piece.leaf.range, piece.leaf.size
-    if piece.space == "simplex":
-        return rng.dirichlet(np.ones(piece.shape), piece.rows).T.ravel()
-    if piece.space == "positive_definite":
-        roots = rng.normal(size=(piece.rows, piece.shape[0], 4))
+def random_value(latent, rng):
+    values, size = latent.leaf.range, latent.leaf.size
+    if latent.space == "simplex":
+        return rng.dirichlet(np.ones(latent.shape), latent.rows).T.ravel()
+    if latent.space == "positive_definite":
+        roots = rng.normal(size=(latent.rows, latent.shape[0], 4))
         return np.einsum("rik,rjk->ijr", roots, roots).ravel()
-    if piece.name == "z":  # 1 wherever k is
+    if latent.name == "z":  # 1 wherever k is
         return np.array([1.0, 0, 1, 1, 0, 1])
-    if piece.discrete:
+    if latent.discrete:
         return rng.integers(values.lower, values.upper + 1, size).astype(float)
     return rng.uniform(0.1, 0.9, size) if values.lower == 0 else rng.normal(size=size)
 
 
 class Setting:
-    """A model at a random state, and its pieces of the variables named a and b."""
+    """A model at a random state, and its latents of the variables named a and b."""
 
     def __init__(self, priors, row):
         self.joint = jg.Model(f"model {{ {priors}\n for (i in 1:6) {{ {row} }} }}", DATA).plan().joint
         self.rng, self.view = np.random.default_rng(1), ModelView(self.joint)
-        self.ev = Evaluator.on_host({piece.leaf: random_value(piece, self.rng) for piece in self.joint.pieces})
-        self.pieces = [piece for piece in self.joint.pieces if piece.name in ("a", "b")]
+        self.ev = Evaluator.on_host({latent.leaf: random_value(latent, self.rng) for latent in self.joint.latents})
+        self.latents = [latent for latent in self.joint.latents if latent.name in ("a", "b")]
 
     def assert_proportional(self, log_density):
         gaps = []
         for _ in range(6):
-            values = {piece.leaf: random_value(piece, self.rng) for piece in self.pieces}
+            values = {latent.leaf: random_value(latent, self.rng) for latent in self.latents}
             ev = self.ev.given(values)
             whole = sum(ev(factor.checked).sum() for factor in self.joint.factors)
             gaps.append(whole - log_density(np.concatenate([*values.values()])))
@@ -95,8 +95,8 @@ LABELS = "s[i] ~ dcat(c(1, 1)); "
 )
 def test_a_conjugate_conditional_is_proportional_to_the_joint_density(priors, row):
     setting = Setting(priors, row)
-    (piece,) = setting.pieces
-    found = conjugacy.conditional(setting.view.factors([piece]), piece)
+    (latent,) = setting.latents
+    found = conjugacy.conditional(setting.view.factors([latent]), latent)
     first, *rest = map(setting.ev, found.parameters)
 
     def log_density(x):
@@ -150,8 +150,8 @@ def moments(elimination, ev, parts, shift):
 )
 def test_a_normal_conditional_is_proportional_to_the_joint_density(priors, row):
     setting = Setting(priors, row)
-    forms = [own.form for own in normal_factors(setting.view.factors(setting.pieces), setting.pieces)]
-    system, ev = NormalSystem(forms, [piece.leaf for piece in setting.pieces]), setting.ev
+    forms = [own.form for own in normal_factors(setting.view.factors(setting.latents), setting.latents)]
+    system, ev = NormalSystem(forms, [latent.leaf for latent in setting.latents]), setting.ev
     parts = [part and jax.numpy.asarray(ev(part)) for part in system.matrix]
     mean, covariance, _ = moments(system.cholesky, Evaluator.traced({}), parts, jax.numpy.asarray(ev(system.shift)))
     setting.assert_proportional(scipy.stats.multivariate_normal(mean, covariance).logpdf)
@@ -247,7 +247,7 @@ def assert_frequencies(draws, log_weights):
 
 def test_backward_sampling_draws_each_path_by_its_weight():
     table, _, weights = chain_table()
-    draw = jax.jit(lambda table: forward.draw_chains(Noise.from_words(np.uint32([1, 2])), table))
+    draw = jax.jit(lambda table: forward.draw_chains(RandomStream.from_words(np.uint32([1, 2])), table))
     states, possible = jax.device_get(draw(np.tile(table, 20_000)))
     assert possible.all()
     for lane in range(2):
@@ -258,7 +258,7 @@ def test_backward_sampling_draws_each_path_by_its_weight():
 def test_independent_states_are_summed_and_drawn_by_their_weights(states):
     weights = np.r_[-np.inf, np.random.default_rng(0).normal(-800, 1, states - 2), -np.inf]
     table = np.c_[np.tile(weights[:, None], 20_000), np.full(states, -np.inf)]
-    draw = jax.jit(lambda table: forward.draw_states(Noise.from_words(np.uint32([1, 2])), table))
+    draw = jax.jit(lambda table: forward.draw_states(RandomStream.from_words(np.uint32([1, 2])), table))
     chosen, possible = jax.device_get(draw(table))
     assert possible[:-1].all()
     assert not possible[-1]

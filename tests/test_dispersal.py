@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.program.inits import given_values
+from jaxgibbs.initialize.inits import given_values
 
 GROUPS = """model {
   for (j in 1:8) { for (i in 1:5) { y[j, i] ~ dnorm(u[j], tau) }; u[j] ~ dnorm(m, 1 / s^2) }
@@ -19,7 +19,7 @@ def starts(code, data, inits=None):
     given = given_values(compiled.joint, {name: np.array(x, float) for name, x in (inits or {}).items()})
     values, failures = compiled.starter([given] * 40, np.arange(1), 1)
     assert not failures
-    return {piece.name: x[0] for piece, x in values.items()}
+    return {latent.name: x[0] for latent, x in values.items()}
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1.0, 1e4])

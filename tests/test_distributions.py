@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.backend import JAX, NUMPY
 from jaxgibbs.library.derived import checked_log_density
 from jaxgibbs.library.registry import DISTRIBUTIONS
 from jaxgibbs.library.tails import both_tails
 from jaxgibbs.library.truncation import draw_between, log_mass
+from jaxgibbs.numerics.random_stream import RandomStream
 
 INF = np.inf
 DRAWS = 4000
@@ -164,7 +164,7 @@ def by_column(laws, x, method):
 
 def draw(record, parameters, count=DRAWS):
     spread = [np.broadcast_to(value, (count, *value.shape)) for value in parameters]
-    return np.asarray(jit(lambda xp, words, *p: record.draw(xp, Noise.from_words(words), *p))(WORDS, *spread))
+    return np.asarray(jit(lambda xp, words, *p: record.draw(xp, RandomStream.from_words(words), *p))(WORDS, *spread))
 
 
 def follows(x, cdf):
@@ -299,7 +299,7 @@ def test_starts_and_single_precision(name):
         return checked_log_density(xp, record, x, *parameters)
 
     def others(words, x, *parameters):
-        noise = Noise.from_words(words)
+        noise = RandomStream.from_words(words)
         cut = draw_between(JAX, noise, record, x, None, *parameters) if record.log_cdf else x
         return record.draw(JAX, noise, *parameters), cut, record.start(JAX, *parameters)[0]
 
@@ -401,7 +401,7 @@ def test_truncation(name, parameters, intervals):
     check_formula(mass, parameters, moving, [reference(*interval) for interval in intervals], 1e-7)
 
     def sample(xp, words, lower, *parameters):
-        return draw_between(xp, Noise.from_words(words), record, lower, upper, *parameters)
+        return draw_between(xp, RandomStream.from_words(words), record, lower, upper, *parameters)
 
     x = np.asarray(jit(sample)(WORDS, np.tile(lower, (DRAWS // 2, 1)), *parameters))
     assert ((x > lower) & (x <= upper)).all()
@@ -423,7 +423,7 @@ def test_blank_and_empty_bounds():
     assert log_mass(NUMPY, normal, 2.0, 1.0, *standard) == -INF
 
     def sample(xp, lower):
-        noise = Noise.from_words(WORDS)
+        noise = RandomStream.from_words(WORDS)
         bounds = (lower, None), (None, -lower), (lower, -lower)
         return [draw_between(xp, noise, normal, *pair, *standard) for pair in bounds]
 
@@ -450,7 +450,7 @@ def test_scale_mixtures_keep_their_law(name):
     law, parameters = SCALARS[name][0](*one), arrays(*one)
 
     def step(xp, x):
-        noise = Noise.from_words(WORDS)
+        noise = RandomStream.from_words(WORDS)
         residual, precision = record.normal_form(xp, x, *parameters)
         factor = record.mixing(xp, noise, residual, *parameters)
         return x - residual + noise.normal(x.shape) / xp.sqrt(factor * precision), factor

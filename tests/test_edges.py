@@ -10,8 +10,8 @@ from test_modes import assert_mean
 
 import jaxgibbs as jg
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 
 TINY, ALMOST_ONE = np.finfo(float).tiny, 1 - np.finfo(float).epsneg
 VAGUE = "dgamma(0.001, 0.001)"
@@ -52,13 +52,13 @@ def moved(code, data, name, values):
     if name == "marginal_metropolis":  # proposals that reach from the edge to the peak
         tuning |= {"tries": np.ones(()), "centre": np.array([-350.0]), "root": 200 * np.eye(1)}
         tuning |= {"whiten": np.eye(1) / 200}
-    state = {piece.leaf: np.broadcast_to(values[piece.name], piece.leaf.size) for piece in plan.joint.pieces}
+    state = {latent.leaf: np.broadcast_to(values[latent.name], latent.leaf.size) for latent in plan.joint.latents}
 
     def step(words):
         own, learned = jax.tree.map(jax.numpy.asarray, (list(state.values()), tuning))
         ev = Evaluator.traced(dict(zip(state, own, strict=True)))
-        move = update.step(ev, learned, Noise.from_words(words), Clock(*jax.numpy.array([2000, 1000], np.int32)))
-        return {piece.name: move.values[piece.leaf] for piece in update.pieces}
+        move = update.step(ev, learned, RandomStream.from_words(words), Clock(*jax.numpy.array([2000, 1000], np.int32)))
+        return {latent.name: move.values[latent.leaf] for latent in update.latents}
 
     with jax.enable_x64():
         words = np.random.default_rng(0).integers(2**32, size=(40, 2), dtype=np.uint32)
@@ -88,4 +88,4 @@ def test_a_move_that_weighs_densities_leaves_an_edge_alone(name, code, y, edge, 
 def test_cells_on_an_edge_do_not_freeze_the_rest_of_their_gradient_block():
     code = f"model {{ a ~ dnorm(0, 1)  for (j in 1:9) {{ k[j] ~ {VAGUE}  y[j] ~ dpois(exp(a) + k[j]) }} }}"
     updates = jg.Model(code, {"y": np.arange(9) ** 2}).plan().updates
-    assert {u.name for u in updates if any(piece.name == "a" for piece in u.pieces)} == {"hmc", "standby_slice"}
+    assert {u.name for u in updates if any(latent.name == "a" for latent in u.latents)} == {"hmc", "standby_slice"}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jaxgibbs.kernels import elementary
+from jaxgibbs.numerics import elementary
 
 RNG = np.random.default_rng(1)
 SMALL = RNG.normal(size=20_000) * 10.0 ** RNG.uniform(-300, 0, 20_000)

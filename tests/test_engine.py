@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from engine_fakes import NEVER, Chain, Groups, assert_same, settings
 
-from jaxgibbs.engine import cores, geometry, machine
+from jaxgibbs.backend import machine
+from jaxgibbs.engine import cores, geometry
 from jaxgibbs.engine import run as engine
 from jaxgibbs.engine.block import Block
 from jaxgibbs.engine.run import Snapshot, lower_for, run

@@ -22,7 +22,9 @@ BATCH = Chain([0.0, np.nan, *range(298)], breaks=[3, *[NEVER] * 298, 5])
 KILLED = """
 import os, signal, sys
 from engine_fakes import Chain, settings
-from jaxgibbs.engine import block, checkpoint, run
+from jaxgibbs.engine import block
+from jaxgibbs.engine import checkpoint
+from jaxgibbs.engine import run
 
 run.STEP_SECONDS, checkpoint.INTERVAL, checkpoint._PATIENCE = 1e-9, 0, 0
 advance = block.Block.advance

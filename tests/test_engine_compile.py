@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgibbs.engine import cache, one_kernel
-from jaxgibbs.engine import compile as compiling
-from jaxgibbs.engine.compile import _lower, compiled, precision_scope
+from jaxgibbs.backend import cache, one_kernel
+from jaxgibbs.backend import compile as compiling
+from jaxgibbs.backend.compile import _lower, compiled, precision_scope
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -21,7 +21,7 @@ X = np.arange(3.0)
 
 USERS_CACHE = """
 import jax, numpy as np
-from jaxgibbs.engine.compile import _lower, compiled
+from jaxgibbs.backend.compile import _lower, compiled
 before = dict(jax.config.values)
 assert compiled(lambda x: x + 1, np.float32(1))(np.float32(1)) == 2
 assert dict(jax.config.values) == before

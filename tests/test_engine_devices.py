@@ -26,7 +26,7 @@ if address:
     )
 
 from engine_fakes import Chain, settings
-from jaxgibbs.engine.program import memo
+from jaxgibbs.engine.executable import memo
 from jaxgibbs.engine.run import fresh_seed, run
 from jaxgibbs.errors import ModelError
 

@@ -7,7 +7,7 @@ import pytest
 from model_generator import generate
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
+from jaxgibbs.compiled.batch import split_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 

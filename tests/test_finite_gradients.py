@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 import jaxgibbs as jg
-from jaxgibbs.engine.compile import precision_scope
+from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Constant, Leaf

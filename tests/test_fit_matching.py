@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxgibbs as jg
-from jaxgibbs.estimate.matching import RECORD, record
+from jaxgibbs.compiled.matching import RECORD, record
 from jaxgibbs.results.fit import make_fit
 
 pytestmark = pytest.mark.filterwarnings("error::jaxgibbs.errors.ModelWarning")

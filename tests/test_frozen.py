@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
+from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.results import convergence
 from jaxgibbs.results.fit import make_fit
 
@@ -85,6 +85,6 @@ def test_a_batch_names_the_data_set_and_reads_unmonitored_unknowns_from_the_last
     groups = []
     for own in split_batch(model._compiled, {"n": totals}).groups:
         half = np.broadcast_to(totals[own.numbers, None, None] / 2, (own.numbers.size, 4, 1))
-        groups.append((own.joint, own.numbers, dict.fromkeys(own.joint.pieces, half)))
+        groups.append((own.joint, own.numbers, dict.fromkeys(own.joint.latents, half)))
     convergence.note_frozen(fit, groups)
     assert fit.attrs["frozen"] == "a in data set 2"

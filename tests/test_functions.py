@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.backend import JAX, NUMPY
 from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, Distribution, Parameter
 from jaxgibbs.library.registry import FUNCTIONS, derived_functions
 from jaxgibbs.library.truncation import draw_between, log_mass
+from jaxgibbs.numerics.random_stream import RandomStream
 
 INF, NAN = np.inf, np.nan
 P = [[2.0, 0.6], [0.6, 1.0]]
@@ -131,5 +131,7 @@ def test_a_record_with_only_a_log_cdf_gains_quantiles_and_truncation():
         assert np.isnan(functions[prefix + "rayleigh"].compute(NUMPY, x, -scale)).all()
     np.testing.assert_allclose(log_mass(NUMPY, rayleigh, 3.0, np.array(INF), scale), law.logsf(3))
     words = np.array([1, 2], np.uint32)
-    draws = jit(lambda xp, s: draw_between(xp, Noise.from_words(words), rayleigh, 3.0, None, s))(np.full(2000, 2.0))
+    draws = jit(lambda xp, s: draw_between(xp, RandomStream.from_words(words), rayleigh, 3.0, None, s))(
+        np.full(2000, 2.0)
+    )
     assert stats.kstest(draws, lambda x: 1 - law.sf(x) / law.sf(3)).pvalue > 1e-4

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgibbs.kernels import hmc
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc import hmc
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 
 
 def accepted(log_density, position, number):
@@ -19,7 +19,9 @@ def accepted(log_density, position, number):
     def one(words):
         tuning = jax.tree.map(jnp.asarray, hmc.initial_tuning(position.size) | {"log_step": np.array(0.5)})
         start, clock = evaluate(jnp.asarray(position), False), Clock(jnp.int32(number), jnp.int32(0))
-        return hmc.transition(Noise.from_words(words), evaluate, start, 1, lambda _: True, tuning, clock).accepted
+        return hmc.transition(
+            RandomStream.from_words(words), evaluate, start, 1, lambda _: True, tuning, clock
+        ).accepted
 
     with jax.enable_x64(True):
         return np.mean(jax.jit(jax.vmap(one))(np.arange(400, dtype=np.uint32).reshape(-1, 2)))

@@ -10,16 +10,16 @@ import pytest
 from geweke import Experiment
 from geweke_models import MODELS
 
-from jaxgibbs.analysis import discrete
+from jaxgibbs.analysis import dependent_bounds, discrete, transforms
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
 from jaxgibbs.compiler import factors
 from jaxgibbs.graph import algebra, depends
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.kernels import forward, laplace, variates
-from jaxgibbs.kernels.metric import Metric
+from jaxgibbs.mcmc import laplace
+from jaxgibbs.mcmc.metric import Metric
+from jaxgibbs.numerics import forward, variates
 from jaxgibbs.planner.rules import enumeration, exchange, gradient, jumps, relaxation, slicing, summing
 from jaxgibbs.planner.update import Move
-from jaxgibbs.program import coordinates, tethers
 
 
 def awkward(tuning):
@@ -65,7 +65,7 @@ def test_a_sweep_keeps_the_joint_distribution(name):
         assert any(words in update.title for update in own.plan.updates), own.plan
     outcome = own.run(tune=awkward)
     assert outcome.faults == 0
-    assert len(outcome.moved) == len(own.plan.joint.pieces)
+    assert len(outcome.moved) == len(own.plan.joint.latents)
     assert min(outcome.moved.values()) > 0.2, outcome.moved
     assert outcome.z < outcome.limit, outcome.worst
 
@@ -123,11 +123,11 @@ def _wrong_determinant(draw, *arguments):
 
 
 def _no_jacobian(name):
-    def wrong(chart, piece, free):
-        own = chart(piece, free)
-        return replace(own, log_jacobian=g.apply("*", 0, own.log_jacobian)) if piece.name == name else own
+    def wrong(transform, latent, free):
+        own = transform(latent, free)
+        return replace(own, log_jacobian=g.apply("*", 0, own.log_jacobian)) if latent.name == name else own
 
-    return wrap(coordinates, "chart", wrong)
+    return wrap(transforms, "transform", wrong)
 
 
 def _fixed_width(between, kind, q, x, lower, upper):
@@ -135,9 +135,9 @@ def _fixed_width(between, kind, q, x, lower, upper):
     return value, between(kind, q, x, g.literal(0), g.literal(1))[1], inverse
 
 
-def _flat_chart(chart, piece, free):
-    own = chart(piece, free)
-    return replace(own, log_jacobian=g.literal(0)) if piece.name == "cut" else own
+def _flat_transform(transform, latent, free):
+    own = transform(latent, free)
+    return replace(own, log_jacobian=g.literal(0)) if latent.name == "cut" else own
 
 
 def _no_rescaling_jacobian(init, self, *arguments):
@@ -178,7 +178,7 @@ def _flattened_exact(init, self, *arguments):
     self.needs = [*self.needs, self._exact]
 
 
-def _chart_without_its_constant(log_slope, self, ev):
+def _transform_without_its_constant(log_slope, self, ev):
     return lambda q: log_slope(self, ev)(q) - 1.8
 
 
@@ -195,7 +195,7 @@ FAULTS = {
     "jump with a Jacobian up to a constant": (
         "plateau",
         "jumps",
-        wrap(jumps.Jump, "_log_slope", _chart_without_its_constant),
+        wrap(jumps.Jump, "_log_slope", _transform_without_its_constant),
     ),
     "jump of a switch that is not symmetric": (
         "change_points",
@@ -230,8 +230,8 @@ FAULTS = {
         f"Jacobian of {name}": ("transforms", "Hamiltonian", _no_jacobian(name))
         for name in ("above", "below", "between", "wide", "q", "P")
     },
-    "Jacobian without the moving width": ("tethered", "Hamiltonian", wrap(coordinates, "_between", _fixed_width)),
-    "Jacobian of a chain of bounds": ("tethered", "Hamiltonian", wrap(tethers, "chart", _flat_chart)),
+    "Jacobian without the moving width": ("tethered", "Hamiltonian", wrap(transforms, "_between", _fixed_width)),
+    "Jacobian of a chain of bounds": ("tethered", "Hamiltonian", wrap(dependent_bounds, "transform", _flat_transform)),
     "momentum too small": ("shared", "Hamiltonian", wrap(Metric, "momentum", lambda f, *a: 0.7 * f(*a))),
     "rescaling without its Jacobian": (
         "rescaled",

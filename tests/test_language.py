@@ -7,9 +7,9 @@ import pytest
 from scipy import signal, stats
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
+from jaxgibbs.analysis.transforms import Coordinates
+from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.program.coordinates import Coordinates
 
 NA, INF = np.nan, np.inf
 DATA = {
@@ -35,7 +35,7 @@ def build(code, data=DATA):
 
 def state(model, values):
     joint = model._compiled.keeping(values)
-    return joint, Evaluator.on_host({p.leaf: np.ravel(values[p.name]).astype(float)[p.cells] for p in joint.pieces})
+    return joint, Evaluator.on_host({p.leaf: np.ravel(values[p.name]).astype(float)[p.cells] for p in joint.latents})
 
 
 def value(code, data=DATA, **values):
@@ -218,18 +218,18 @@ def test_a_data_block_draws_once():
 
 def test_a_bound_that_ranges_settle_is_still_enforced():
     model = build("s ~ dexp(1)  x ~ dnorm(0, 1) T(s > 0,)  y ~ dnorm(x, 1)", {"y": 0})
-    assert [piece.lower.range.lower for piece in model._compiled.joint.pieces if piece.name == "x"] == [1]
+    assert [latent.lower.range.lower for latent in model._compiled.joint.latents if latent.name == "x"] == [1]
 
 
 def test_a_bound_that_only_some_data_sets_have_is_kept_in_each():
     model = build("z ~ dnorm(0, 1) T(a, b)  y ~ dnorm(z, 1)", {"a": 0, "b": 1, "y": 0})
     ends = {"a": [0, -INF, 2, -INF], "b": [INF, 0, 3, INF]}
-    (piece,) = split_batch(model._compiled, ends).groups[0].joint.pieces
-    coordinates = Coordinates([piece])
-    chart, ev = coordinates.charts[piece], Evaluator.on_host({coordinates.leaf: np.log([3.0])})
-    np.testing.assert_allclose(ev(chart.value).ravel(), [3, -3, 2.75, np.log(3)])
-    np.testing.assert_allclose(ev(chart.log_jacobian).ravel(), np.log([3, 3, 3 / 16, 1]))
-    np.testing.assert_allclose(Evaluator.on_host({piece.leaf: ev(chart.value)})(chart.inverse), np.log(3))
+    (latent,) = split_batch(model._compiled, ends).groups[0].joint.latents
+    coordinates = Coordinates([latent])
+    transform, ev = coordinates.transforms[latent], Evaluator.on_host({coordinates.leaf: np.log([3.0])})
+    np.testing.assert_allclose(ev(transform.value).ravel(), [3, -3, 2.75, np.log(3)])
+    np.testing.assert_allclose(ev(transform.log_jacobian).ravel(), np.log([3, 3, 3 / 16, 1]))
+    np.testing.assert_allclose(Evaluator.on_host({latent.leaf: ev(transform.value)})(transform.inverse), np.log(3))
 
 
 def test_a_response_may_be_missing_or_censored_in_only_some_data_sets():
@@ -237,7 +237,7 @@ def test_a_response_may_be_missing_or_censored_in_only_some_data_sets():
     batch = {"t": [[0, NA], [NA, -1], [NA, NA]], "late": [[0, 1], [0, 0], [1, 1]], "y": [[1, NA], [NA, NA], [2, 0]]}
     singles = [{name: x[k] for name, x in batch.items()} for k in range(3)]
     joint = split_batch(build(code, singles[0])._compiled, batch).groups[0].joint
-    ev = Evaluator.on_host({joint.pieces[0].leaf: np.array([0.3])})
+    ev = Evaluator.on_host({joint.latents[0].leaf: np.array([0.3])})
     together = sum(ev(factor.checked).sum(axis=-1) for factor in joint.factors)
     np.testing.assert_allclose(together, [log_density(code, data, m=0.3) for data in singles])
 

@@ -1,6 +1,7 @@
-"""Imports run one way."""
+"""Imports run one way, wherever they stand and however they are written."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -8,45 +9,53 @@ import pytest
 import jaxgibbs
 
 ROOT = Path(jaxgibbs.__file__).parent
-LAYERS = [
-    {"errors", "limits"},
-    {"language"},
-    {"kernels", "closed_form"},
-    {"library"},
-    {"graph"},
-    {"compiler"},
-    {"program"},
-    {"analysis"},
-    {"io", "results"},
-    {"engine"},
-    {"planner", "extensions"},
-    {"compiled"},
-    {"estimate", "kernel", "batch"},
-    {"comparison", "predict"},
-    {"sampling"},
-    {"model"},
-    {"examples"},
-    {"cli"},
-    {"__init__", "__main__"},
-]
-HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
-BLIND = {"engine": {"language", "library", "graph", "compiler", "program"}, "graph": {"language"}}
+ORDER = """limits errors closed_form language backend numerics mcmc library graph compiler analysis initialize results
+io engine planner compiled optimize predict plots sampling model examples cli __main__""".split()  # noqa: SIM905
+MODEL = {"language", "library", "graph", "compiler", "analysis", "initialize"}
+BLIND = {"engine": MODEL, "mcmc": MODEL, "numerics": MODEL, "graph": {"language"}}
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
 
 
-def imported(node):
-    """The top-level parts of the package that a module imports when it runs."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
-    if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "jaxgibbs":
-        yield from node.module.split(".")[1:2] or [alias.name for alias in node.names if alias.name in HEIGHT]
-    for child in ast.iter_child_nodes(node):
-        yield from imported(child)
+def imported(module, text):
+    """The package's modules that a text imports: in functions, for type checking and relatively too."""
+    for node in ast.walk(ast.parse(text)):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = ["jaxgibbs", *module.split(".")][: -node.level] if node.level else []
+            names = [".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names]
+        for parts in (name.split(".")[1:] for name in names if name.startswith("jaxgibbs.")):
+            homes = (".".join(parts[:k]) + end for k in range(len(parts), 0, -1) for end in ("", ".__init__"))
+            yield from [home for home in homes if home in MODULES][:1]
 
 
-@pytest.mark.parametrize("part", sorted({path.relative_to(ROOT).parts[0] for path in ROOT.rglob("*.py")}))
-def test_a_part_imports_nothing_above_it(part):
-    files = [ROOT / part] if part.endswith(".py") else (ROOT / part).rglob("*.py")
-    name = part.removesuffix(".py")
-    found = {other for path in files for other in imported(ast.parse(path.read_text(encoding="utf-8")))}
-    assert {other for other in found if HEIGHT[other] > HEIGHT[name]} == set()
-    assert found & BLIND.get(name, set()) == set()
+IMPORTS = {name: set(imported(name, path.read_text(encoding="utf-8"))) for name, path in MODULES.items()}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import jaxgibbs.graph.nodes",
+        "from jaxgibbs.graph import nodes as n",
+        "def f():\n    from jaxgibbs.graph.nodes import Node",
+        "if TYPE_CHECKING:\n    from ..graph.nodes import Node",
+    ],
+)
+def test_every_form_of_import_is_seen(text):
+    assert list(imported("engine.run", text)) == ["graph.nodes"]
+
+
+@pytest.mark.parametrize("part", sorted({name.split(".")[0] for name in MODULES} - {"__init__"}))
+def test_a_part_imports_only_those_before_it(part):
+    found = {other.split(".")[0] for name in MODULES if name.split(".")[0] == part for other in IMPORTS[name]}
+    assert found <= set(ORDER[: ORDER.index(part) + 1]) - BLIND.get(part, set())
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
+
+
+def test_no_rule_imports_another():
+    rules = {name for name in MODULES if name.startswith("planner.rules.")}
+    assert len(rules) > 5 and not any(IMPORTS[name] & rules for name in rules)

@@ -53,8 +53,8 @@ def test_huge_input_is_refused_under_a_memory_cap(tmp_path):
 
 def value_of_r(code, data, b):
     joint = jg.Model(code, data)._compiled.joint
-    (piece,) = joint.pieces
-    return Evaluator.on_host({piece.leaf: np.array(b, float, ndmin=1)})(joint.value(joint.arrays["r"]))
+    (latent,) = joint.latents
+    return Evaluator.on_host({latent.leaf: np.array(b, float, ndmin=1)})(joint.value(joint.arrays["r"]))
 
 
 def test_a_sum_of_2000_terms():

@@ -80,7 +80,8 @@ def test_a_killed_run_resumes_to_the_same_draws_without_a_seed(model, tmp_path):
     path, run = tmp_path / "run.checkpoint", {"draws": 200, "warmup": 150, **QUIET}
     child = f"""
 import os, signal, jaxgibbs as jg
-from jaxgibbs.engine import checkpoint, run
+from jaxgibbs.engine import checkpoint
+from jaxgibbs.engine import run
 
 def save(self, store, first, stop, force, calls=[], save=checkpoint.Checkpoint.save):
     save(self, store, first, stop, force=True)

@@ -5,8 +5,8 @@ import pytest
 from scipy import special, stats
 
 import jaxgibbs as jg
-from jaxgibbs.kernels import hmc
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc import hmc
+from jaxgibbs.mcmc.schedule import Clock
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
 
@@ -19,8 +19,8 @@ SWITCHES = "for (j in 1:12) { z[j] ~ dbern(0.5); b[j] ~ dnorm(0, %s) }"
 def updates(priors, row):
     """For each variable, the names of its updates."""
     plan = jg.Model(f"model {{ {priors}\n for (i in 1:{ROWS}) {{ {row} }} }}", DATA).plan()
-    names = {piece.name for piece in plan.joint.pieces}
-    return {name: {u.name for u in plan.updates if any(piece.name == name for piece in u.pieces)} for name in names}
+    names = {latent.name for latent in plan.joint.latents}
+    return {name: {u.name for u in plan.updates if any(latent.name == name for latent in u.latents)} for name in names}
 
 
 @pytest.mark.parametrize(

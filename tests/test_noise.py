@@ -1,4 +1,4 @@
-"""Noise has the stated laws, and its streams are independent, with and without 64-bit integers."""
+"""RandomStream has the stated laws, and its streams are independent, with and without 64-bit integers."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.numerics.random_stream import RandomStream
 
 COUNT = 50_000
 WORDS = np.array([0, 1], np.uint32)
@@ -22,7 +22,7 @@ def precision(request):
 
 def compiled(function):
     options = {"xla_backend_optimization_level": 1}
-    return jax.jit(lambda words: jnp.stack(function(Noise.from_words(words))), compiler_options=options)
+    return jax.jit(lambda words: jnp.stack(function(RandomStream.from_words(words))), compiler_options=options)
 
 
 def independent(a, b):

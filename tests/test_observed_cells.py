@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.comparison import align_predictive, needed_names
-from jaxgibbs.estimate.draws import with_groups
+from jaxgibbs.compiled.draws import with_groups
+from jaxgibbs.plots.selection import select
+from jaxgibbs.predict.scores import align_predictive, needed_names
 from jaxgibbs.results import tables
 from jaxgibbs.results.fit import make_fit
-from jaxgibbs.results.selection import select
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)

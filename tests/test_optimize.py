@@ -1,4 +1,4 @@
-"""Modes and maxima against formulas, and the honesty of the verdict where there is none."""
+"""Modes and maxima against formulas, and the honesty of the termination where there is none."""
 
 import itertools
 
@@ -8,8 +8,8 @@ from scipy import optimize, special, stats
 
 import jaxgibbs as jg
 from jaxgibbs import closed_form, examples
-from jaxgibbs.estimate import optimize as driver
 from jaxgibbs.io.data import read_data
+from jaxgibbs.optimize import api as driver
 
 
 def example(name, **data):

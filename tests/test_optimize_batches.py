@@ -5,13 +5,13 @@ import pytest
 from scipy import optimize, stats
 
 import jaxgibbs as jg
-from jaxgibbs.estimate import multistart
-from jaxgibbs.estimate import optimize as driver
-from jaxgibbs.kernels import special
+from jaxgibbs.initialize import dispersal
 from jaxgibbs.library.backend import NUMPY
 from jaxgibbs.library.discrete import POISSON
 from jaxgibbs.library.truncation import log_mass
-from jaxgibbs.program import dispersal
+from jaxgibbs.numerics import special
+from jaxgibbs.optimize import api as driver
+from jaxgibbs.optimize import multistart
 
 NA = np.nan
 
@@ -72,7 +72,7 @@ def test_chains_are_dispersed_unless_the_density_is_log_concave(monkeypatch, law
     moves = []
     monkeypatch.setattr(dispersal.Dispersal, "_make", lambda *arguments: moves.append(arguments))
     compiled = jg.Model(f"model {{ for (i in 1:2) {{ y[i] ~ {law} }}; m ~ dnorm(0, 1) }}", {"y": [0, 1]})._compiled
-    values, _ = compiled.starter([{piece: np.full(1, NA) for piece in compiled.joint.pieces}] * 2, np.arange(1), 1)
+    values, _ = compiled.starter([{latent: np.full(1, NA) for latent in compiled.joint.latents}] * 2, np.arange(1), 1)
     assert bool(moves) == dispersed and all(np.ptp(x) > 0 for x in values.values())
 
 

@@ -7,10 +7,10 @@ from scipy import optimize, special, stats
 
 import jaxgibbs as jg
 from jaxgibbs import examples
-from jaxgibbs.estimate import multistart
-from jaxgibbs.estimate import optimize as driver
-from jaxgibbs.estimate.problem import Problem
-from jaxgibbs.estimate.result import Estimate, merged
+from jaxgibbs.optimize import api as driver
+from jaxgibbs.optimize import multistart
+from jaxgibbs.optimize.problem import Problem
+from jaxgibbs.optimize.result import Estimate, merged
 
 UNITS = np.array([1e-3, 1.0, 1e4])
 CAUCHY = "model { for (i in 1:length(y)) { y[i] ~ dt(m, t, 1) }; m ~ dnorm(0, 1e-6) }"
@@ -135,10 +135,10 @@ def test_a_wide_uniform_prior_is_no_log_scale():
 def test_a_search_that_raises_fails_alone_and_in_plain_words(monkeypatch):
     search = multistart.minimise
 
-    def fragile(surface, start, scales):
+    def fragile(objective, start, scales):
         if (start > 500).any():
             raise np.linalg.LinAlgError("no convergence\nand a long trace")
-        return search(surface, start, scales)
+        return search(objective, start, scales)
 
     monkeypatch.setattr(multistart, "minimise", fragile)
     model = jg.Model("model { y ~ dt(m, 1, 4); m ~ dflat() }", {"y": 1000})

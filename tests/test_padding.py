@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxgibbs.engine.compile import compiled, precision_scope
+from jaxgibbs.backend.compile import compiled, precision_scope
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.results import drawing, layers
+from jaxgibbs.plots import drawing, layers
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -27,7 +27,7 @@ def plan_of(priors, row, **options):
 
 
 def updates_of(plan, name):
-    found = [update for update in plan.updates if any(piece.name == name for piece in update.pieces)]
+    found = [update for update in plan.updates if any(latent.name == name for latent in update.latents)]
     assert found, plan
     return found
 
@@ -52,7 +52,7 @@ def kinds(plan, name):
 def test_a_linear_model_gets_one_normal_draw(priors, row):
     (update,) = plan_of(priors, row).updates
     assert isinstance(update, Gaussian)
-    assert {piece.name for piece in update.pieces} == {"a", "b"}
+    assert {latent.name for latent in update.latents} == {"a", "b"}
 
 
 @pytest.mark.parametrize(
@@ -78,15 +78,15 @@ def test_a_linear_model_gets_one_normal_draw(priors, row):
 def test_a_nearly_linear_model_gets_no_normal_draw(priors, row):
     plan = plan_of(priors, row)
     normal = [update for update in plan.updates if isinstance(update, Gaussian | Marginal)]
-    drawn = [piece.name for u in normal for piece in u.pieces if piece not in getattr(u, "scales", ())]
+    drawn = [latent.name for u in normal for latent in u.latents if latent not in getattr(u, "scales", ())]
     assert "a" not in drawn
     assert kinds(plan, "a") & {Gradient, Slice}
 
 
 def test_the_factors_of_a_product_are_not_drawn_as_one_normal():
     plan = plan_of(NORMAL, "y[i] ~ dnorm(a * b * x[i], 1)")
-    assert {piece.name for update in plan.updates for piece in update.pieces} == {"a", "b"}
-    assert not any(isinstance(update, Gaussian) and len(update.pieces) > 1 for update in plan.updates)
+    assert {latent.name for update in plan.updates for latent in update.latents} == {"a", "b"}
+    assert not any(isinstance(update, Gaussian) and len(update.latents) > 1 for update in plan.updates)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_summed_out_states_are_redrawn_before_anything_reads_them():
         N[i] ~ dpois(3); c[i] ~ dbin(p, N[i])"""
     updates = plan_of("p ~ dbeta(1, 1); a ~ dnorm(0, 1)", row).updates
     (first,) = [k for k, update in enumerate(updates) if update.partners]
-    assert [update.pieces[0].name for update in updates[first + 1 : first + 3]] in (["z", "N"], ["N", "z"])
+    assert [update.latents[0].name for update in updates[first + 1 : first + 3]] in (["z", "N"], ["N", "z"])
     assert set(updates[first + 1 : first + 3]) == set(updates[first].partners)
 
 
@@ -239,7 +239,7 @@ BOUNDED = "y[i] ~ dnorm(a + b, 1)"
 )
 def test_an_unknown_moves_with_its_bounds_in_the_gradient_block(priors):
     block, *others = plan_of(priors, BOUNDED).updates
-    assert isinstance(block, Gradient) and len(block.pieces) == 2
+    assert isinstance(block, Gradient) and len(block.latents) == 2
     assert {type(update) for update in others} == {StandbySlice}
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.engine.compile import compiled, precision_scope
-from jaxgibbs.engine.guard import explaining
+from jaxgibbs.backend.compile import compiled, precision_scope
+from jaxgibbs.backend.guard import explaining
 
 QUICK = {"seed": 1, "draws": 20, "warmup": 40, "chains": 2, "progress": False, "check_convergence": False}
 

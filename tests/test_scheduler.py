@@ -47,44 +47,46 @@ def test_a_rule_imports_no_other_rule_nor_the_policy(path):
 
 def test_a_rule_proposes_the_same_when_asked_again(plan):
     model, rule = ModelView(plan.joint), GradientBlock(50)
-    first, second = ([getattr(own, "writes", str(own)) for own in rule.propose(model, plan.joint.pieces)] for _ in "12")
+    first, second = (
+        [getattr(own, "writes", str(own)) for own in rule.propose(model, plan.joint.latents)] for _ in "12"
+    )
     assert first == second
-    assert [piece.name for piece in first[-1]] == ["p"]
+    assert [latent.name for latent in first[-1]] == ["p"]
 
 
 def test_the_redraw_follows_the_update_that_sums_out(plan):
     block, redraw, other = by_name(plan)
-    assert schedule(plan.joint.pieces, [other, redraw, block]) == (block.update, redraw.update, other.update)
+    assert schedule(plan.joint.latents, [other, redraw, block]) == (block.update, redraw.update, other.update)
 
 
 def test_an_unknown_without_an_update_is_refused(plan):
     block, redraw, other = by_name(plan)
     for order in ([block, redraw], [block, redraw, replace(other, assists=other.writes)]):
         with pytest.raises(UnsoundPlan, match="a has no update"):
-            schedule(plan.joint.pieces, order)
+            schedule(plan.joint.latents, order)
 
 
 def test_reading_a_stale_value_is_refused(plan):
     block, redraw, other = by_name(plan)
     with pytest.raises(UnsoundPlan, match=r"slice update reads z\[1:4\] before it is redrawn"):
-        verify(plan.joint.pieces, [block, other, redraw])
+        verify(plan.joint.latents, [block, other, redraw])
 
 
 def test_a_sweep_that_ends_with_a_stale_value_is_refused(plan):
     block, redraw, other = by_name(plan)
     with pytest.raises(UnsoundPlan, match="never redrawn"):
-        verify(plan.joint.pieces, [redraw, other, block])
+        verify(plan.joint.latents, [redraw, other, block])
 
 
 def test_a_move_from_the_current_value_is_no_redraw(plan):
     block, _, other = by_name(plan)
     (enumeration,) = (own for own in plan.runners_up if own.writes[0].name == "z")
     with pytest.raises(UnsoundPlan, match="enumeration update reads z"):
-        schedule(plan.joint.pieces, [block, enumeration, other])
+        schedule(plan.joint.latents, [block, enumeration, other])
 
 
 def test_a_runner_up_can_join_the_plan(plan):
-    assert sorted(piece.name for own in plan.runners_up for piece in own.writes) == ["p", "z"]
+    assert sorted(latent.name for own in plan.runners_up for latent in own.writes) == ["p", "z"]
     for extra in plan.runners_up:
         wider = plan.including(extra)
         assert wider.updates == (*plan.updates, extra.update)

@@ -5,9 +5,9 @@ import pytest
 from interpreter import Interpreter
 
 import jaxgibbs as jg
-from jaxgibbs.batch import split_batch
+from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.program.inits import given_values
+from jaxgibbs.initialize.inits import given_values
 
 NA = np.nan
 RNG = np.random.default_rng(0)
@@ -21,11 +21,11 @@ def starts(model, inits=None, seed=1, central=0):
     values, failures = model._compiled.starter([given] * 4, np.arange(1), seed, central)
     if failures:
         raise failures[0]
-    arrays = {piece.name: np.full((4, piece.statement.array.size), NA) for piece in joint.pieces}
-    ev = Evaluator.on_host({piece.leaf: x[0] for piece, x in values.items()})
-    for piece, x in values.items():
-        assert ((x[0] >= ev(piece.lower)) & (x[0] <= ev(piece.upper))).all()
-        arrays[piece.name][:, piece.cells] = x[0]
+    arrays = {latent.name: np.full((4, latent.statement.array.size), NA) for latent in joint.latents}
+    ev = Evaluator.on_host({latent.leaf: x[0] for latent, x in values.items()})
+    for latent, x in values.items():
+        assert ((x[0] >= ev(latent.lower)) & (x[0] <= ev(latent.upper))).all()
+        arrays[latent.name][:, latent.cells] = x[0]
     return arrays, sum(ev(factor.checked).sum(axis=-1) for factor in joint.factors)
 
 
@@ -295,8 +295,8 @@ def test_a_data_set_starts_alike_in_any_batch():
     together, failures = compiled.starter(blank, np.arange(3), 1)
     alone, _ = compiled.starter(blank, np.array([2]), 1)
     assert not failures
-    for piece, x in together.items():
-        np.testing.assert_array_equal(x[2], alone[piece][0])
+    for latent, x in together.items():
+        np.testing.assert_array_equal(x[2], alone[latent][0])
 
 
 GROWTH = """model {
@@ -338,7 +338,7 @@ def test_each_data_set_of_a_batch_starts_near_its_own_curve():
     together, alone = (
         compiled.starter([given_values(compiled.joint, {})] * 4, np.arange(first, 2), 1)[0] for first in (0, 1)
     )
-    (m,) = (piece for piece in together if piece.name == "m")
+    (m,) = (latent for latent in together if latent.name == "m")
     np.testing.assert_allclose(np.median(together[m], axis=1), truths, atol=1)
     np.testing.assert_array_equal(together[m][1], alone[m][0])
 

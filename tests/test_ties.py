@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.engine.compile import precision_scope
+from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Leaf, ordered
 

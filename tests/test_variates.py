@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
 
 INF, NAN = np.inf, np.nan
 CHAINS, ROWS = 2, 15_000
@@ -25,7 +25,7 @@ def sample(sampler, *parameters):
     """Draws under `vmap`, stacked on a new first axis."""
     dtype = np.float64 if jax.config.jax_enable_x64 else np.float32
     tiled = [np.broadcast_to(np.array(value, dtype), (ROWS, *np.shape(value))) for value in parameters]
-    run = jax.vmap(lambda words, values: sampler(Noise.from_words(words), *values), (0, None))
+    run = jax.vmap(lambda words, values: sampler(RandomStream.from_words(words), *values), (0, None))
     x = np.asarray(jax.jit(run, compiler_options={"xla_backend_optimization_level": 0})(WORDS, tiled))
     assert x.dtype == dtype
     return x.reshape(CHAINS * ROWS, *x.shape[2:]).astype(float)

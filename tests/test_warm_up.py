@@ -51,7 +51,7 @@ def test_batches_short_warm_ups_and_runs_to_an_ess_are_not_thinned():
 @pytest.fixture
 def frozen(monkeypatch):
     """A model whose default plan never moves."""
-    monkeypatch.setattr(Gaussian, "step", lambda self, ev, *_: Move({p.leaf: ev(p.leaf) for p in self.pieces}))
+    monkeypatch.setattr(Gaussian, "step", lambda self, ev, *_: Move({p.leaf: ev(p.leaf) for p in self.latents}))
     return jg.Model(LINE, DATA)
 
 

@@ -14,7 +14,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _T = TypeVar("_T")
 
@@ -48,7 +48,12 @@ class Colouring:
         return f" in {self.count} colours" if self.count > 1 else ""
 
     def each(
-        self, ev: Evaluator, noise: Noise, move: Callable[[Noise, Any, _T], _T], state: _T, repeats: int = 1
+        self,
+        ev: Evaluator,
+        noise: RandomStream,
+        move: Callable[[RandomStream, Any, _T], _T],
+        state: _T,
+        repeats: int = 1,
     ) -> _T:
         """Applies `move(noise, active, state)` to one colour after another."""
         if self.count * repeats == 1:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxgibbs.analysis.latents import Declined, where
 from jaxgibbs.compiler.factors import Factor
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.nodes import Apply, Node, Rowwise
@@ -32,18 +32,18 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Conditional:
-    """The parameters of a piece's conditional: shape and rate, two shapes, weights, or freedom and rate matrix."""
+    """The parameters of a latent's conditional: shape and rate, two shapes, weights, or freedom and rate matrix."""
 
-    piece: Piece
+    latent: Latent
     family: str
     parameters: tuple[Node, ...]
 
 
-def _family(piece: Piece) -> str:
-    if piece.space in ("simplex", "positive_definite"):
-        return "Dirichlet" if piece.space == "simplex" else "Wishart"
-    lower, upper = piece.lower.range, piece.upper.range
-    if piece.space == "interval" and not piece.discrete and lower.lower == lower.upper == 0:
+def _family(latent: Latent) -> str:
+    if latent.space in ("simplex", "positive_definite"):
+        return "Dirichlet" if latent.space == "simplex" else "Wishart"
+    lower, upper = latent.lower.range, latent.upper.range
+    if latent.space == "interval" and not latent.discrete and lower.lower == lower.upper == 0:
         if upper.lower == math.inf:
             return "gamma"
         if upper.lower == upper.upper == 1:
@@ -51,47 +51,47 @@ def _family(piece: Piece) -> str:
     raise Declined("its support is not that of a gamma, beta, Dirichlet or Wishart")
 
 
-def _statistic(part: linear.Part, piece: Piece) -> tuple[str, np.ndarray]:
+def _statistic(part: linear.Part, latent: Latent) -> tuple[str, np.ndarray]:
     """Which statistic a part is, and of which cells or rows."""
     node, elements, name = part.node, part.elements, "value"
     if isinstance(node, Apply) and node.name in ("log", "log1m"):
         name, node = node.name, node.children[0]
     elif isinstance(node, Rowwise) and node.signature.name == "logdet":
-        width = math.prod(piece.shape)
+        width = math.prod(latent.shape)
         source, cells = linear.selection(linear.Part.whole(node.children[0]))
         rows = cells[: node.rows]
-        if source is piece.leaf and np.array_equal(cells, (np.arange(width)[:, None] * piece.rows + rows).ravel()):
+        if source is latent.leaf and np.array_equal(cells, (np.arange(width)[:, None] * latent.rows + rows).ravel()):
             return "logdet", rows[elements]
     source, cells = linear.selection(linear.Part(node, elements, part.weight, part.target))
-    return (name if source is piece.leaf else ""), cells
+    return (name if source is latent.leaf else ""), cells
 
 
-def coefficients(factors: Sequence[Factor], piece: Piece, family: str) -> list[Node]:
+def coefficients(factors: Sequence[Factor], latent: Latent, family: str) -> list[Node]:
     """Of each of the family's statistics in the log density of some factors."""
     found: dict[str, list[Node]] = {name: [] for name in FAMILIES[family]}
-    sizes = {name: piece.rows if name == "logdet" else piece.leaf.size for name in found}
+    sizes = {name: latent.rows if name == "logdet" else latent.leaf.size for name in found}
     for factor in factors:
-        for part in linear.split(map(linear.Part.whole, factor.terms), frozenset([piece.leaf]), thorough=True)[0]:
-            name, cells = _statistic(part, piece)
+        for part in linear.split(map(linear.Part.whole, factor.terms), frozenset([latent.leaf]), thorough=True)[0]:
+            name, cells = _statistic(part, latent)
             if name not in found:
                 raise Declined(f"{where(factor)} does not have the form of a {family} density in it")
             found[name].append(g.segment(g.spread(part.weight, cells.size), cells, sizes[name]))
     return [g.add_all(sums, sizes[name]) for name, sums in found.items()]
 
 
-def conditional(factors: Sequence[Factor], piece: Piece) -> Conditional:
-    """The law of a piece given the rest, from all the factors that read it."""
-    family = _family(piece)
-    first, *second = coefficients(factors, piece, family)
+def conditional(factors: Sequence[Factor], latent: Latent) -> Conditional:
+    """The law of a latent given the rest, from all the factors that read it."""
+    family = _family(latent)
+    first, *second = coefficients(factors, latent, family)
     if family == "Wishart":
-        freedom = g.apply("+", g.apply("*", 2, first), piece.shape[0] + 1)
-        return Conditional(piece, family, (freedom, g.apply("neg", second[0])))
+        freedom = g.apply("+", g.apply("*", 2, first), latent.shape[0] + 1)
+        return Conditional(latent, family, (freedom, g.apply("neg", second[0])))
     shape = g.apply("+", first, 1)
     if family == "Dirichlet":
-        possible = g.apply(">", piece.prior.law.parameters[0].flat(piece.rows), 0)
-        return Conditional(piece, family, (g.apply("*", possible, shape),))
+        possible = g.apply(">", latent.prior.law.parameters[0].flat(latent.rows), 0)
+        return Conditional(latent, family, (g.apply("*", possible, shape),))
     return Conditional(
-        piece, family, (shape, g.apply("neg", second[0]) if family == "gamma" else g.apply("+", second[0], 1))
+        latent, family, (shape, g.apply("neg", second[0]) if family == "gamma" else g.apply("+", second[0], 1))
     )
 
 
@@ -103,20 +103,20 @@ def _at_ceiling(xp: Any, x: Array) -> Array:
     return xp.where(x >= 1 - np.finfo(x.dtype).epsneg, 1.0, 0.0)
 
 
-def tail_terms(piece: Piece) -> list[Node]:
-    """Terms that count while a piece stands still and the parameters of its prior move.
+def tail_terms(latent: Latent) -> list[Node]:
+    """Terms that count while a latent stands still and the parameters of its prior move.
 
     A draw that rounds to an edge stands for the whole tail there, whose mass is its density over its shape.
     """
     try:
-        if (family := _family(piece)) == "Wishart" or piece.prior.density.leaves <= {piece.leaf}:
+        if (family := _family(latent)) == "Wishart" or latent.prior.density.leaves <= {latent.leaf}:
             return []
-        powers = coefficients([piece.prior], piece, family)
+        powers = coefficients([latent.prior], latent, family)
     except Declined:
         return []
     terms = []
     for edge, power in zip((_at_floor, _at_ceiling)[: 1 + (family == "beta")], powers, strict=False):
         if power.leaves:
-            there = opaque("edge", edge, [Value(piece.leaf)], values=BINARY).node
+            there = opaque("edge", edge, [Value(latent.leaf)], values=BINARY).node
             terms.append(g.apply("*", there, g.apply("neg", g.apply("log", g.apply("+", power, 1)))))
     return terms

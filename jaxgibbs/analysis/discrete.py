@@ -17,7 +17,7 @@ import numpy as np
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
 from jaxgibbs.analysis.paths import Paths, cells_read
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
@@ -25,16 +25,16 @@ from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import Value, opaque
-from jaxgibbs.kernels import forward
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.records import Array
+from jaxgibbs.numerics import forward
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _SPELLED_OUT = 4  # states, up to which a sum can be written as nodes, with one copy of the terms for each
 
 
-def states(piece: Piece) -> float:
-    """How many values a cell of a discrete piece can take."""
-    return piece.leaf.range.upper - piece.leaf.range.lower + 1
+def states(latent: Latent) -> float:
+    """How many values a cell of a discrete latent can take."""
+    return latent.leaf.range.upper - latent.leaf.range.lower + 1
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class DiscreteSum:
 
     is_complete = True  # sums over all states, so that the sum does not depend on the current ones
 
-    def __init__(self, pieces: Sequence[Piece], paths: Paths) -> None:
-        self.pieces, self._paths, self._position = pieces, paths, Index.of(paths.position)
-        values = pieces[0].leaf.range
-        self.states, self.is_chained = int(min(states(pieces[0]), 1e9)), paths.shape[0] > 1
+    def __init__(self, latents: Sequence[Latent], paths: Paths) -> None:
+        self.latents, self._paths, self._position = latents, paths, Index.of(paths.position)
+        values = latents[0].leaf.range
+        self.states, self.is_chained = int(min(states(latents[0]), 1e9)), paths.shape[0] > 1
         self.lanes = paths.shape[1]
         self._now, self._before = Leaf("state", 1, values), Leaf("state before", 1, values)
         self._slots = frozenset([self._now, self._before])
@@ -66,13 +66,13 @@ class DiscreteSum:
     def _stand_ins(self, parity: int | None) -> g.Substitution:
         """Every cell as the current state, or only those whose step has the given parity."""
         values = {}
-        for leaf, cells in cell_numbers(self.pieces).items():
+        for leaf, cells in cell_numbers(self.latents).items():
             now = np.full(leaf.size, True) if parity is None else self._paths.step[cells] % 2 == parity
             values[leaf] = g.merge([(self._now, np.flatnonzero(now)), (self._before, np.flatnonzero(~now))])
         return g.Substitution(values)
 
     def _cells_read(self, terms: Sequence[Node]) -> list[np.ndarray]:
-        return cells_read(terms, self.pieces)
+        return cells_read(terms, self.latents)
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         step, position = self._paths.step, self._paths.position
@@ -127,32 +127,32 @@ class DiscreteSum:
         entries = math.prod(self._paths.shape) * self.states ** (1 + self.is_chained)
         return operations(tables.nodes) + self.states * operations(tables.nodes, self._slots) + 4 * entries
 
-    def draw(self, ev: Evaluator, tables: Tables, noise: Noise, anchor: Array) -> dict[Leaf, Array]:
+    def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream, anchor: Array) -> dict[Leaf, Array]:
         """New values of the cells. A lane in which every weight has rounded to nothing keeps its old ones."""
         table = self._table(self.candidates(ev, anchor), tables)
         chosen, possible = (forward.draw_chains if self.is_chained else forward.draw_states)(noise, table)
         x = self._decoded(ev, anchor, ev.take(chosen.ravel(), self._position).astype(ev.dtype))
         drawn = ev.take(jnp.broadcast_to(possible, chosen.shape).ravel(), self._position)
-        x = jnp.where(drawn, x, jnp.concatenate([ev(piece.leaf) for piece in self.pieces]))
-        return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.pieces).items()}
+        x = jnp.where(drawn, x, jnp.concatenate([ev(latent.leaf) for latent in self.latents]))
+        return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.latents).items()}
 
 
 class _Coded(DiscreteSum):
     """Independent lanes in which a state's number is not simply the value of a cell. Some numbers may be unused."""
 
-    def __init__(self, pieces: Sequence[Piece], lanes: np.ndarray) -> None:
+    def __init__(self, latents: Sequence[Latent], lanes: np.ndarray) -> None:
         paths = Paths(np.zeros_like(lanes), lanes)
         self._outside = Leaf("outside", paths.shape[1], finite=False)
-        super().__init__(pieces, paths)
-        self._bounds = bounds_of(pieces)
+        super().__init__(latents, paths)
+        self._bounds = bounds_of(latents)
         self.needs = [*self.needs, *self._bounds]
 
     def _stand_ins(self, parity: int | None) -> g.Substitution:
-        self._slots = leaves_of(self.pieces)
+        self._slots = leaves_of(self.latents)
         return g.Substitution({})
 
     def _cells_read(self, terms: Sequence[Node]) -> list[np.ndarray]:
-        return [table[[0, 0]] for table in cells_read(terms, self.pieces, math.inf)]
+        return [table[[0, 0]] for table in cells_read(terms, self.latents, math.inf)]
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         tables = super().tables(terms, moving)
@@ -164,7 +164,7 @@ class _Coded(DiscreteSum):
     def candidates(self, ev: Evaluator, anchor: Array) -> Evaluator:
         values = self._decoded(ev, anchor, jnp.arange(self.states, dtype=ev.dtype)[:, None])
         inside = jnp.clip(values, *map(ev, self._bounds))
-        given = {leaf: inside[:, at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.pieces).items()}
+        given = {leaf: inside[:, at[0] : at[-1] + 1] for leaf, at in cell_numbers(self.latents).items()}
         unused = ev.segment((inside != values).astype(ev.dtype), self._position, self._outside.size)
         return ev.given(given | {self._outside: jnp.where(unused > 0, -jnp.inf, 0.0)})
 
@@ -172,9 +172,9 @@ class _Coded(DiscreteSum):
 class GroupSum(_Coded):
     """Small groups, such as an animal's whole history. The cells of a group are the digits of its state."""
 
-    def __init__(self, pieces: Sequence[Piece], groups: np.ndarray) -> None:
-        super().__init__(pieces, groups)
-        radix, order = radices(pieces), np.argsort(groups, kind="stable")
+    def __init__(self, latents: Sequence[Latent], groups: np.ndarray) -> None:
+        super().__init__(latents, groups)
+        radix, order = radices(latents), np.argsort(groups, kind="stable")
         logs = np.cumsum(np.log(radix[order])) - np.log(radix[order])
         unit = np.empty(radix.size)
         unit[order] = np.round(np.exp(logs - logs[np.searchsorted(groups[order], groups[order])]))
@@ -195,15 +195,15 @@ class CountSum(_Coded):
 
     is_complete = False
 
-    def __init__(self, pieces: Sequence[Piece], lanes: np.ndarray, block: int) -> None:
-        super().__init__(pieces, lanes)
-        self.states, self.counts = block, g.concat([piece.leaf for piece in pieces])
+    def __init__(self, latents: Sequence[Latent], lanes: np.ndarray, block: int) -> None:
+        super().__init__(latents, lanes)
+        self.states, self.counts = block, g.concat([latent.leaf for latent in latents])
         self.needs = [*self.needs, self.counts]
 
     def _decoded(self, ev: Evaluator, anchor: Array, state: Any) -> Any:
         return state + anchor + self.states * jnp.floor((ev(self.counts) - anchor + 0.5) / self.states)
 
 
-def radices(pieces: Sequence[Piece]) -> np.ndarray:
+def radices(latents: Sequence[Latent]) -> np.ndarray:
     """The number of values of each cell."""
-    return np.concatenate([np.full(piece.leaf.size, states(piece)) for piece in pieces])
+    return np.concatenate([np.full(latent.leaf.size, states(latent)) for latent in latents])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Value, opaque
@@ -34,11 +34,13 @@ def _off_edge(xp: Any, x: Array, upper: Array) -> Array:
     return xp.where(on_edge(xp, x, upper), 0.0, 1.0)
 
 
-def off_edge(piece: Piece) -> Node:
+def off_edge(latent: Latent) -> Node:
     """0 in the cells that are on an edge, and 1 in the others."""
-    if piece.discrete or piece.lower.range.upper < 0:
-        return g.literal(1, piece.leaf.size)
-    return opaque("off edge", _off_edge, [Value(piece.leaf), Value(piece.upper)], values=BINARY, continuous=False).node
+    if latent.discrete or latent.lower.range.upper < 0:
+        return g.literal(1, latent.leaf.size)
+    return opaque(
+        "off edge", _off_edge, [Value(latent.leaf), Value(latent.upper)], values=BINARY, continuous=False
+    ).node
 
 
 def all_hold(nodes: list[Node]) -> Node:

@@ -14,7 +14,7 @@ from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.latents import Declined, leaves_of, where
 from jaxgibbs.analysis.sparse_cholesky import SparseCholesky, TooDense
 from jaxgibbs.compiler.factors import Factor
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
@@ -22,9 +22,9 @@ from jaxgibbs.graph.index import Index, distinct, ranges
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Leaf, Node, Signature
 from jaxgibbs.graph.symbolic import SYMBOLIC
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.backend import JAX
 from jaxgibbs.library.records import Array
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _MOST_PAIRS = 40_000_000
 
@@ -56,19 +56,19 @@ class NormalFactor:
     weights: Leaf | None
 
 
-def normal_factors(factors: Sequence[Factor], pieces: Sequence[Piece]) -> list[NormalFactor]:
-    """All the factors that read some pieces, as quadratic forms in them."""
-    moving, found = leaves_of(pieces), []
-    for piece in pieces:
-        if piece.space != "interval" or piece.discrete or piece.tied:
+def normal_factors(factors: Sequence[Factor], latents: Sequence[Latent]) -> list[NormalFactor]:
+    """All the factors that read some latents, as quadratic forms in them."""
+    moving, found = leaves_of(latents), []
+    for latent in latents:
+        if latent.space != "interval" or latent.discrete or latent.tied:
             raise Declined("it is not a free real number")
-        if piece.lower.range.upper > -math.inf or piece.upper.range.lower < math.inf:
+        if latent.lower.range.upper > -math.inf or latent.upper.range.lower < math.inf:
             raise Declined("it is bounded")
     for factor in factors:
         law, count = factor.law, factor.rows.size
         if law.distribution.normal_form is None or factor.x is None:
             raise Declined(f"{where(factor)} is {'censored' if factor.x is None else 'not normal'}")
-        if law.lower or law.upper or any(fence.leaves & moving for fence in factor.fences):
+        if law.lower or law.upper or any(fence.leaves & moving for fence in factor.validity_terms):
             raise Declined(f"it enters a bound or a restricted parameter of {where(factor)}")
         residual, precision = (
             value.flat(count) for value in law.distribution.normal_form(SYMBOLIC, factor.x, *law.parameters)
@@ -199,10 +199,10 @@ class NormalConditional:
 
     failure = "has a precision matrix that is singular to working precision, as with collinear covariates"
 
-    def __init__(self, factors: Sequence[Factor], pieces: Sequence[Piece]) -> None:
-        self.pieces, self.factors = pieces, normal_factors(factors, pieces)
-        self._system = system = NormalSystem([own.form for own in self.factors], [piece.leaf for piece in pieces])
-        self.size = sum(piece.leaf.size for piece in pieces)
+    def __init__(self, factors: Sequence[Factor], latents: Sequence[Latent]) -> None:
+        self.latents, self.factors = latents, normal_factors(factors, latents)
+        self._system = system = NormalSystem([own.form for own in self.factors], [latent.leaf for latent in latents])
+        self.size = sum(latent.leaf.size for latent in latents)
         self._mixtures = [
             (own, [own.form.residual, *(value.flat(own.form.rows) for value in own.factor.law.parameters)])
             for own in self.factors
@@ -226,7 +226,7 @@ class NormalConditional:
         wide = self._system.cholesky.dense.size
         return operations(self.needs) + 10 * (among + self.size) + border * wide + wide**3 / 3
 
-    def weighted(self, ev: Evaluator, noise: Noise) -> Evaluator:
+    def weighted(self, ev: Evaluator, noise: RandomStream) -> Evaluator:
         """With fresh weights for the scale mixtures."""
         weights: dict[Leaf, Any] = {}
         for own, nodes in self._mixtures:
@@ -234,12 +234,12 @@ class NormalConditional:
             weights[own.weights] = own.factor.law.distribution.mixing(JAX, noise, *map(ev, nodes))
         return ev.given(weights)
 
-    def draw(self, ev: Evaluator, noise: Noise) -> tuple[dict[Leaf, Any], Any]:
+    def draw(self, ev: Evaluator, noise: RandomStream) -> tuple[dict[Leaf, Any], Any]:
         """A draw, and its log density up to a constant."""
         system, normal = self._system, noise.normal((self.size,))
         x, log_determinant = system.cholesky.draw(
             ev, [part and ev(part) for part in system.matrix], ev(system.shift), normal
         )
-        ends = np.cumsum([piece.leaf.size for piece in self.pieces])
-        values = {piece.leaf: x[end - piece.leaf.size : end] for piece, end in zip(self.pieces, ends, strict=True)}
+        ends = np.cumsum([latent.leaf.size for latent in self.latents])
+        values = {latent.leaf: x[end - latent.leaf.size : end] for latent, end in zip(self.latents, ends, strict=True)}
         return values, 0.5 * (log_determinant - jnp.sum(normal * normal))

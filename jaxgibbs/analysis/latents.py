@@ -7,38 +7,38 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxgibbs.compiler.factors import Factor
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Leaf, Node
 
 
 class Declined(Exception):
-    """Why a method does not apply, in words for the user. A rule also names the `pieces` that it passes by."""
+    """Why a method does not apply, in words for the user. A rule also names the `latents` that it passes by."""
 
-    def __init__(self, reason: object, pieces: Iterable[Piece] = ()) -> None:
+    def __init__(self, reason: object, latents: Iterable[Latent] = ()) -> None:
         super().__init__(str(reason))
-        self.pieces = tuple(pieces)
+        self.latents = tuple(latents)
 
 
-def leaves_of(pieces: Iterable[Piece]) -> frozenset[Leaf]:
-    return frozenset(piece.leaf for piece in pieces)
+def leaves_of(latents: Iterable[Latent]) -> frozenset[Leaf]:
+    return frozenset(latent.leaf for latent in latents)
 
 
-def by_variable(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    groups: dict[str, list[Piece]] = {}
-    for piece in pieces:
-        groups.setdefault(piece.name, []).append(piece)
+def by_variable(latents: Iterable[Latent]) -> list[list[Latent]]:
+    groups: dict[str, list[Latent]] = {}
+    for latent in latents:
+        groups.setdefault(latent.name, []).append(latent)
     return list(groups.values())
 
 
-def cell_numbers(pieces: Sequence[Piece]) -> dict[Leaf, np.ndarray]:
-    """Numbers the cells of some pieces consecutively."""
-    ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
-    return {piece.leaf: np.arange(ends[k], ends[k + 1]) for k, piece in enumerate(pieces)}
+def cell_numbers(latents: Sequence[Latent]) -> dict[Leaf, np.ndarray]:
+    """Numbers the cells of some latents consecutively."""
+    ends = np.cumsum([0] + [latent.leaf.size for latent in latents])
+    return {latent.leaf: np.arange(ends[k], ends[k + 1]) for k, latent in enumerate(latents)}
 
 
-def bounds_of(pieces: Sequence[Piece]) -> tuple[Node, Node]:
-    return g.concat([piece.lower for piece in pieces]), g.concat([piece.upper for piece in pieces])
+def bounds_of(latents: Sequence[Latent]) -> tuple[Node, Node]:
+    return g.concat([latent.lower for latent in latents]), g.concat([latent.upper for latent in latents])
 
 
 def where(factor: Factor) -> str:

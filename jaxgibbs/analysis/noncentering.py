@@ -18,18 +18,19 @@ from jaxgibbs.analysis.conjugacy import coefficients
 from jaxgibbs.analysis.gaussian import NormalSystem, Quadratic, quadratic
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.analysis.transforms import Coordinates
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import SYMBOLIC, Value
-from jaxgibbs.kernels import dense, schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.records import POSITIVE
-from jaxgibbs.program.coordinates import Coordinates
+from jaxgibbs.mcmc import schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics import dense
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _SUMS = ("effect", "slope", "curvature", "log_precision")
 Statistics = dict[str, Any]  # what warm-up has measured, as arrays by name
@@ -37,57 +38,59 @@ FIRST_INFORMATION = 1e4  # enough for the centred form, which is the safe one fa
 _PROBE = 0.01  # in standard deviations
 
 
-def _near_normal(piece: Piece) -> tuple[Node, Node] | None:
-    """A residual and precision that describe the prior, with the residual linear in the piece's own coordinates."""
-    prior, law = piece.prior, piece.prior.law
-    if prior.observed or prior.x is None or piece.lower.range.upper not in (-np.inf, 0):
+def _near_normal(latent: Latent) -> tuple[Node, Node] | None:
+    """A residual and precision that describe the prior, with the residual linear in the latent's own coordinates."""
+    prior, law = latent.prior, latent.prior.law
+    if prior.observed or prior.x is None or latent.lower.range.upper not in (-np.inf, 0):
         return None
     if law.distribution.normal_form is not None:
         residual, precision = law.distribution.normal_form(SYMBOLIC, prior.x, *law.parameters)
-        free = not (law.lower or law.upper) and piece.upper.range.lower == np.inf
-        return (residual.flat(piece.rows), precision.flat(piece.rows)) if free else None
+        free = not (law.lower or law.upper) and latent.upper.range.lower == np.inf
+        return (residual.flat(latent.rows), precision.flat(latent.rows)) if free else None
     # The normal law that touches a gamma density of the log, or a beta density of the logit, at its mode.
-    family = "beta" if piece.upper.range.upper <= 1 else "gamma"
-    if piece.space != "interval" or piece.lower.range.upper or (family == "gamma" and piece.upper.finite):
+    family = "beta" if latent.upper.range.upper <= 1 else "gamma"
+    if latent.space != "interval" or latent.lower.range.upper or (family == "gamma" and latent.upper.finite):
         return None
     try:
-        a, b = coefficients([prior], piece, family)
+        a, b = coefficients([prior], latent, family)
     except Declined:
         return None
     a, b = g.apply("+", a, 1), g.apply("+", b, 1) if family == "beta" else g.apply("neg", b)
     if not a.leaves or g.literal_value(b) == 0:
         return None
-    own = g.apply("log", piece.leaf) if family == "gamma" else g.apply("logit", g.apply("/", piece.leaf, piece.upper))
+    own = (
+        g.apply("log", latent.leaf) if family == "gamma" else g.apply("logit", g.apply("/", latent.leaf, latent.upper))
+    )
     precision = a if family == "gamma" else g.apply("/", g.apply("product", a, b), g.apply("+", a, b))
     return g.apply("-", own, g.apply("log", g.apply("/", a, b))), precision
 
 
-def _forms(priors: dict[Piece, tuple[Node, Node]], effects: Coordinates) -> list[Quadratic]:
+def _forms(priors: dict[Latent, tuple[Node, Node]], effects: Coordinates) -> list[Quadratic]:
     placed = g.Substitution(effects.values)
-    return [quadratic(placed(r), t, piece.rows, effects.leaf.leaves) for piece, (r, t) in priors.items()]
+    return [quadratic(placed(r), t, latent.rows, effects.leaf.leaves) for latent, (r, t) in priors.items()]
 
 
-def _linear(priors: dict[Piece, tuple[Node, Node]]) -> dict[Piece, tuple[Node, Node]]:
-    """Drops the pieces that enter a precision, or a mean in which their coordinates are not linear."""
+def _linear(priors: dict[Latent, tuple[Node, Node]]) -> dict[Latent, tuple[Node, Node]]:
+    """Drops the latents that enter a precision, or a mean in which their coordinates are not linear."""
     scales = frozenset().union(*(precision.leaves for _, precision in priors.values()))
-    priors = {piece: prior for piece, prior in priors.items() if piece.leaf not in scales}
-    charts = {piece: Coordinates([piece]) for piece in priors}
-    placed = g.Substitution({leaf: node for own in charts.values() for leaf, node in own.values.items()})
-    moving = frozenset(own.leaf for own in charts.values())
+    priors = {latent: prior for latent, prior in priors.items() if latent.leaf not in scales}
+    transforms = {latent: Coordinates([latent]) for latent in priors}
+    placed = g.Substitution({leaf: node for own in transforms.values() for leaf, node in own.values.items()})
+    moving = frozenset(own.leaf for own in transforms.values())
     parts = linear.split([linear.Part.whole(placed(residual)) for residual, _ in priors.values()], moving, True)[0]
     curved = frozenset().union(*(part.node.leaves for part in parts if not isinstance(part.node, Leaf)))
-    return {piece: prior for piece, prior in priors.items() if charts[piece].leaf not in curved}
+    return {latent: prior for latent, prior in priors.items() if transforms[latent].leaf not in curved}
 
 
-def choose_effects(pieces: Sequence[Piece], hidden: frozenset[Leaf], most_dense: int) -> Effects | None:
+def choose_effects(latents: Sequence[Latent], hidden: frozenset[Leaf], most_dense: int) -> Effects | None:
     """Those whose prior has an unknown scale, and the normal unknowns in their means. None may read a `hidden` leaf.
 
     Each gradient factorises their precision, whose dense corner may have `most_dense` cells.
     """
-    priors = {p: prior for p in pieces if not p.prior.leaves & hidden and (prior := _near_normal(p))}
-    scaled = _linear({piece: prior for piece, prior in priors.items() if prior[1].leaves})
+    priors = {p: prior for p in latents if not p.prior.leaves & hidden and (prior := _near_normal(p))}
+    scaled = _linear({latent: prior for latent, prior in priors.items() if prior[1].leaves})
     means = frozenset().union(*(residual.leaves for residual, _ in scaled.values()))
-    wider = _linear({piece: prior for piece, prior in priors.items() if piece in scaled or piece.leaf in means})
+    wider = _linear({latent: prior for latent, prior in priors.items() if latent in scaled or latent.leaf in means})
     for chosen in (wider, scaled) if scaled.keys() < wider.keys() else (scaled,):
         try:
             effects = Effects(chosen) if chosen else None
@@ -104,15 +107,15 @@ class Effects:
     The slope of the log density in `probed` is then that of the likelihood alone.
     """
 
-    def __init__(self, priors: dict[Piece, tuple[Node, Node]]) -> None:
-        self.pieces, self.leaves = list(priors), leaves_of(priors)
-        self.own, self.seen = Coordinates(self.pieces), Coordinates(self.pieces)
+    def __init__(self, priors: dict[Latent, tuple[Node, Node]]) -> None:
+        self.latents, self.leaves = list(priors), leaves_of(priors)
+        self.own, self.seen = Coordinates(self.latents), Coordinates(self.latents)
         self.leaf, self.probed, self.size = self.own.leaf, self.seen.leaf, self.own.leaf.size
         self._information, self._pull = Leaf("information", self.size, POSITIVE), Leaf("pull", self.size)
         observed = g.apply("-", self.leaf, g.apply("/", self._pull, self._information))
         forms = [*_forms(priors, self.own), quadratic(observed, self._information, self.size, self.leaf.leaves)]
         self.system = NormalSystem(forms, [self.leaf])
-        self._precisions = g.concat([_diagonal(piece, precision) for piece, (_, precision) in priors.items()])
+        self._precisions = g.concat([_diagonal(latent, precision) for latent, (_, precision) in priors.items()])
         self.needs: list[Node | Index] = [self._precisions, *self.system.cholesky.tables]
 
     def initial_tuning(self) -> Statistics:
@@ -127,7 +130,7 @@ class Effects:
         values: list[Any] = [root and ev(root) for root in roots]
         return CholeskyFactor(self.system.cholesky, ev, values[:-1], values[-1])
 
-    def probe(self, noise: Noise, tuning: Statistics, clock: Clock) -> tuple[Any, Any]:
+    def probe(self, noise: RandomStream, tuning: Statistics, clock: Clock) -> tuple[Any, Any]:
         """Whether to measure the likelihood's curvature in this sweep, and a small step with random signs to do it."""
         signs = jnp.where(noise.uniform((self.size,)) < 0.5, -_PROBE, _PROBE)
         return clock.adapting & clock.within(schedule.SHAPE), signs / jnp.sqrt(
@@ -165,6 +168,6 @@ class Effects:
         return new, xp.where(usable, xp.sqrt((typical + information) / (typical + old)), 1.0)
 
 
-def _diagonal(piece: Piece, precision: Node) -> Node:
-    length = piece.leaf.size // piece.rows
+def _diagonal(latent: Latent, precision: Node) -> Node:
+    length = latent.leaf.size // latent.rows
     return Value(precision, (length, length)).rearranged(np.arange(length) * (length + 1)).node

@@ -9,22 +9,22 @@ import numpy as np
 import scipy.sparse as sparse
 
 from jaxgibbs.analysis.latents import Declined, cell_numbers
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.nodes import Node
 
 
-def _reads(terms: Sequence[Node], pieces: Sequence[Piece]) -> list[sparse.csr_array]:
+def _reads(terms: Sequence[Node], latents: Sequence[Latent]) -> list[sparse.csr_array]:
     try:
-        return depends.reads(terms, cell_numbers(pieces), sum(piece.leaf.size for piece in pieces))
+        return depends.reads(terms, cell_numbers(latents), sum(latent.leaf.size for latent in latents))
     except depends.Entangled:
         raise Declined("one density depends on many of its cells") from None
 
 
-def cells_read(terms: Sequence[Node], pieces: Sequence[Piece], most: float = 2) -> list[np.ndarray]:
+def cells_read(terms: Sequence[Node], latents: Sequence[Latent], most: float = 2) -> list[np.ndarray]:
     """For each term, the first and the last cell that each row reads, or -1."""
     tables = []
-    for matrix in _reads(terms, pieces):
+    for matrix in _reads(terms, latents):
         counts, cells = np.diff(matrix.indptr), np.r_[matrix.indices, -1]
         if counts.max() > most:
             raise Declined(f"one density depends on {counts.max()} of its cells")
@@ -32,11 +32,11 @@ def cells_read(terms: Sequence[Node], pieces: Sequence[Piece], most: float = 2) 
     return tables
 
 
-def find_groups(terms: Sequence[Node], pieces: Sequence[Piece]) -> np.ndarray:
+def find_groups(terms: Sequence[Node], latents: Sequence[Latent]) -> np.ndarray:
     """For each cell, the number of the set of cells that it interacts with, directly or not."""
     from scipy.sparse.csgraph import connected_components
 
-    rows = sparse.vstack(_reads(terms, pieces), format="csr")
+    rows = sparse.vstack(_reads(terms, latents), format="csr")
     graph = sparse.block_array([[None, rows.T], [rows, None]], format="csr")
     return np.unique(connected_components(graph, directed=False)[1][: rows.shape[1]], return_inverse=True)[1]
 
@@ -57,11 +57,11 @@ class Paths:
         return self.step * self.shape[1] + self.lane
 
 
-def find_paths(terms: Sequence[Node], pieces: Sequence[Piece]) -> Paths:
+def find_paths(terms: Sequence[Node], latents: Sequence[Latent]) -> Paths:
     from scipy.sparse.csgraph import breadth_first_order, connected_components
 
-    count = sum(piece.leaf.size for piece in pieces)
-    pairs = np.concatenate([np.zeros((2, 0), int), *(t[:, t[0] != t[1]] for t in cells_read(terms, pieces))], axis=1)
+    count = sum(latent.leaf.size for latent in latents)
+    pairs = np.concatenate([np.zeros((2, 0), int), *(t[:, t[0] != t[1]] for t in cells_read(terms, latents))], axis=1)
     if not pairs.size:
         return Paths(np.zeros(count, int), np.arange(count))
     graph = sparse.csr_array((np.ones(pairs.size, bool), (pairs.ravel(), pairs[::-1].ravel())), shape=(count, count))

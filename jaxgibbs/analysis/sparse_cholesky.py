@@ -15,8 +15,8 @@ import numpy as np
 import scipy.sparse as sparse
 
 from jaxgibbs.graph.index import Index, ranges
-from jaxgibbs.kernels import dense
-from jaxgibbs.kernels.elementary import log
+from jaxgibbs.numerics import dense
+from jaxgibbs.numerics.elementary import log
 
 _MOST_DENSE = 1000
 _MOST_ROUNDS = 30

@@ -17,7 +17,7 @@ from jaxgibbs.analysis.latents import cell_numbers, leaves_of
 from jaxgibbs.analysis.priors import has_quantiles, prior_quantile
 from jaxgibbs.analysis.smoothness import jumps
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Pick, Take, dependants
@@ -33,9 +33,9 @@ class Units:
     With `switches`, unit `k` also has the cell `switch_cells[k]` of those.
     """
 
-    reals: Sequence[Piece]
+    reals: Sequence[Latent]
     cells: sparse.csr_array
-    switches: Sequence[Piece] = ()
+    switches: Sequence[Latent] = ()
     switch_cells: np.ndarray | None = None
 
     @property
@@ -63,15 +63,15 @@ class Units:
         return bool(self.cells.sum(axis=0).max() == 1) and self.colouring(terms).count == 1
 
 
-def _owners(pieces: Sequence[Piece], cells: np.ndarray, units: np.ndarray) -> dict[Leaf, np.ndarray]:
-    owner = np.zeros(sum(piece.leaf.size for piece in pieces), int)
+def _owners(latents: Sequence[Latent], cells: np.ndarray, units: np.ndarray) -> dict[Leaf, np.ndarray]:
+    owner = np.zeros(sum(latent.leaf.size for latent in latents), int)
     owner[cells] = units
-    return {leaf: owner[at] for leaf, at in cell_numbers(pieces).items()}
+    return {leaf: owner[at] for leaf, at in cell_numbers(latents).items()}
 
 
-def reads(nodes: Sequence[Node], pieces: Sequence[Piece]) -> list[sparse.csr_array]:
-    """For each node, which cells of the pieces each element reads."""
-    return depends.reads(nodes, cell_numbers(pieces), sum(piece.leaf.size for piece in pieces))
+def reads(nodes: Sequence[Node], latents: Sequence[Latent]) -> list[sparse.csr_array]:
+    """For each node, which cells of the latents each element reads."""
+    return depends.reads(nodes, cell_numbers(latents), sum(latent.leaf.size for latent in latents))
 
 
 def _gates(roots: Sequence[Node], switches: frozenset[Leaf]) -> Iterator[tuple[Node, Node]]:
@@ -92,50 +92,50 @@ def _gates(roots: Sequence[Node], switches: frozenset[Leaf]) -> Iterator[tuple[N
             yield g.spread(node.children[0], node.size), node
 
 
-def is_plain_real(model: ModelView, piece: Piece) -> bool:
+def is_plain_real(model: ModelView, latent: Latent) -> bool:
     """Whether its cells are continuous scalars with fixed bounds, in which the density has a gradient."""
-    if piece.discrete or piece.tied or piece.space != "interval":
+    if latent.discrete or latent.tied or latent.space != "interval":
         return False
-    return not any(piece.leaf in jumps(factor) | factor.edges for factor in model.factors([piece]))
+    return not any(latent.leaf in jumps(factor) | factor.edges for factor in model.factors([latent]))
 
 
-def reach(piece: Piece) -> tuple[Node, Node] | None:
+def reach(latent: Latent) -> tuple[Node, Node] | None:
     """Finite ends between which a switch jumps: its bounds, or else far quantiles of its prior."""
     ends = []
-    least = max(node.range.lower for node in (piece.leaf, *(bound.node for bound in piece.bounds[0])))
-    most = min(node.range.upper for node in (piece.leaf, *(bound.node for bound in piece.bounds[1])))
+    least = max(node.range.lower for node in (latent.leaf, *(bound.node for bound in latent.bounds[0])))
+    most = min(node.range.upper for node in (latent.leaf, *(bound.node for bound in latent.bounds[1])))
     for tighter, bound, limit, share in (
-        ("maximum", piece.lower, np.ceil(least) if piece.discrete else least, _TAIL),
-        ("minimum", piece.upper, np.floor(most) if piece.discrete else most, 1 - _TAIL),
+        ("maximum", latent.lower, np.ceil(least) if latent.discrete else least, _TAIL),
+        ("minimum", latent.upper, np.floor(most) if latent.discrete else most, 1 - _TAIL),
     ):
         end = g.apply(tighter, bound, limit)
-        if not end.finite and has_quantiles(piece):
-            end = g.constant(prior_quantile(piece, share))
+        if not end.finite and has_quantiles(latent):
+            end = g.constant(prior_quantile(latent, share))
         if not end.finite or end.leaves:
             return None
         ends.append(end)
     return ends[0], ends[1]
 
 
-def can_switch(model: ModelView, piece: Piece) -> bool:
-    if piece.tied or piece.space != "interval":
+def can_switch(model: ModelView, latent: Latent) -> bool:
+    if latent.tied or latent.space != "interval":
         return False
-    steps = piece.discrete or any(piece.leaf in jumps(factor) for factor in model.factors([piece]))
-    return steps and reach(piece) is not None
+    steps = latent.discrete or any(latent.leaf in jumps(factor) for factor in model.factors([latent]))
+    return steps and reach(latent) is not None
 
 
-def _informed_elsewhere(model: ModelView, switches: frozenset[Leaf], reals: Sequence[Piece]) -> np.ndarray:
+def _informed_elsewhere(model: ModelView, switches: frozenset[Leaf], reals: Sequence[Latent]) -> np.ndarray:
     """The cells that are parameters of a law which reads no switch, and so are never left to their prior."""
     laws = [[node for value in factor.law.values for node in value.nodes] for factor in model.factors(reals)]
     nodes = [node for law in laws if not any(node.leaves & switches for node in law) for node in law]
     used = depends.upstream(depends.everywhere(nodes), leaves_of(reals))
-    return np.concatenate([used.get(piece.leaf, np.zeros(piece.leaf.size, bool)) for piece in reals])
+    return np.concatenate([used.get(latent.leaf, np.zeros(latent.leaf.size, bool)) for latent in reals])
 
 
 def find_switched(
     model: ModelView,
-    switches: Sequence[Piece],
-    reals: Sequence[Piece],
+    switches: Sequence[Latent],
+    reals: Sequence[Latent],
     most_switches: int,
     most_cells: int,
     alone: bool,
@@ -174,9 +174,9 @@ def find_switched(
     return Units(kept_reals, links[used][:, columns], kept_switches, np.searchsorted(switch_columns, used))
 
 
-def _holding(pieces: Sequence[Piece], cells: np.ndarray) -> tuple[list[Piece], np.ndarray]:
-    """The pieces that hold any of some cells, and all the cells of those."""
-    numbers = cell_numbers(pieces)
-    owner = np.repeat(np.arange(len(pieces)), [piece.leaf.size for piece in pieces])
-    kept = [pieces[k] for k in np.unique(owner[cells])]
-    return kept, np.concatenate([numbers[piece.leaf] for piece in kept])
+def _holding(latents: Sequence[Latent], cells: np.ndarray) -> tuple[list[Latent], np.ndarray]:
+    """The latents that hold any of some cells, and all the cells of those."""
+    numbers = cell_numbers(latents)
+    owner = np.repeat(np.arange(len(latents)), [latent.leaf.size for latent in latents])
+    kept = [latents[k] for k in np.unique(owner[cells])]
+    return kept, np.concatenate([numbers[latent.leaf] for latent in kept])

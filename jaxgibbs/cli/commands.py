@@ -183,7 +183,7 @@ def graph(
 ) -> None:
     """Draw the model's graph, with a plate for each loop."""
     if out:
-        from jaxgibbs.results.diagram import format_of
+        from jaxgibbs.plots.diagram import format_of
 
         check_outputs({"--out": out}, [model, *(data or ())])
         format_of(out)

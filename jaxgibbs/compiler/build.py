@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 import jax
 import numpy as np
 
-from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.padding import Padded, fill_padding
 from jaxgibbs.compiler.relations import Library, Relations
@@ -19,9 +19,9 @@ from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets, refuse, require
 from jaxgibbs.errors import DataError, ModelError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Program
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _DEPTH = 200_000
 _UNSEEDED = np.array([0x6A09E667, 0xBB67AE85], np.uint32)  # so that a model and a run's seed always give the same fit
@@ -58,7 +58,7 @@ def compile_joint(
     library: Library,
     numbers: np.ndarray,
     seed: int | None,
-) -> Joint:
+) -> FactorGraph:
     """The data block draws from the stream of the `seed`, and in a batch from one for each of the `numbers`.
 
     Raises `BadDatasets` if some data sets are invalid, and `UnlikeDatasets` if they cannot share a graph.
@@ -71,7 +71,7 @@ def compile_joint(
     while True:
         doubtful = {name: np.isnan(x) | ((x == 0) & refused[:, None]) for name, x in covariates.items()}
         try:
-            return Joint(_padded(program, data, batched, library, {k: x for k, x in doubtful.items() if x.any()}))
+            return FactorGraph(_padded(program, data, batched, library, {k: x for k, x in doubtful.items() if x.any()}))
         except UnlikeDatasets:
             raise
         except ModelError as error:
@@ -121,11 +121,11 @@ def _with_data_block(
     ]
     relations = Relations(program.data, declared, data, batched, library)
     require_alike(*(statement.array.given(statement.cells) for statement in relations.leaves))  # they place the noise
-    joint = Joint(relations)
-    if joint.pieces:
-        piece = joint.pieces[0]
-        problem = f"{piece.label} has an observed descendant in the data block, which only simulates forwards"
-        raise DataError(problem, piece.statement.relation.span, "Move these relations to the model block.")
+    joint = FactorGraph(relations)
+    if joint.latents:
+        latent = joint.latents[0]
+        problem = f"{latent.label} has an observed descendant in the data block, which only simulates forwards"
+        raise DataError(problem, latent.statement.relation.span, "Move these relations to the model block.")
     arrays = [array for array in relations.arrays.values() if array.statements]
     values = _evaluate([joint.value(array) for array in arrays], numbers, seed)
     for array, x in zip(arrays, values, strict=True):
@@ -152,7 +152,7 @@ def _draw(nodes: list[Node], numbers: np.ndarray | None, seed: int | None) -> li
     arguments = Arguments(nodes)
 
     def draw(number: jax.Array | None, own: dict[str, jax.Array], shared: dict[str, jax.Array]) -> list[jax.Array]:
-        ev, stream = Evaluator.traced({}, arguments, own | shared), Noise.from_words(words)
+        ev, stream = Evaluator.traced({}, arguments, own | shared), RandomStream.from_words(words)
         ev.stream = stream if number is None else stream.at(number)
         return list(map(ev, nodes))
 

@@ -26,7 +26,7 @@ TOTAL = Distribution(
 
 
 @dataclass(frozen=True)
-class Law:
+class DistributionCall:
     """A distribution applied to arguments. Bounds are inclusive; `censored` ones are evidence and not truncation."""
 
     distribution: Distribution
@@ -40,11 +40,11 @@ class Law:
     def values(self) -> list[Value]:
         return [*self.parameters, *(bound for bound in (self.lower, self.upper) if bound)]
 
-    def changed(self, change: Callable[[Value], Value]) -> Law:
+    def changed(self, change: Callable[[Value], Value]) -> DistributionCall:
         lower, upper = (bound and change(bound) for bound in (self.lower, self.upper))
         return replace(self, parameters=tuple(map(change, self.parameters)), lower=lower, upper=upper)
 
-    def mapped(self, change: Callable[[Node], Node]) -> Law:
+    def mapped(self, change: Callable[[Node], Node]) -> DistributionCall:
         return self.changed(lambda value: value.mapped(change))
 
 
@@ -77,14 +77,14 @@ def _snapped(value: Value) -> Value:
     return elementwise("ifelse", elementwise("is_whole", value), elementwise("round", value), value)
 
 
-def compile_law(relation: Stochastic, record: Distribution, compile_: Expressions) -> Law:
+def compile_law(relation: Stochastic, record: Distribution, compile_: Expressions) -> DistributionCall:
     call, bounds = relation.distribution, relation.bounds
     if bounds and record.log_cdf is None:
         remedy = "Put the bounds in its parameters, or observe a dinterval node below it."
         raise ModelError(f"{call.name} cannot be bounded with {bounds.kind}(,)", bounds.span, remedy)
     if record is TOTAL:
         total = compile_(call).dense()
-        return Law(record, (total,), total.shape)
+        return DistributionCall(record, (total,), total.shape)
     wanted = ", ".join(parameter.name for parameter in record.parameters)
     check_count(call.name, len(call.arguments), len(record.parameters), len(record.parameters), call.span, wanted)
     parameters = []
@@ -97,9 +97,9 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
     with blamed_on(call.name, call.span):
         shape = record.shape(*(value.shape for value in parameters)) if record.shape else ()
     if bounds is None:
-        return Law(record, tuple(parameters), shape)
+        return DistributionCall(record, tuple(parameters), shape)
     with blamed_on(f"{bounds.kind}(,)", bounds.span):
         lower, upper = (arrays.with_rank(compile_(end), 0) if end else None for end in (bounds.lower, bounds.upper))
     # JAGS reads I(,) as truncation and refuses it under unknown parameters, where WinBUGS means censoring.
     censored = bounds.kind == "I" and any(node.leaves for value in parameters for node in value.nodes)
-    return Law(record, tuple(parameters), shape, lower, upper, censored)
+    return DistributionCall(record, tuple(parameters), shape, lower, upper, censored)

@@ -9,10 +9,10 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.reach import Reach
 from jaxgibbs.compiler.scope import Scope, number, refuse, require_alike
@@ -21,9 +21,6 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.language.syntax import Variable
-
-if TYPE_CHECKING:
-    from jaxgibbs.compiler.joint import Piece
 
 _FAR = 1e6  # stands in for an infinite bound
 _PROBES, _MOST_VALUES = 8, 256
@@ -56,28 +53,28 @@ class Choice:
         return functools.reduce(np.logical_and, (~np.isnan(ev(x)) for x, _ in self.positions), ev(self.gap) != 0)
 
 
-def _probe(leaf: Leaf, piece: Piece | None, turn: int) -> np.ndarray:
+def _probe(leaf: Leaf, latent: Latent | None, turn: int) -> np.ndarray:
     """Every cell at its lower end, then at its upper end, then at either or between them, then at each value."""
-    if piece is None:
+    if latent is None:
         return np.full(leaf.size, np.nan)
-    lower, upper = (g.value_of(end) for end in (piece.lower, piece.upper))
+    lower, upper = (g.value_of(end) for end in (latent.lower, latent.upper))
     lower, upper = np.where(lower > -np.inf, lower, -_FAR), np.where(upper < np.inf, upper, _FAR)
-    if turn >= _PROBES and piece.discrete:
+    if turn >= _PROBES and latent.discrete:
         return lower + (turn + np.arange(leaf.size)) % (upper - lower + 1)
-    share = np.random.default_rng([turn, *piece.name.encode()]).uniform(-1, 2, leaf.size) if turn > 1 else turn
+    share = np.random.default_rng([turn, *latent.name.encode()]).uniform(-1, 2, leaf.size) if turn > 1 else turn
     x = lower + (upper - lower) * np.clip(share, 1e-13, 1 - 1e-13)
-    return np.round(x) if piece.discrete else x
+    return np.round(x) if latent.discrete else x
 
 
-def _reaches_all(piece: Piece) -> bool:
+def _reaches_all(latent: Latent) -> bool:
     """Whether its prior gives weight to every value between two finite bounds."""
-    moving = any(check.kind == "bound" and check.holds.leaves != {piece.leaf} for check in piece.prior.checks)
-    unknown = Evaluator.on_host({leaf: np.full(leaf.size, np.nan) for leaf in piece.prior.checked.leaves})
-    vectors = [np.atleast_2d(unknown(value.node)) for value in piece.prior.law.parameters if value.shape]
+    moving = any(check.kind == "bound" and check.holds.leaves != {latent.leaf} for check in latent.prior.checks)
+    unknown = Evaluator.on_host({leaf: np.full(leaf.size, np.nan) for leaf in latent.prior.checked.leaves})
+    vectors = [np.atleast_2d(unknown(value.node)) for value in latent.prior.law.parameters if value.shape]
     zeros = [(weights == 0).any(axis=1) for weights in vectors]
-    require_alike(*zeros, *(np.atleast_2d(np.isfinite(g.value_of(end))) for end in (piece.lower, piece.upper)))
-    bounded = np.isfinite(piece.leaf.range.upper - piece.leaf.range.lower)
-    return bool(bounded and not (moving or any(map(np.any, zeros)) or piece.tied or piece.space != "interval"))
+    require_alike(*zeros, *(np.atleast_2d(np.isfinite(g.value_of(end))) for end in (latent.lower, latent.upper)))
+    bounded = np.isfinite(latent.leaf.range.upper - latent.leaf.range.lower)
+    return bool(bounded and not (moving or any(map(np.any, zeros)) or latent.tied or latent.space != "interval"))
 
 
 def _require_same_holes(choice: Choice) -> None:
@@ -101,7 +98,7 @@ def _check_data(choice: Choice) -> None:
         refuse(gaps, explain)
 
 
-def _check_unknown(choice: Choice, owners: Mapping[Leaf, Piece]) -> None:
+def _check_unknown(choice: Choice, owners: Mapping[Leaf, Latent]) -> None:
     variable, leaves = choice.variable, choice.gap.leaves.union(*(x.leaves for x, _ in choice.positions))
     holes = choice.gap.range.upper > 0
     for turn in range(_PROBES + holes * min(max((n for _, n in choice.positions), default=0), _MOST_VALUES)):
@@ -115,17 +112,17 @@ def _check_unknown(choice: Choice, owners: Mapping[Leaf, Piece]) -> None:
         ev = Evaluator.on_host({leaf: x[dataset] if x.ndim > 1 else x for leaf, x in state.items()}, dataset)
         masks = Reach([choice.gap]).upstream([(choice.gap, np.arange(choice.gap.size)[None] == row)])
         read = {leaf: masks[leaf][dataset % len(masks[leaf])] for leaf in leaves if leaf in masks}
-        pieces = [owners[leaf] for leaf, cells in read.items() if leaf in owners and cells.any()]
+        latents = [owners[leaf] for leaf, cells in read.items() if leaf in owners and cells.any()]
         remedy = f"Enlarge {variable.name}, shift the subscript, or narrow the distribution that it comes from."
-        if sum(cells.sum() for cells in read.values()) <= 1 and all(map(_reaches_all, pieces)):
+        if sum(cells.sum() for cells in read.values()) <= 1 and all(map(_reaches_all, latents)):
             raise ModelError(choice.problem(ev, row), variable.span, remedy)
         # The priors may rule such a state out, or make it too rare to matter.
         text = f"{variable.span.place}: {choice.problem(ev, row)}. Any such state is given probability 0."
         return warnings.warn(f"{text} {remedy}", ModelWarning, 7)
 
 
-def check_choices(choices: Iterable[Choice], pieces: Sequence[Piece]) -> None:
-    owners = {piece.leaf: piece for piece in pieces}
+def check_choices(choices: Iterable[Choice], latents: Sequence[Latent]) -> None:
+    owners = {latent.leaf: latent for latent in latents}
     for choice in choices:
         _check_data(choice)
         if choice.gap.leaves and not (choice.gap.finite and choice.gap.range.upper == 0):

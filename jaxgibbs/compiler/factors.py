@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxgibbs.compiler.calls import Law
+from jaxgibbs.compiler.calls import DistributionCall
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.scope import numbers, refuse
 from jaxgibbs.errors import DataError, ModelError
@@ -32,7 +32,7 @@ Interval = tuple[Value | None, Value | None]  # lower < x <= upper
 class Check:
     """A condition on each row. `text` explains a failure, with a `{}` for each subject's value.
 
-    A *parameter* check fences off invalid parents. A *bound* is an edge of the support that other nodes set. A *kept*
+    A *parameter* check validity_terms off invalid parents. A *bound* is an edge of the support that other nodes set. A *kept*
     check holds by the way that an unknown is updated.
     """
 
@@ -51,7 +51,7 @@ class Factor:
 
     statement: Statement
     rows: np.ndarray
-    law: Law
+    law: DistributionCall
     x: Value | None
     observed: bool
     density: Node
@@ -61,13 +61,13 @@ class Factor:
     unfilled: Factor | None = None
 
     @functools.cached_property
-    def fences(self) -> list[Node]:
+    def validity_terms(self) -> list[Node]:
         """0 where the checks that updates must watch hold, and minus infinity elsewhere."""
         return [g.apply("penalty", check.holds) for check in self.checks if check.kind != "kept"]
 
     @property
     def terms(self) -> list[Node]:
-        return [self.density, *self.fences]
+        return [self.density, *self.validity_terms]
 
     @functools.cached_property
     def checked(self) -> Node:
@@ -169,7 +169,7 @@ def _escaped(text: str) -> str:
     return " ".join(text.split()).replace("{", "{{").replace("}", "}}")
 
 
-def parameter_checks(statement: Statement, law: Law, count: int) -> Iterator[Check]:
+def parameter_checks(statement: Statement, law: DistributionCall, count: int) -> Iterator[Check]:
     record, relation = law.distribution, statement.relation
     assert isinstance(relation, Stochastic)
     arguments = relation.distribution.arguments
@@ -195,7 +195,7 @@ def _formula(xp: Any, record: Distribution, side: int, *parameters: Array) -> Ar
     return record.bounds(xp, *parameters)[side]  # type: ignore[misc]
 
 
-def support_bounds(law: Law) -> tuple[list[Value], list[Value]]:
+def support_bounds(law: DistributionCall) -> tuple[list[Value], list[Value]]:
     """The inclusive lower and upper bounds that the parameters and `T(,)` put on a value."""
     record = law.distribution
     ends: Sequence[Any] = (None, None)
@@ -222,7 +222,7 @@ def _opaque_bound(record: Distribution, side: int, parameters: Sequence[Value]) 
     return opaque("bound", bound.holds, given, values=record.values)
 
 
-def _support_checks(law: Law, x: Value, count: int, extra: Interval) -> Iterator[Check]:
+def _support_checks(law: DistributionCall, x: Value, count: int, extra: Interval) -> Iterator[Check]:
     record, latent = law.distribution, bool(x.node.leaves)
     if not latent:
         need = f"{'each element of ' * (record.rank > 0)}a value of {record.name} must be {record.values}"
@@ -243,7 +243,7 @@ def _support_checks(law: Law, x: Value, count: int, extra: Interval) -> Iterator
         yield Check(_every(holds, count), "kept" if fixed else "parameter", text, subjects)
 
 
-def exclusive(law: Law) -> Interval:
+def exclusive(law: DistributionCall) -> Interval:
     """The law's own bounds as an interval that leaves out its lower end."""
     if law.lower and law.distribution.values.whole:
         return elementwise("ceiling", law.lower) - 1, law.upper
@@ -271,7 +271,7 @@ def _mass_formula(record: Distribution, has_lower: bool, has_upper: bool) -> For
     return with_ends(lambda xp, *rest: truncation.log_mass(xp, record, *rest), has_lower, has_upper)
 
 
-def _log_mass(law: Law, interval: Interval) -> Value:
+def _log_mass(law: DistributionCall, interval: Interval) -> Value:
     ends = [end for end in interval if end]
     if not ends:
         return lift(0.0)
@@ -287,7 +287,7 @@ def masked(checks: Iterable[Check], mask: Node) -> list[Check]:
 def make_factor(
     statement: Statement,
     rows: np.ndarray,
-    law: Law,
+    law: DistributionCall,
     x: Value | None,
     *,
     observed: bool,

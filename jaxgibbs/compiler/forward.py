@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.calls import Law
+from jaxgibbs.compiler.calls import DistributionCall
 from jaxgibbs.compiler.factors import Interval, exclusive, intersect, parameter_checks
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Leaf, Node, Signature
 from jaxgibbs.graph.symbolic import Value
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library import truncation
 from jaxgibbs.library.records import Array
+from jaxgibbs.numerics.random_stream import RandomStream
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Simulation:
     leaf: Leaf
     statement: Statement
     rows: np.ndarray
-    law: Law
+    law: DistributionCall
     evidence: Interval
     data: Node | None
 
@@ -46,7 +46,7 @@ class Simulation:
         values = [valid, known, *(end or valid for end in interval), *law.parameters]
 
         def formula(
-            xp: Any, noise: Noise, valid: Array, known: Array, lower: Array, upper: Array, *rest: Array
+            xp: Any, noise: RandomStream, valid: Array, known: Array, lower: Array, upper: Array, *rest: Array
         ) -> Array:
             if interval == (None, None):
                 x = record.draw(xp, noise, *rest)  # type: ignore[misc]

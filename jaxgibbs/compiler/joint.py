@@ -1,18 +1,19 @@
-"""The compiled model: its unknowns in pieces, the factors of its density, and the value of every variable."""
+"""The compiled model: its unknowns in latents, the factors of its density, and the value of every variable."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxgibbs.compiler import forward, masking
-from jaxgibbs.compiler.calls import TOTAL, Law
+from jaxgibbs.compiler.calls import TOTAL, DistributionCall
 from jaxgibbs.compiler.choices import check_choices
 from jaxgibbs.compiler.factors import Factor, Interval, make_factor, parameter_checks, support_bounds, verify_constant
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array, Statement, fill
 from jaxgibbs.compiler.reach import Reach
 from jaxgibbs.compiler.relations import Relations
@@ -24,57 +25,14 @@ from jaxgibbs.graph import linear, ranges, recursion
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Constant, Leaf, Node
 from jaxgibbs.graph.symbolic import Value, elementwise, opaque
-from jaxgibbs.library.records import REAL, Domain, Shape, Space
-
-
-@dataclass(eq=False)
-class Piece:
-    """Unknown cells of one statement that the sweep holds as one leaf, in rows of one shape.
-
-    `lower` and `upper` are the inclusive bounds of each element that are known before sampling.
-    """
-
-    leaf: Leaf
-    statement: Statement
-    cells: np.ndarray
-    shape: Shape
-    space: Space
-    tied: bool
-    lower: Node
-    upper: Node
-    prior: Factor = None  # type: ignore[assignment]  # its factor is made once every leaf exists
-    bounds: tuple[Sequence[Value], Sequence[Value]] = ((), ())  # the lower and upper ones of each row, moving or not
-    active: np.ndarray | None = None  # (data set, cell), if some data sets of a batch leave cells idle
-
-    @property
-    def name(self) -> str:
-        return self.statement.array.name
-
-    @property
-    def rows(self) -> int:
-        return self.leaf.size // math.prod(self.shape)
-
-    @property
-    def discrete(self) -> bool:
-        return self.leaf.range.whole
-
-    @property
-    def label(self) -> str:
-        """Such as `tau`, `beta[2:5]`, or `z[1:90,2:6] (311 cells)`."""
-        array = self.statement.array
-        if not array.shape:
-            return array.name
-        ends = [(int(axis.min()) + 1, int(axis.max()) + 1) for axis in np.unravel_index(self.cells, array.shape)]
-        box = ",".join(f"{a}:{b}" if a < b else f"{a}" for a, b in ends)
-        whole = math.prod(b - a + 1 for a, b in ends) == self.cells.size
-        return f"{array.name}[{box}]" + ("" if whole else f" ({self.cells.size} cells)")
+from jaxgibbs.library.records import REAL, Domain
 
 
 @dataclass(frozen=True)
 class Sum:
-    """An observed total: its terms, as (piece, cells, the total that each is part of), and what they must add up to."""
+    """An observed total: its terms, as (latent, cells, the total that each is part of), and what they must add up to."""
 
-    terms: list[tuple[Piece, np.ndarray, np.ndarray]]
+    terms: list[tuple[Latent, np.ndarray, np.ndarray]]
     totals: Node
 
 
@@ -82,19 +40,19 @@ class Sum:
 class Group:
     """Rows of a site with the same kind of evidence and one role, or in a batch the same set of roles.
 
-    `role` is the last of that set. The unknown cells are those of `piece`, or of `drawn` where they are simulated.
+    `role` is the last of that set. The unknown cells are those of `latent`, or of `drawn` where they are simulated.
     """
 
     site: Site
     at: np.ndarray
     role: Role
     evidence: Interval
-    piece: Piece | None = None
+    latent: Latent | None = None
     drawn: Leaf | None = None
 
     @property
     def leaf(self) -> Leaf | None:
-        return self.piece.leaf if self.piece else self.drawn
+        return self.latent.leaf if self.latent else self.drawn
 
     @property
     def unknown(self) -> np.ndarray:
@@ -111,7 +69,7 @@ class Group:
         return np.isin(self.site.roles[:, self.at], roles)
 
     @functools.cached_property
-    def law(self) -> Law:
+    def law(self) -> DistributionCall:
         whole = self.at.size == self.site.rows.size
         return self.site.law if whole else self.site.law.changed(lambda value: value.subset(self.at))
 
@@ -137,7 +95,7 @@ def _groups(site: Site) -> Iterator[Group]:
         yield Group(site, at, Role(site.roles[:, at[0]].max()), (lower, upper))
 
 
-def _bounds(law: Law, evidence: Interval) -> tuple[list[Value], list[Value]]:
+def _bounds(law: DistributionCall, evidence: Interval) -> tuple[list[Value], list[Value]]:
     (lowers, uppers), (above, at_most) = support_bounds(law), evidence
     if above:
         lowers.append(elementwise("floor", above) + 1 if law.distribution.values.whole else above)
@@ -151,7 +109,7 @@ def _tightest(function: str, end: Node, bounds: list[Value]) -> Node:
     return end
 
 
-def _new_piece(group: Group) -> Piece:
+def _new_latent(group: Group) -> Latent:
     site, law = group.site, group.law
     record, cells = law.distribution, site.cells[:, group.at].ravel()[group.unknown]
     lowers, uppers = _bounds(law, group.evidence)
@@ -176,7 +134,7 @@ def _new_piece(group: Group) -> Piece:
     shape = () if group.role == Role.PARTLY else law.shape
     leaf = Leaf(site.leaf.name, cells.size, values, simplex=math.prod(shape) * (record.space == "simplex"))
     lower, upper = g.spread(lower, cells.size), g.spread(upper, cells.size)
-    return Piece(leaf, site.statement, cells, shape, record.space, group.role == Role.TIED, lower, upper)
+    return Latent(leaf, site.statement, cells, shape, record.space, group.role == Role.TIED, lower, upper)
 
 
 def _data(group: Group) -> Node:
@@ -195,18 +153,18 @@ def _or_data(group: Group, x: Node, linear: bool = False) -> Node:
     return masking.either(group.seen, Value(_data(group), shape), Value(x, shape), linear).flat(group.at.size)
 
 
-def _held(group: Group, piece: Piece) -> Node:
-    """The rows, with a piece in the cells that are not data in every data set."""
+def _held(group: Group, latent: Latent) -> Node:
+    """The rows, with a latent in the cells that are not data in every data set."""
     seen, unseen = np.flatnonzero(~group.unknown), np.flatnonzero(group.unknown)
-    return g.merge([(piece.leaf, unseen), (g.take(_data(group), seen), seen)]) if seen.size else piece.leaf
+    return g.merge([(latent.leaf, unseen), (g.take(_data(group), seen), seen)]) if seen.size else latent.leaf
 
 
 def _reported(group: Group) -> Node:
     """The values of the rows in a draw."""
     if group.leaf is None:
         return _data(group)
-    x = _held(group, group.piece) if group.piece else group.leaf
-    if group.piece and group.drawn:
+    x = _held(group, group.latent) if group.latent else group.leaf
+    if group.latent and group.drawn:
         shape, simulated = group.law.shape, group.having(Role.FORWARD, Role.CENSORED)
         x = masking.either(simulated, Value(group.drawn, shape), Value(x, shape), linear=False).flat(group.at.size)
     return _or_data(group, x)
@@ -214,15 +172,15 @@ def _reported(group: Group) -> Node:
 
 def _read(group: Group) -> Node:
     """The rows as the densities of a batch read them. What a data set simulates, only its masked rows read."""
-    if group.piece:
-        return _or_data(group, _held(group, group.piece), linear=group.site.leaf.range == REAL)
+    if group.latent:
+        return _or_data(group, _held(group, group.latent), linear=group.site.leaf.range == REAL)
     if group.seen.any():
         return _data(group)
     return g.literal(masking.inside(group.site.leaf.range), group.seen[0].size)
 
 
-class Joint:
-    """The variables in `keep` have pieces for all their unknown cells, even those with no observed descendant."""
+class FactorGraph:
+    """The variables in `keep` have latents for all their unknown cells, even those with no observed descendant."""
 
     def __init__(self, relations: Relations, keep: Collection[str] = ()) -> None:
         self.relations, self.arrays = relations, relations.arrays
@@ -230,16 +188,16 @@ class Joint:
         self._sites, self.groups = roles.sites, [group for site in roles.sites for group in _groups(site)]
         for group in self.groups:
             if group.role >= Role.FREE:
-                group.piece = _new_piece(group)
+                group.latent = _new_latent(group)
             if group.having(Role.FORWARD, Role.CENSORED).any():
                 group.drawn = Leaf(group.site.leaf.name, group.seen[0].size, group.site.leaf.range)
         self._final = self._substitution(_reported)
         self._in_densities = self._substitution(_read) if roles.masked else self._final
-        self.pieces = [group.piece for group in self.groups if group.piece]
+        self.latents = [group.latent for group in self.groups if group.latent]
         self.factors = [factor for group in self.groups for factor in self._factors(group)]
         self.sums = [self._sum(site) for site in roles.sites if site.law.distribution is TOTAL and site.parents.leaves]
         if not keep:
-            check_choices((choice.mapped(self._final) for choice in relations.choices), self.pieces)
+            check_choices((choice.mapped(self._final) for choice in relations.choices), self.latents)
 
     def _substitution(self, value: Callable[[Group], Node]) -> g.Substitution:
         parts: dict[Leaf, list[tuple[Node, np.ndarray]]] = {leaf: [] for leaf in self.relations.leaves.values()}
@@ -248,7 +206,7 @@ class Joint:
         return g.Substitution({leaf: g.merge(own) for leaf, own in parts.items()})
 
     @staticmethod
-    def _law(group: Group, change: g.Substitution) -> tuple[Law, Interval]:
+    def _law(group: Group, change: g.Substitution) -> tuple[DistributionCall, Interval]:
         lower, upper = (end and end.mapped(change) for end in group.evidence)
         return group.law.mapped(change), (lower, upper)
 
@@ -275,8 +233,8 @@ class Joint:
             yield self._factor(group, _data(group), observed)
         if (censored := group.having(Role.CENSORED)).any():
             yield self._factor(group, None, censored)
-        if group.piece:
-            yield from self._priors(group, group.piece)
+        if group.latent:
+            yield from self._priors(group, group.latent)
         elif group.role == Role.FORWARD and not site.padding[group.at[0]]:
             assert group.drawn
             law = self._law(group, self._final)[0]
@@ -284,35 +242,35 @@ class Joint:
             x = Value(group.drawn, law.shape)
             verify_constant(Factor(site.statement, site.rows[group.at], law, x, False, site.leaf, checks))
 
-    def _priors(self, group: Group, piece: Piece) -> Iterator[Factor]:
+    def _priors(self, group: Group, latent: Latent) -> Iterator[Factor]:
         site, (law, evidence) = group.site, self._law(group, self._in_densities)
-        piece.bounds = lowers, uppers = _bounds(law, evidence)
-        if not piece.discrete and not piece.shape:  # the ranges of the pieces may have settled a bound
-            piece.lower = _tightest("maximum", piece.lower, lowers)
-            piece.upper = _tightest("minimum", piece.upper, uppers)
+        latent.bounds = lowers, uppers = _bounds(law, evidence)
+        if not latent.discrete and not latent.shape:  # the ranges of the latents may have settled a bound
+            latent.lower = _tightest("maximum", latent.lower, lowers)
+            latent.upper = _tightest("minimum", latent.upper, uppers)
         rows = group.having(group.role)
         active = (rows[:, None] & ~group.seen).reshape(len(rows), -1)[:, group.unknown]
-        piece.active = None if active.all() else active
+        latent.active = None if active.all() else active
         if group.role == Role.PARTLY:
             if group.having(Role.FREE).any():
                 require_alike(site.seen, site.roles)
-            piece.prior = self._factor(group, _read(group), group.having(Role.PARTLY, Role.OBSERVED))
-            if piece.active is not None:
+            latent.prior = self._factor(group, _read(group), group.having(Role.PARTLY, Role.OBSERVED))
+            if latent.active is not None:
                 owners = np.tile(site.rows[group.at], site.statement.width)[group.unknown]
-                yield masking.idle_elements(site.statement, owners, piece.leaf, ~active)
-        elif piece.active is None:
-            piece.prior = self._factor(group, piece.leaf, rows, observed=False)
+                yield masking.idle_elements(site.statement, owners, latent.leaf, ~active)
+        elif latent.active is None:
+            latent.prior = self._factor(group, latent.leaf, rows, observed=False)
         else:
             if (idle := masking.idle_law(site.statement, law, evidence, group.at.size)) is None:
                 require_alike(rows)
             assert idle
-            own = self._factor(group, piece.leaf, rows, observed=False)
-            piece.prior = masking.prior_unless_idle(own, idle, evidence, rows)
-        yield piece.prior
+            own = self._factor(group, latent.leaf, rows, observed=False)
+            latent.prior = masking.prior_unless_idle(own, idle, evidence, rows)
+        yield latent.prior
 
     def _sum(self, site: Site) -> Sum:
         total = self._in_densities(site.law.parameters[0].flat(site.rows.size))
-        owners = {piece.leaf: piece for piece in self.pieces}
+        owners = {latent.leaf: latent for latent in self.latents}
         terms, rest = linear.split([linear.Part.whole(total, np.arange(total.size))], total.leaves, thorough=True)
         assert site.statement.array.node is not None
         remainder = g.apply("-", g.take(site.statement.array.node, site.cells), linear.add_up(rest, total.size))
@@ -348,7 +306,7 @@ class Joint:
         return g.Substitution(recursion.resolve(dict(zip(leaves, draws, strict=True)) | heads))
 
     def statement_value(self, statement: Statement) -> Node:
-        """In terms of the pieces and of the leaves of `simulations`."""
+        """In terms of the latents and of the leaves of `simulations`."""
         node, unset = self._implied(self._final(self._unplaced(statement))), statement.array.unset
         return node if unset is None else g.apply("ifelse", masking.as_node(unset[:, statement.cells]), np.nan, node)
 
@@ -388,5 +346,5 @@ class Joint:
         return g.literal(1) if defined.all() else masking.as_node(defined)
 
     def value(self, array: Array) -> Node:
-        """A whole variable in row-major order, in terms of the pieces and of fresh draws."""
+        """A whole variable in row-major order, in terms of the latents and of fresh draws."""
         return self.simulated(fill(array, [(self.statement_value(s), s.cells) for s in array.statements]))

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgibbs.compiler.calls import Law
+from jaxgibbs.compiler.calls import DistributionCall
 from jaxgibbs.compiler.factors import Factor, Interval, make_factor, parameter_checks, support_bounds
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.reach import Reach
@@ -55,7 +55,7 @@ def _data_under(roots: list[Node], leaves: frozenset[Leaf]) -> list[Node]:
     return [node for node in frontier(roots, leaves, structural=True) if not node.leaves]  # a recursion has its own
 
 
-def without_infinities(law: Law, rows: np.ndarray) -> Law:
+def without_infinities(law: DistributionCall, rows: np.ndarray) -> DistributionCall:
     """The law with finite numbers where data that only the unmarked rows read are not, as the log of a padding 0."""
 
     def tidy(value: Value) -> Value:
@@ -82,7 +82,7 @@ def _fixed_value(parameter: Parameter, value: Value) -> Value:
     return Value(g.literal(inside(parameter.domain), value.width), value.shape)
 
 
-def idle_law(statement: Statement, law: Law, evidence: Interval, count: int) -> Law | None:
+def idle_law(statement: Statement, law: DistributionCall, evidence: Interval, count: int) -> DistributionCall | None:
     """One of the same family and support that reads no unknown, if there is such."""
     record, (lower, upper) = law.distribution, support_bounds(law)
     if record.draw is None or record.space != "interval" or (record.values.whole and (law.censored or any(evidence))):
@@ -100,7 +100,7 @@ def idle_law(statement: Statement, law: Law, evidence: Interval, count: int) -> 
     return idle if valid or not (changed and record.conditions) else None
 
 
-def prior_unless_idle(own: Factor, idle: Law, evidence: Interval, active: np.ndarray) -> Factor:
+def prior_unless_idle(own: Factor, idle: DistributionCall, evidence: Interval, active: np.ndarray) -> Factor:
     """From a prior that is masked where it is not `active`. Its law and its density describe the same function."""
     other = make_factor(own.statement, own.rows, idle, own.x, observed=False, evidence=evidence, mask=as_node(~active))
     triples = zip(idle.distribution.parameters, own.law.parameters, idle.parameters, strict=True)
@@ -112,6 +112,6 @@ def prior_unless_idle(own: Factor, idle: Law, evidence: Interval, active: np.nda
 
 def idle_elements(statement: Statement, rows: np.ndarray, leaf: Leaf, idle: np.ndarray) -> Factor:
     """A standard normal law for elements of vectors, each of one of the `rows`, where they are idle."""
-    law = Law(NORMAL, (Value(g.literal(0)), Value(g.literal(1))), ())
+    law = DistributionCall(NORMAL, (Value(g.literal(0)), Value(g.literal(1))), ())
     factor = make_factor(statement, rows, law, Value(leaf), observed=False, mask=as_node(idle))
     return replace(factor, unfilled=replace(factor, density=g.literal(0, leaf.size)))

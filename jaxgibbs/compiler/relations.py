@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from jaxgibbs.compiler import layout
-from jaxgibbs.compiler.calls import Law, compile_law, distribution_of, implied_value, is_indicator
+from jaxgibbs.compiler.calls import DistributionCall, compile_law, distribution_of, implied_value, is_indicator
 from jaxgibbs.compiler.choices import Choice
 from jaxgibbs.compiler.cycles import ObservedCycles, cycle_error, names_read
 from jaxgibbs.compiler.expressions import Expressions, by_shape, is_scalar
@@ -62,7 +62,7 @@ class Relations:
         self.empty: Mapping[str, Shape] = {name: x.shape[name in batched :] for name, x in data.items() if not x.size}
         self.statements: list[Statement] = []
         self.values: dict[Statement, Node] = {}
-        self.laws: dict[Statement, list[tuple[np.ndarray, Law]]] = {}
+        self.laws: dict[Statement, list[tuple[np.ndarray, DistributionCall]]] = {}
         self.leaves: dict[Statement, Leaf] = {}
         self.choices: list[Choice] = []
         self._defined = {relation.target.name for relation, _ in walk.relations(body)}
@@ -240,7 +240,7 @@ class Relations:
             self._cycles.note(statement, rows, reads)
         return [(rows, result) for rows, (result, _) in parts]
 
-    def _law(self, statement: Statement, compile_: Expressions) -> Law:
+    def _law(self, statement: Statement, compile_: Expressions) -> DistributionCall:
         relation = statement.relation
         assert isinstance(relation, Stochastic)
         law = compile_law(relation, distribution_of(relation.distribution, self._library.distributions), compile_)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.calls import TOTAL, Law
+from jaxgibbs.compiler.calls import TOTAL, DistributionCall
 from jaxgibbs.compiler.cycles import cycle_error
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.reach import Reach
@@ -47,7 +47,7 @@ class Site:
 
     statement: Statement
     rows: np.ndarray
-    law: Law
+    law: DistributionCall
     leaf: Leaf
     evidence: list[tuple[np.ndarray, Node, Node]] = field(default_factory=list)  # rows, and the interval of each
 

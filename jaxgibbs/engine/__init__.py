@@ -1,5 +1,5 @@
 """Runs a sampler's chains: chunks, threads, devices, checkpoints. Knows no BUGS."""
 
-from jaxgibbs.engine.machine import cores
+from jaxgibbs.backend.machine import cores
 
 __all__ = ["cores"]

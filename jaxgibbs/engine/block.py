@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgibbs.backend.compile import cast, precision_scope
 from jaxgibbs.engine import chunk
-from jaxgibbs.engine.compile import cast, precision_scope
-from jaxgibbs.engine.program import Program
+from jaxgibbs.engine.executable import Executable
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.store import Store
 from jaxgibbs.errors import ModelError
@@ -70,11 +70,11 @@ class Stretch:
 class Block:
     """The rows `first:stop`, all at one sweep. States and draws are written straight into the store."""
 
-    def __init__(self, store: Store, program: Program, settings: Settings, first: int, stop: int) -> None:
-        self._sampler, self._layout, self.program, self.settings = store.sampler, store.layout, program, settings
+    def __init__(self, store: Store, executable: Executable, settings: Settings, first: int, stop: int) -> None:
+        self._sampler, self._layout, self.executable, self.settings = store.sampler, store.layout, executable, settings
         self._first, self._failures = first, store.failures
         self._words = chunk.seed_words(settings.seed, settings.stream)
-        self._data = program.data(store.sampler, first)
+        self._data = executable.data(store.sampler, first)
         self._states, draws = store.views(first, stop)
         lanes = (stop - first) * settings.chains
         self._lane_states = {dtype: cells.reshape(lanes, cells.shape[2]) for dtype, cells in self._states.items()}
@@ -87,7 +87,7 @@ class Block:
         self.lanes = np.flatnonzero(self._healthy[slots])  # those that still move
 
     def advance(self, stretch: Stretch, workers: Workers) -> None:
-        geometry = self.program.geometry
+        geometry = self.executable.geometry
         size = geometry.width
         if geometry.threaded:
             size = max(1, min(size, -(-len(self.lanes) // workers.count), geometry.rows // stretch.count))
@@ -124,7 +124,7 @@ class Block:
             self._states[dtype][healthy] = cells
 
     def _call(self, lanes: np.ndarray, stretch: Stretch, done: int, count: int) -> np.ndarray:
-        geometry, active = self.program.geometry, len(lanes)
+        geometry, active = self.executable.geometry, len(lanes)
         pitch = count if geometry.threaded else geometry.rows // geometry.width
         first = stretch.first + done * stretch.stride
         keeping = chunk.DROPPED if stretch.draw is None else chunk.PILOT if self.settings.pilot else chunk.KEPT
@@ -141,7 +141,7 @@ class Block:
             cells = kept.shape[2]
             kept[where, at : at + count] = flat[: active * pitch * cells].reshape(active, pitch, cells)[:, :count]
 
-        packed, outcomes = self.program(order, table, packed, self._data, take)
+        packed, outcomes = self.executable(order, table, packed, self._data, take)
         for dtype, cells in packed.items():
             self._lane_states[dtype][where] = cells[:active]
         return outcomes[:active]

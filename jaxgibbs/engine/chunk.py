@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgibbs.engine.packing import Layout, Packed
+from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.sampler import Data, Sampler, State
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.engine.saved import Packed
+from jaxgibbs.numerics.random_stream import RandomStream
 
 FINE, STATE_FAULT, REPORT_FAULT, IDLE = range(4)
 DROPPED, KEPT, PILOT = range(3)
@@ -60,9 +61,9 @@ def seed_words(seed: int, stream: int = 0) -> tuple[int, int]:
     return int(high), int(low)
 
 
-def noise_of(words: Any, dataset: Any, chain: Any, stream: int) -> Noise:
+def noise_of(words: Any, dataset: Any, chain: Any, stream: int) -> RandomStream:
     """The stream whose `at(number)` serves that sweep."""
-    return Noise.from_words(words).at(dataset).at(chain).at(stream)
+    return RandomStream.from_words(words).at(dataset).at(chain).at(stream)
 
 
 class _Lane:

@@ -8,7 +8,7 @@ import secrets
 import jax
 import numpy as np
 
-from jaxgibbs.engine.compile import devices
+from jaxgibbs.backend.compile import devices
 
 
 def several() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from jaxgibbs.engine import machine
+from jaxgibbs.backend import machine
 from jaxgibbs.engine.sampler import Job
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.statistics import STATISTICS

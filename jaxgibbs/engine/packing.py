@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.engine.sampler import Sampler, State
-
-Packed = dict[str, Any]  # by dtype name, with the cells on the last axis
-
-
-class Place(NamedTuple):
-    """Where one array of a state lies."""
-
-    name: str
-    dtype: str
-    first: int
-    shape: tuple[int, ...]
-
-    def view(self, packed: Packed) -> Any:
-        cells = packed[self.dtype]
-        return cells[..., self.first : self.first + math.prod(self.shape)].reshape(cells.shape[:-1] + self.shape)
+from jaxgibbs.engine.saved import Packed, Place
 
 
 class Layout:

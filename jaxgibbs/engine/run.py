@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxgibbs.backend.compile import default_precision, devices, precision_scope
+from jaxgibbs.backend.machine import cores
 from jaxgibbs.engine import geometry, hosts
 from jaxgibbs.engine.block import Block, Stretch, Workers
 from jaxgibbs.engine.checkpoint import Checkpoint
-from jaxgibbs.engine.compile import default_precision, devices, precision_scope
 from jaxgibbs.engine.console import Bar, Interrupt
+from jaxgibbs.engine.executable import Executable, lower_for, memo
+from jaxgibbs.engine.float32 import judge_float32
 from jaxgibbs.engine.hosts import fresh_seed
-from jaxgibbs.engine.machine import cores
 from jaxgibbs.engine.memory import check_memory
 from jaxgibbs.engine.packing import Layout
-from jaxgibbs.engine.program import Program, lower_for, memo
 from jaxgibbs.engine.result import Result, Stopped, collect
 from jaxgibbs.engine.sampler import Failures, Job, Sampler, State
 from jaxgibbs.engine.saved import failures_from_json
@@ -29,7 +30,6 @@ from jaxgibbs.engine.settings import CHAIN_SETTINGS, MOST_SWEEPS, Settings, chec
 from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.engine.statistics import LEAST_DRAWS, STATISTICS, summarise
 from jaxgibbs.engine.store import UNSTARTED, Progress, Store
-from jaxgibbs.engine.trial import judge_float32
 from jaxgibbs.errors import ModelError
 
 __all__ = ["Result", "Settings", "Snapshot", "fresh_seed", "lower_for", "run"]
@@ -165,10 +165,10 @@ class _Run:
             for row in np.flatnonzero(store.sweeps == UNSTARTED).tolist():  # the earlier run had rejected it
                 store.failures[row], store.sweeps[row] = failures[store.sampler.numbers[row]], resume.sweeps
 
-    def _program(self, store: Store) -> Program:
+    def _executable(self, store: Store) -> Executable:
         sampler, sizes = store.sampler, self._sizes[store][0]
         key = (self._settings.precision, sizes)
-        return _remembered(sampler, key, lambda: Program(sampler, store.layout, sizes, self._while_compiling))
+        return _remembered(sampler, key, lambda: Executable(sampler, store.layout, sizes, self._while_compiling))
 
     def _place(self, store: Store, first: int, stop: int, states: State, failures: Failures) -> None:
         if failures and not self._settings.batch:
@@ -186,12 +186,12 @@ class _Run:
             store.sweeps[first:stop] = 0
         elif not store.tuned[first] and not self._adapt_again(store, first, stop):
             return
-        block, at = Block(store, self._program(store), settings, first, stop), int(store.sweeps[first])
+        block, at = Block(store, self._executable(store), settings, first, stop), int(store.sweeps[first])
         while at < store.last_sweep and not self._interrupted:
             reached = self._step(store, block, at) if len(block.lanes) else store.last_sweep
             self._done += (reached - at) * (stop - first)
             store.sweeps[first:stop] = at = reached
-            self._notices += judge_float32(store, block.program, settings, first, stop, self._workers)
+            self._notices += judge_float32(store, block.executable, settings, first, stop, self._workers)
             if settings.summary_only and at == store.last_sweep:
                 store.summarise(first, stop, self._summaries(store.views(first, stop)[1]))
             self._save(store, first, stop, force=at == store.last_sweep or self._interrupted)
@@ -210,7 +210,7 @@ class _Run:
         else:
             # These sweeps are not counted, so they need random numbers of their own.
             apart = dataclasses.replace(settings, stream=_FAR + sweeps, burn_in=0)
-            block, at = Block(store, self._program(store), apart, first, stop), 0
+            block, at = Block(store, self._executable(store), apart, first, stop), 0
             while at < settings.warmup and len(block.lanes):
                 if self._interrupted:
                     store.put(first, stop, before)
@@ -231,21 +231,21 @@ class _Run:
 
     def _step(self, store: Store, block: Block, at: int) -> int:
         """Advances for about `STEP_SECONDS`. The clock decides where steps end, which no draw depends on."""
-        sampler, program, settings = store.sampler, block.program, block.settings
+        sampler, executable, settings = store.sampler, block.executable, block.settings
         windows, phase = sampler.windows(settings.warmup), settings.thin if at >= settings.unkept else 0
-        if phase not in program.pace:
+        if phase not in executable.pace:
             row = geometry.draw_bytes(sampler, settings) if phase else 0
-            program.pace[phase] = max(1e-4, 1e-7 * (sampler.work + row), 4 * program.pace.get(0, 0))
-        together = self._workers.count if program.geometry.threaded else program.geometry.width
+            executable.pace[phase] = max(1e-4, 1e-7 * (sampler.work + row), 4 * executable.pace.get(0, 0))
+        together = self._workers.count if executable.geometry.threaded else executable.geometry.width
         turns = -(-len(block.lanes) // together)
-        stretch = self._stretch(store, settings, at, max(1, int(STEP_SECONDS / (program.pace[phase] * turns))))
+        stretch = self._stretch(store, settings, at, max(1, int(STEP_SECONDS / (executable.pace[phase] * turns))))
         began = time.perf_counter()
         block.advance(stretch, self._workers)
         seconds, interrupted = hosts.largest(time.perf_counter() - began, self._interrupt.requested)
         self._interrupted = bool(interrupted)
         pace = max(seconds, 1e-6) / ((stretch.stop - at) * turns)
         # A short step is mostly overhead, and says only that sweeps are no slower than this.
-        program.pace[phase] = pace if seconds > STEP_SECONDS / 10 else min(pace, program.pace[phase])
+        executable.pace[phase] = pace if seconds > STEP_SECONDS / 10 else min(pace, executable.pace[phase])
         if stretch.stop in windows:
             block.retune(stretch.stop)
         return stretch.stop

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from jaxgibbs.engine.saved import SavedChains
 from jaxgibbs.errors import ModelError
-from jaxgibbs.kernels.noise import Noise
-
-if TYPE_CHECKING:
-    from jaxgibbs.engine.saved import SavedChains
+from jaxgibbs.numerics.random_stream import RandomStream
 
 State = dict[str, Any]  # a pytree of arrays; "fault" is an integer that stays nonzero once a value has turned invalid
 Data = Mapping[str, Any]
@@ -47,7 +45,7 @@ class Sampler(Protocol):
     def complete(self, states: State, rows: np.ndarray, seed: int) -> tuple[State, Failures]:
         """Finds the values that `adopt` left open."""
 
-    def sweep(self, state: State, data: Data, noise: Noise, number: Any, warmup: Any) -> State:
+    def sweep(self, state: State, data: Data, noise: RandomStream, number: Any, warmup: Any) -> State:
         """Traced. `number` counts sweeps from 0; it and `warmup` are int32 scalars that all chains share."""
 
     def windows(self, warmup: int) -> tuple[int, ...]:
@@ -56,13 +54,13 @@ class Sampler(Protocol):
     def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
         """Pools adaptation over each data set's chains, on the host: `xp` is NumPy and the axes are as in `start`."""
 
-    def report(self, state: State, data: Data, noise: Noise) -> dict[str, Any]:
+    def report(self, state: State, data: Data, noise: RandomStream) -> dict[str, Any]:
         """Traced. One kept draw, named "group/variable". The result "fault" is nonzero if one of them is invalid."""
 
     def diagnose(self, state: State, row: int) -> ModelError:
         """Explains the fault in one chain's NumPy state."""
 
-    def diagnose_report(self, state: State, data: Data, noise: Noise, row: int) -> ModelError:
+    def diagnose_report(self, state: State, data: Data, noise: RandomStream, row: int) -> ModelError:
         """Explains the fault of the call of `report` that had these arguments."""
 
 

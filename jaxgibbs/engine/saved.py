@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgibbs import errors
-from jaxgibbs.engine.packing import Packed, Place
 from jaxgibbs.errors import ModelError
 
 FORMAT = 2
 Record = tuple[dict[str, Any], dict[str, np.ndarray]]  # JSON and arrays
+Packed = dict[str, Any]  # by dtype name, with the cells on the last axis
+
+
+class Place(NamedTuple):
+    """Where one array of a state lies."""
+
+    name: str
+    dtype: str
+    first: int
+    shape: tuple[int, ...]
+
+    def view(self, packed: Packed) -> Any:
+        cells = packed[self.dtype]
+        return cells[..., self.first : self.first + math.prod(self.shape)].reshape(cells.shape[:-1] + self.shape)
 
 
 @dataclass(frozen=True, eq=False)

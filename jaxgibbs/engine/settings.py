@@ -7,13 +7,12 @@ import numbers
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from jaxgibbs.backend.compile import Precision
 from jaxgibbs.errors import ModelError
-
-Precision = Literal["float64", "float32"]
 
 MOST_SWEEPS = 2**31 - 2  # sweeps are counted in int32
 CHAIN_SETTINGS = ("seed", "chains", "warmup", "thin", "precision", "batch")  # those that a longer run keeps

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxgibbs.engine.packing import Layout, Packed
+from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.sampler import Failures, Sampler
-from jaxgibbs.engine.saved import Record, SavedChains, failures_from_json, failures_to_json
+from jaxgibbs.engine.saved import Packed, Record, SavedChains, failures_from_json, failures_to_json
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.statistics import STATISTICS
 from jaxgibbs.errors import ModelError

@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxgibbs.graph import ranges, rewrites, ties
+from jaxgibbs.graph import ranges
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index, digest, distinct, elements_of
 from jaxgibbs.graph.nodes import (
@@ -36,6 +36,19 @@ from jaxgibbs.library.operators import BY_NAME
 from jaxgibbs.library.records import Function
 
 _made: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+
+
+class Rules(NamedTuple):
+    """The identities of the normal form. They build nodes with this module, so the package hands them to it."""
+
+    simplify: Callable[[Function, list[Node]], Node | None]
+    simplify_sum: Callable[[Node, int], Node | None]
+    only_chooses: Callable[[Node], bool]
+    operands: Callable[..., list[Node]]
+    show_ties: Collection[str]
+
+
+rules = cast("Rules", None)  # until the package has been imported
 
 
 def _once(key: tuple[Any, ...], make: Callable[[], Node]) -> Node:
@@ -108,7 +121,7 @@ def _noting_origin(part: Node, whole: Node, index: Index) -> Node:
     """Remembers what a pushed-down selection stands for. Origins grow larger or older, so they form no cycle."""
     computed = all(isinstance(node, Apply | Reduce | Rowwise) for node in (part, whole))
     if computed and part.origin is None and (part.size, whole.id) < (whole.size, part.id):
-        part.origin = None if ties.only_chooses(whole) else (whole, index)
+        part.origin = None if rules.only_chooses(whole) else (whole, index)
     return part
 
 
@@ -190,9 +203,9 @@ def _apply(function: Function, nodes: list[Node]) -> Node:
         inner = apply(function, *(node.children[0] if node.size > 1 else node for node in nodes))
         return take(inner, wide[0].tables[0])
     if BY_NAME.get(function.name) is function:
-        if (simpler := rewrites.simplify(function, nodes)) is not None:
+        if (simpler := rules.simplify(function, nodes)) is not None:
             return spread(simpler, size)
-        nodes = ties.operands(function.name, *nodes) if function.name in ties.SHOW_TIES else nodes
+        nodes = rules.operands(function.name, *nodes) if function.name in rules.show_ties else nodes
     return as_written(function, nodes)
 
 
@@ -223,7 +236,7 @@ def _reduce(operation: str, node: Node, width: int) -> Node:
     if width == 2 and operation != "sum":
         function = {"prod": "*", "min": "minimum", "max": "maximum"}[operation]
         return apply(function, take(node, np.arange(rows)), take(node, rows + np.arange(rows)))
-    simpler = rewrites.simplify_sum(node, width) if operation == "sum" else None
+    simpler = rules.simplify_sum(node, width) if operation == "sum" else None
     return _folded(Reduce(operation, node, width)) if simpler is None else simpler
 
 

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.backend import padding
+from jaxgibbs.backend.forks import refuse_fork
 from jaxgibbs.graph.index import Index, gather, scatter_add
 from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
 from jaxgibbs.graph.stepwise import run_levels
-from jaxgibbs.kernels import padding
-from jaxgibbs.kernels.forks import refuse_fork
-from jaxgibbs.kernels.noise import Noise
 from jaxgibbs.library.backend import JAX, NUMPY, Backend
 from jaxgibbs.library.records import Array
+from jaxgibbs.numerics.random_stream import RandomStream
 
 
 class Arguments:
@@ -50,7 +50,7 @@ class Evaluator:
     def __init__(self, xp: Backend, values: Mapping[Leaf, Array]) -> None:
         self.xp = xp
         self.dtype = jnp.result_type(float) if xp.is_jax else np.dtype(float)
-        self.stream: Noise | None = None
+        self.stream: RandomStream | None = None
         self._known: dict[Node, Array] = dict(values.items())
         self._names: Mapping[Constant | Index, str] = {}
         self._data: Mapping[str, Array] = {}
@@ -117,7 +117,7 @@ class Evaluator:
         pending = ordered([root], lambda node: () if node in self._known else node.inputs)
         return not any(node not in self._known and node.is_source for node in pending)
 
-    def noise(self) -> Noise:
+    def noise(self) -> RandomStream:
         assert self.stream is not None
         return self.stream.split()
 

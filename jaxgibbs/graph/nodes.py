@@ -10,17 +10,16 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from jaxgibbs.backend import padding
 from jaxgibbs.graph import ranges, slopes
 from jaxgibbs.graph.index import Index, gather_each
-from jaxgibbs.kernels import padding
+from jaxgibbs.library.backend import Backend
 from jaxgibbs.library.records import REAL, Array, Domain, Formula, Function, Shape
-
-if TYPE_CHECKING:
-    from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _T = TypeVar("_T")
 _serial = itertools.count()
@@ -43,6 +42,22 @@ class Link:
 
 def _one_group(size: int) -> np.ndarray:
     return np.zeros(size, np.int32)
+
+
+class Evaluation(Protocol):
+    """What a node needs to compute itself. `evaluate.Evaluator` supplies it."""
+
+    xp: Backend
+    dtype: Any
+    stream: RandomStream | None
+
+    def as_float(self, x: Array) -> Array: ...
+    def constant(self, node: Constant) -> Array: ...
+    def noise(self) -> RandomStream: ...
+    def recur(self, node: Recurrence, fixed: dict[Node, Array]) -> Array: ...
+    def segment(self, x: Array, index: Index, size: int) -> Array: ...
+    def table(self, index: Index) -> Array: ...
+    def take(self, x: Array, index: Index) -> Array: ...
 
 
 class Node:
@@ -77,10 +92,10 @@ class Node:
         """How many elements `compute` makes."""
         return self.size
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         raise NotImplementedError
 
-    def needs_guard(self, ev: Evaluator) -> bool:
+    def needs_guard(self, ev: Evaluation) -> bool:
         return self.guarded and not self.regular and ev.xp.is_jax
 
     def links(self) -> list[Link]:
@@ -117,7 +132,7 @@ class Constant(Node):
     def has_zero(self) -> bool:
         return bool((self.value == 0).any())
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         return ev.constant(self)
 
 
@@ -130,7 +145,7 @@ class Leaf(Node):
         self.leaves, self.is_source = frozenset([self]), True
         self.regular = finite
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         raise KeyError(f"no value for {self.name}")
 
 
@@ -140,7 +155,7 @@ class Take(Node):
         self.source, self.index, self.tables = source, index, (index,)
         self.range, self.finite = source.range, source.finite
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         return ev.take(inputs[0], self.index)
 
     def links(self) -> list[Link]:
@@ -153,7 +168,7 @@ class Concat(Node):
         super().__init__(int(self.offsets[-1]), *parts)
         self.range, self.finite = ranges.union(part.range for part in parts), all(part.finite for part in parts)
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         lead = np.broadcast_shapes(*(x.shape[:-1] for x in inputs))
         alike = [x if x.shape[:-1] == lead else ev.xp.broadcast_to(x, lead + x.shape[-1:]) for x in inputs]
         if ev.xp.is_jax:
@@ -193,12 +208,12 @@ class Apply(Node):
         elif self.name in ("sqrt", "^") and (_has_zero_data(first) or _has_switch(first)):  # as in sqrt(b * dose)
             self.guarded = True
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         if self.needs_guard(ev) and self.function.continuous and self.name not in _FINITE_SLOPES:
             return slopes.elementwise(partial(self._value, ev), *map(ev.as_float, inputs))
         return self._value(ev, *inputs)
 
-    def _value(self, ev: Evaluator, *inputs: Array) -> Array:
+    def _value(self, ev: Evaluation, *inputs: Array) -> Array:
         value = self.function.compute(ev.xp, *inputs)
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
         return ev.as_float(value if np.shape(value) == shape else ev.xp.broadcast_to(value, shape))
@@ -226,10 +241,10 @@ class Reduce(Node):
                     return matrix, vector.children[0]
         return (terms,)
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         return self.call(ev, inputs, self.size)
 
-    def call(self, ev: Evaluator, inputs: Sequence[Array], rows: int) -> Array:
+    def call(self, ev: Evaluation, inputs: Sequence[Array], rows: int) -> Array:
         def value(terms: Array, *vector: Array) -> Array:
             table = terms.reshape(*terms.shape[:-1], self.width, rows)
             if vector:
@@ -255,7 +270,7 @@ class Segment(Node):
         counts = np.bincount(index.array, minlength=size)
         self.range = ranges.multiply(source.range, Domain(int(counts.min()), int(counts.max()), whole=True))
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         return ev.segment(inputs[0], self.index, self.size)
 
     def links(self) -> list[Link]:
@@ -273,14 +288,14 @@ class Pick(Node):
         self.regular = options.regular and self.sure
         guard([] if options.finite else [options])
 
-    def choose(self, ev: Evaluator, choice: Array, read: Callable[[Array], Array]) -> Array:
+    def choose(self, ev: Evaluation, choice: Array, read: Callable[[Array], Array]) -> Array:
         xp = ev.xp
         if self.sure and xp.is_jax:
             return read(choice.astype(np.int32))
         valid = (choice >= 0) & (choice < self.width) & (choice == xp.floor(choice))
         return xp.where(valid, read(xp.where(valid, choice, 0).astype(np.int32)), np.nan)
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         options, choice = inputs
         return self.choose(ev, choice, lambda k: gather_each(ev.xp, options, ev.table(self.start) + k))
 
@@ -314,14 +329,14 @@ class Rowwise(Node):
         if signature.random:
             self.leaves, self.is_source = self.leaves | {CHANCE}, True
 
-    def call(self, ev: Evaluator, inputs: Sequence[Array], rows: int) -> Array:
+    def call(self, ev: Evaluation, inputs: Sequence[Array], rows: int) -> Array:
         signature = self.signature
         if self.needs_guard(ev) and signature.continuous and not signature.random:
             counts = [x.shape[-1] // math.prod(shape) for x, shape in zip(inputs, signature.shapes, strict=True)]
             return slopes.rowwise(partial(self._value, ev, rows), rows, inputs, counts)
         return self._value(ev, rows, *inputs)
 
-    def _value(self, ev: Evaluator, rows: int, *flat: Array) -> Array:
+    def _value(self, ev: Evaluation, rows: int, *flat: Array) -> Array:
         xp, signature = ev.xp, self.signature
         lead = np.broadcast_shapes(*(x.shape[:-1] for x in flat))
         arguments: list[Any] = []
@@ -334,7 +349,7 @@ class Rowwise(Node):
         value = xp.broadcast_to(ev.as_float(signature.compute(xp, *arguments)), (*lead, rows, *signature.shape))
         return xp.swapaxes(value.reshape(*lead, rows, self.width), -1, -2).reshape(*lead, -1)
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         return self.call(ev, inputs, self.rows)
 
     def links(self) -> list[Link]:
@@ -362,7 +377,7 @@ class Recurrence(Node):
     def inputs(self) -> tuple[Node, ...]:  # type: ignore[override]
         return tuple(frontier(self.children, frozenset(self.heads), structural=True))
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         return ev.recur(self, dict(zip(self.inputs, inputs, strict=True)))
 
     def links(self) -> list[Link]:

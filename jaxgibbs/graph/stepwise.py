@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jax import lax
 
 from jaxgibbs.graph.index import gather, gather_each
-from jaxgibbs.graph.nodes import Apply, Concat, Node, Pick, Recurrence, Reduce, Rowwise, Take
+from jaxgibbs.graph.nodes import Apply, Concat, Evaluation, Node, Pick, Recurrence, Reduce, Rowwise, Take
 from jaxgibbs.library.records import Array
-
-if TYPE_CHECKING:
-    from jaxgibbs.graph.evaluate import Evaluator
 
 
 class _Level:
@@ -23,7 +19,7 @@ class _Level:
     Padding positions are not `live`. They may read values not yet computed, so no gradient passes through them.
     """
 
-    def __init__(self, ev: Evaluator, stored: dict[Node, Array]) -> None:
+    def __init__(self, ev: Evaluation, stored: dict[Node, Array]) -> None:
         self.ev, self.xp, self.stored = ev, ev.xp, stored
         self._known: dict[tuple[int, int], tuple[Array, Array]] = {}
 
@@ -78,7 +74,7 @@ class _Level:
         raise TypeError(f"{type(node).__name__} cannot be part of a recurrence")
 
 
-def run_levels(ev: Evaluator, node: Recurrence, fixed: dict[Node, Array]) -> Array:
+def run_levels(ev: Evaluation, node: Recurrence, fixed: dict[Node, Array]) -> Array:
     xp = ev.xp
     lead = np.broadcast_shapes(*(x.shape[:-1] for x in fixed.values()))
     schedules = [ev.table(schedule).reshape(node.levels, -1) for schedule in node.schedules]
@@ -105,7 +101,7 @@ def run_levels(ev: Evaluator, node: Recurrence, fixed: dict[Node, Array]) -> Arr
     return xp.concatenate([buffer[..., :-1] for buffer in xp.loop(node.levels, advance, buffers)], axis=-1)
 
 
-def _store(ev: Evaluator, buffer: Array, positions: Array, value: Array) -> Array:
+def _store(ev: Evaluation, buffer: Array, positions: Array, value: Array) -> Array:
     if ev.xp.is_jax:
         return buffer.at[..., positions].add(value, mode="promise_in_bounds")
     buffer[..., positions] = value

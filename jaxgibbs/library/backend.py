@@ -18,9 +18,9 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from jaxgibbs.kernels import dense, elementary, vectorised
-from jaxgibbs.kernels.stored import stored
+from jaxgibbs.backend.materialize import stored
 from jaxgibbs.library.records import ROUNDING, Array
+from jaxgibbs.numerics import dense, elementary, vectorised
 
 
 class Backend:

@@ -7,9 +7,6 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import log_total
 from jaxgibbs.library import shapes
 from jaxgibbs.library.functions import rank
 from jaxgibbs.library.records import (
@@ -22,6 +19,9 @@ from jaxgibbs.library.records import (
     Distribution,
     Parameter,
 )
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import log_total
 
 _WEIGHTS, _SIZE = Parameter("weights", NONNEGATIVE, 1), Parameter("size", COUNT)
 _SUMS_TO_SIZE = Condition(lambda xp, x, w, n: xp.abs(xp.total(x) - n) < 0.5, "values that add up to its size")
@@ -64,7 +64,7 @@ def _multinomial_density(xp: Any, x: Array, w: Array, n: Array) -> Array:
     return xp.total(xp.times(x, xp.log(w))) - xp.times(n, xp.log(xp.total(w))) + orderings
 
 
-def _multinomial_draw(xp: Any, noise: Noise, w: Array, n: Array) -> Array:
+def _multinomial_draw(xp: Any, noise: RandomStream, w: Array, n: Array) -> Array:
     """Each count is binomial among the trials that the earlier categories left."""
     stream = noise.split()
     w, n = xp.moveaxis(xp.unrounded(xp.asarray(w, float)), -1, 0), xp.round(xp.asarray(n, float))
@@ -123,7 +123,7 @@ def _subset_density(xp: Any, x: Array, w: Array, k: Array) -> Array:
     return xp.total(xp.times(x, log_w)) - xp.pick(sums, k + 1)
 
 
-def _subset_draw(xp: Any, noise: Noise, w: Array, k: Array) -> Array:
+def _subset_draw(xp: Any, noise: RandomStream, w: Array, k: Array) -> Array:
     """Decides the items from last to first, each given how many are still to be chosen."""
     log_w = xp.moveaxis(xp.log(w), -1, 0)
     _, earlier = lax.scan(lambda sums, item: (_add_item(xp, sums, item), sums), _no_items(xp, w), log_w)

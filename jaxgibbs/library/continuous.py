@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import (
+from jaxgibbs.library.records import POSITIVE, PROBABILITY, Array, Condition, Distribution, Parameter
+from jaxgibbs.library.shapes import around
+from jaxgibbs.library.tails import with_tails
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import (
     LOG_2,
     LOG_PI,
     LOG_ROOT_2PI,
@@ -19,9 +22,6 @@ from jaxgibbs.kernels.special import (
     normal_inverse,
     normal_tails,
 )
-from jaxgibbs.library.records import POSITIVE, PROBABILITY, Array, Condition, Distribution, Parameter
-from jaxgibbs.library.shapes import around
-from jaxgibbs.library.tails import with_tails
 
 NORMAL = with_tails(
     Distribution(
@@ -53,12 +53,12 @@ def _t_tails(xp: Any, x: Array, m: Array, t: Array, k: Array) -> Tails:
     return from_one_tail(xp, xp.where(central, near, far), z < 0)
 
 
-def t_scale(xp: Any, noise: Noise, k: Array) -> Array:
+def t_scale(xp: Any, noise: RandomStream, k: Array) -> Array:
     """sqrt(k / chi-squared), the factor that turns a normal draw into Student's t."""
     return xp.sqrt(k / 2) / xp.sqrt(variates.gamma(noise, k / 2))
 
 
-def _t_mixing(xp: Any, noise: Noise, residual: Array, m: Array, t: Array, k: Array) -> Array:
+def _t_mixing(xp: Any, noise: RandomStream, residual: Array, m: Array, t: Array, k: Array) -> Array:
     rate = 0.5 * (k + t * xp.square(residual))
     return variates.gamma(noise, xp.broadcast_to(0.5 * (k + 1), rate.shape)) / rate
 
@@ -91,7 +91,7 @@ LOGISTIC = with_tails(
 )
 
 
-def _laplace_draw(xp: Any, noise: Noise, m: Array, r: Array) -> Array:
+def _laplace_draw(xp: Any, noise: RandomStream, m: Array, r: Array) -> Array:
     u = 2 * noise.uniform(m.shape) - 1
     return m + xp.sign(u) * xp.log(xp.abs(u)) / r
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels.special import constant
 from jaxgibbs.library.records import (
     NONNEGATIVE,
     PROBABILITY,
@@ -19,6 +18,7 @@ from jaxgibbs.library.records import (
     Shape,
 )
 from jaxgibbs.library.tails import ends, invert
+from jaxgibbs.numerics.special import constant
 
 _NEARLY_WHOLE = 1e-8
 

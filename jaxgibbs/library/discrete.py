@@ -6,19 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import (
-    Tails,
-    beta_tails,
-    forward_mode,
-    gamma_tails,
-    log_beta,
-    log_between,
-    logistic_tails,
-    normal_tails,
-    summed_weights,
-)
 from jaxgibbs.library import shapes
 from jaxgibbs.library.records import (
     BINARY,
@@ -34,6 +21,19 @@ from jaxgibbs.library.records import (
     Parameter,
 )
 from jaxgibbs.library.tails import invert, with_tails
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import (
+    Tails,
+    beta_tails,
+    forward_mode,
+    gamma_tails,
+    log_beta,
+    log_between,
+    logistic_tails,
+    normal_tails,
+    summed_weights,
+)
 
 _CATEGORY = Domain(1, whole=True)
 _PROBABILITY, _SIZE = Parameter("probability", PROBABILITY), Parameter("size", COUNT)
@@ -88,7 +88,7 @@ def _negative_binomial_density(xp: Any, x: Array, p: Array, r: Array) -> Array:
     return r * xp.log(p) + xp.times(x, xp.log1m(p)) + rising - xp.lgamma(x + 1.0)
 
 
-def _negative_binomial_draw(xp: Any, noise: Noise, p: Array, r: Array) -> Array:
+def _negative_binomial_draw(xp: Any, noise: RandomStream, p: Array, r: Array) -> Array:
     return variates.poisson(noise, xp.where(r == 0, 0.0, variates.gamma(noise, r)) * (1 - p) / p)
 
 
@@ -162,7 +162,7 @@ def _hyper_start(xp: Any, n1: Array, n2: Array, m: Array, psi: Array) -> tuple[A
     return x, 1 / xp.sqrt(sum(1 / (cell + 0.5) for cell in (x, n1 - x, m - x, n2 - m + x)))
 
 
-def _hyper_draw(xp: Any, noise: Noise, *parameters: Array) -> Array:
+def _hyper_draw(xp: Any, noise: RandomStream, *parameters: Array) -> Array:
     u = noise.uniform(parameters[0].shape)
     return invert(xp, HYPERGEOMETRIC, xp.log(u), xp.log1p(-u), *parameters)
 

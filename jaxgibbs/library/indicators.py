@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels.special import floats
 from jaxgibbs.library import shapes
 from jaxgibbs.library.records import COUNT, Array, Distribution, Domain, Function, Parameter
+from jaxgibbs.numerics.special import floats
 
 
 def _classify(xp: Any, t: Array, cuts: Array) -> Array:

@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import (
+from jaxgibbs.library import shapes
+from jaxgibbs.library.continuous import NORMAL, t_scale
+from jaxgibbs.library.positive import CHI_SQUARED
+from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, Array, Condition, Distribution, Domain, Parameter
+from jaxgibbs.library.tails import with_tails
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import (
     LOG_2,
     LOG_ROOT_2PI,
     Tails,
@@ -20,11 +25,6 @@ from jaxgibbs.kernels.special import (
     gamma_tails,
     log_total,
 )
-from jaxgibbs.library import shapes
-from jaxgibbs.library.continuous import NORMAL, t_scale
-from jaxgibbs.library.positive import CHI_SQUARED
-from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, Array, Condition, Distribution, Domain, Parameter
-from jaxgibbs.library.tails import with_tails
 
 _FREEDOM = Parameter("degrees of freedom", POSITIVE)
 _STEP = 1 / 16  # of the trapezoid rules, which converge geometrically on these smooth integrands
@@ -119,7 +119,7 @@ NONCENTRAL_CHI_SQUARED = with_tails(
 )
 
 
-def _mixture_draw(xp: Any, noise: Noise, m: Array, t: Array, w: Array) -> Array:
+def _mixture_draw(xp: Any, noise: RandomStream, m: Array, t: Array, w: Array) -> Array:
     component = variates.categorical(noise, xp.log(w)) + 1
     return xp.pick(m, component) + noise.normal(component.shape) / xp.sqrt(xp.pick(t, component))
 

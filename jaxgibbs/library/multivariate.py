@@ -6,12 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxgibbs.kernels import dense, variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import LOG_2, LOG_PI, LOG_ROOT_2PI
 from jaxgibbs.library import shapes
 from jaxgibbs.library.continuous import t_scale
 from jaxgibbs.library.records import POSITIVE, Array, Condition, Distribution, Parameter
+from jaxgibbs.numerics import dense, variates
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import LOG_2, LOG_PI, LOG_ROOT_2PI
 
 _MEAN, _PRECISION = Parameter("mean", rank=1), Parameter("precision matrix", rank=2)
 _FREEDOM = Parameter("degrees of freedom", POSITIVE)
@@ -26,7 +26,7 @@ def _diagonal_matrix(xp: Any, v: Array) -> Array:
     return v[..., None] * xp.eye(v.shape[-1], dtype=v.dtype)
 
 
-def _centred_draw(xp: Any, noise: Noise, precision: Array) -> Array:
+def _centred_draw(xp: Any, noise: RandomStream, precision: Array) -> Array:
     """With precision L L', solves L' x = z."""
     z = noise.normal((*precision.shape[:-1], 1))
     return dense.solve_lower(jnp, xp.cholesky(precision), z, transpose=True)[..., 0]
@@ -126,7 +126,7 @@ def _scaled_wishart_density(xp: Any, x: Array, s: Array, k: Array) -> Array:
     return scale - xp.total(xp.log(s)) + (0.5 * k - 1) * xp.logdet(x) - (half + 0.5) * rates
 
 
-def _scaled_wishart_draw(xp: Any, noise: Noise, s: Array, k: Array) -> Array:
+def _scaled_wishart_draw(xp: Any, noise: RandomStream, s: Array, k: Array) -> Array:
     rates = xp.spread(k) * xp.square(s * noise.normal(s.shape))
     return variates.wishart(noise, _diagonal_matrix(xp, rates), k + xp.length(s) - 1)
 
@@ -154,7 +154,7 @@ def _walk_density(xp: Any, x: Array, t: Array, u: Array) -> Array:
     return (xp.length(u) - 1) * (0.5 * xp.log(t) - LOG_ROOT_2PI) - 0.5 * t * xp.total(xp.square(xp.diff(x, axis=-1)))
 
 
-def _walk_draw(xp: Any, noise: Noise, t: Array, u: Array) -> Array:
+def _walk_draw(xp: Any, noise: RandomStream, t: Array, u: Array) -> Array:
     walk = xp.cumsum(noise.normal(u.shape), axis=-1) / xp.spread(xp.sqrt(t))
     return walk - xp.mean(walk, axis=-1, keepdims=True)
 

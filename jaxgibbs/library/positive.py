@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import (
+from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, Array, Distribution, Parameter
+from jaxgibbs.library.shapes import around
+from jaxgibbs.library.tails import with_tails
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import (
     LOG_2,
     LOG_PI,
     LOG_ROOT_2PI,
@@ -21,9 +24,6 @@ from jaxgibbs.kernels.special import (
     normal_inverse,
     normal_tails,
 )
-from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, Array, Distribution, Parameter
-from jaxgibbs.library.shapes import around
-from jaxgibbs.library.tails import with_tails
 
 _SHAPE, _RATE = Parameter("shape", POSITIVE), Parameter("rate", POSITIVE)
 _FREEDOM = Parameter("degrees of freedom", POSITIVE)
@@ -54,7 +54,7 @@ def _log_hazard(xp: Any, log_p: Array, log_q: Array) -> Array:
     return xp.where(log_p < -40, log_p, xp.log(hazard))
 
 
-def _log_gamma_ratio(xp: Any, noise: Noise, n: Array, m: Array) -> Array:
+def _log_gamma_ratio(xp: Any, noise: RandomStream, n: Array, m: Array) -> Array:
     """The log of an F(n, m) draw."""
     logs = variates.log_gamma(noise, xp.stack(xp.broadcast_arrays(n, m)) / 2)
     return logs[0] - logs[1] + xp.log(m / n)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels.special import Tails, constant, floats, iterate, log1mexp
 from jaxgibbs.library.records import Array, Distribution, Formula
+from jaxgibbs.numerics.special import Tails, constant, floats, iterate, log1mexp
 
 _MOST_STEPS = 300
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.special import log_between
 from jaxgibbs.library.records import Array, Distribution
 from jaxgibbs.library.tails import both_tails, invert
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.numerics.special import log_between
 
 
 def log_mass(
@@ -29,7 +29,12 @@ def log_mass(
 
 
 def draw_between(
-    xp: Any, noise: Noise, distribution: Distribution, lower: Array | None, upper: Array | None, *parameters: Array
+    xp: Any,
+    noise: RandomStream,
+    distribution: Distribution,
+    lower: Array | None,
+    upper: Array | None,
+    *parameters: Array,
 ) -> Array:
     """A draw by inversion, in logarithms so that it holds far in either tail; NaN if the interval has no mass."""
     left = (-np.inf, 0.0) if lower is None else both_tails(xp, distribution, lower, *parameters)

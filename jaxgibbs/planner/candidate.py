@@ -10,7 +10,7 @@ from typing import Protocol
 from jaxgibbs.analysis.discrete import DiscreteSum
 from jaxgibbs.analysis.latents import Declined
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.planner.update import Update
 
 
@@ -18,11 +18,11 @@ from jaxgibbs.planner.update import Update
 class Candidate:
     """An update that would leave the posterior invariant. It is built only if it is chosen or its cost is asked for."""
 
-    writes: Sequence[Piece]
+    writes: Sequence[Latent]
     build: Callable[[], Update]
     marginalizes: Sequence[DiscreteSum] = ()  # summed out while it moves, and stale until they are redrawn
     redraws: DiscreteSum | None = None  # the sum whose unknowns it draws afresh
-    assists: Collection[Piece] = ()  # those of `writes` that it may fail to move, and which so need another update too
+    assists: Collection[Latent] = ()  # those of `writes` that it may fail to move, and which so need another update too
 
     @functools.cached_property
     def update(self) -> Update:
@@ -34,9 +34,9 @@ class Candidate:
         return self.update.cost
 
     @property
-    def settles(self) -> list[Piece]:
-        """The pieces that need no other update."""
-        return [piece for piece in self.writes if piece not in self.assists]
+    def settles(self) -> list[Latent]:
+        """The latents that need no other update."""
+        return [latent for latent in self.writes if latent not in self.assists]
 
 
 Proposals = Iterator[Candidate | Declined]
@@ -49,5 +49,5 @@ class Rule(Protocol):
     def name(self) -> str:
         """Completes "no ..., as" in a printed plan."""
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
-        """Updates of the `free` pieces, or reasons why there are none. It changes nothing."""
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
+        """Updates of the `free` latents, or reasons why there are none. It changes nothing."""

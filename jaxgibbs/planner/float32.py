@@ -12,16 +12,16 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxgibbs.analysis.dependent_bounds import TetheredCoordinates
+from jaxgibbs.backend.compile import cast, compiled
 from jaxgibbs.compiler.build import deep_recursion
-from jaxgibbs.compiler.joint import Piece
-from jaxgibbs.engine.compile import cast, compiled
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Constant, Leaf, Node
 from jaxgibbs.library.backend import NUMPY
 from jaxgibbs.planner.plan import Plan
-from jaxgibbs.program.tethers import TetheredCoordinates
 
 Trace = Mapping[Leaf, np.ndarray]  # (sweep, data set, chain, cell)
 
@@ -40,9 +40,9 @@ _FEW_VALUES = "the draws of {} would fall on too few values, as they do with a v
 
 
 class Finding(NamedTuple):
-    pieces: Sequence[Piece]
+    latents: Sequence[Latent]
     excess: np.ndarray  # for each data set, the error over what is tolerated
-    text: str  # with {} for the pieces
+    text: str  # with {} for the latents
 
 
 class _Rounded(Evaluator):
@@ -87,21 +87,21 @@ class Audit:
         self._points = [{leaf: x[at, :, k % chains].astype(float) for leaf, x in trace.items()} for k, at in chosen]
 
     def findings(self) -> Iterator[Finding]:
-        pieces = self._plan.joint.pieces
-        for piece in pieces:
-            if piece.discrete:
-                largest = np.abs(self._trace[piece.leaf]).max(axis=(0, 2, 3))
-                yield Finding([piece], largest / (_LARGEST_COUNT - 1), "it skips whole numbers as large as {}")
+        latents = self._plan.joint.latents
+        for latent in latents:
+            if latent.discrete:
+                largest = np.abs(self._trace[latent.leaf]).max(axis=(0, 2, 3))
+                yield Finding([latent], largest / (_LARGEST_COUNT - 1), "it skips whole numbers as large as {}")
             else:
-                yield self._conditioning(piece)
-                yield self._lattice(piece)
-        yield from (self._coordinates(update.pieces) for update in self._plan.updates if update.name == _GRADIENT)
-        yield self._rounded_data(pieces)
+                yield self._conditioning(latent)
+                yield self._lattice(latent)
+        yield from (self._coordinates(update.latents) for update in self._plan.updates if update.name == _GRADIENT)
+        yield self._rounded_data(latents)
         yield from self._arithmetic()
 
-    def _density(self, pieces: Sequence[Piece]) -> Node:
-        """The log density as an update of the pieces has it, without the terms that they leave constant."""
-        leaves = frozenset(piece.leaf for piece in pieces)
+    def _density(self, latents: Sequence[Latent]) -> Node:
+        """The log density as an update of the latents has it, without the terms that they leave constant."""
+        leaves = frozenset(latent.leaf for latent in latents)
         terms = [factor.density for factor in self._plan.joint.sampled if factor.density.leaves & leaves]
         with deep_recursion():
             return linear.varying_sum(terms, leaves)
@@ -109,13 +109,13 @@ class Audit:
     def _exact(self, density: Node) -> list[np.ndarray]:
         return [Evaluator.on_host(point, self._rows)(density) for point in self._points]
 
-    def _conditioning(self, piece: Piece) -> Finding:
+    def _conditioning(self, latent: Latent) -> Finding:
         """With curvature h, rounding errs by about e (|x| + sd) h in a slope, and so by that times sd^2 in a mean.
 
         This is large where a value is far from 0 beside its spread, and where sd^2 h is, as with collinear covariates.
         One second difference gives the sum of such shifts, in standard deviations, over a set of cells.
         """
-        leaf, density, spread = piece.leaf, self._density([piece]), _deviation(self._trace[piece.leaf].astype(float))
+        leaf, density, spread = latent.leaf, self._density([latent]), _deviation(self._trace[latent.leaf].astype(float))
         groups = min(leaf.size, _GROUPS)
         shifts = np.zeros((_CURVATURES, groups, len(self._rows)))
         for k, point in enumerate(self._points[:_CURVATURES]):
@@ -127,46 +127,46 @@ class Audit:
                 below, above = (ev.given({leaf: x + side * step})(density) for side in (-1, 1))
                 shifts[k, group] = _bend(below, middle, above) / math.sqrt(inside.sum())
         text = "the posterior of {} is too narrow beside its distance from 0, or too strongly correlated"
-        return Finding([piece], np.median(shifts, axis=0).max(axis=0) / _SHIFT, text)
+        return Finding([latent], np.median(shifts, axis=0).max(axis=0) / _SHIFT, text)
 
-    def _lattice(self, piece: Piece) -> Finding:
+    def _lattice(self, latent: Latent) -> Finding:
         """Continuous chains never come back to a value. If they do, the least gap is the step of a lattice."""
-        x = self._trace[piece.leaf].astype(float)
+        x = self._trace[latent.leaf].astype(float)
         visits = x.shape[2] + (np.diff(x, axis=0) != 0).sum(axis=(0, 2))
         gaps = np.diff(np.sort(np.moveaxis(x, 2, 0).reshape(-1, x.shape[1], x.shape[3]), axis=0), axis=0)
         distinct = 1 + (gaps > 0).sum(axis=0)
         coarse = (visits >= distinct + x.shape[2] + 2) & (distinct > 1)  # all chains may have had one start
         step = np.where(coarse, gaps.min(axis=0, where=gaps > 0, initial=np.inf) / x.std(axis=(0, 2)), 0)
-        return Finding([piece], step.max(axis=-1) / _STEP, _FEW_VALUES)
+        return Finding([latent], step.max(axis=-1) / _STEP, _FEW_VALUES)
 
-    def _coordinates(self, pieces: Sequence[Piece]) -> Finding:
+    def _coordinates(self, latents: Sequence[Latent]) -> Finding:
         """The least step of an unconstrained coordinate, such as the log of the distance to a far bound."""
         with deep_recursion():
-            chart, density = TetheredCoordinates(pieces), self._density(pieces)
-            inverse = chart.inverse
+            transform, density = TetheredCoordinates(latents), self._density(latents)
+            inverse = transform.inverse
         steps = []
         for point in self._points[:_CURVATURES]:
             ev = Evaluator.on_host(point, self._rows)
             q, heights = ev(inverse), []
             for side in (-1, 0, 1):
-                placed = ev.given({chart.leaf: q * (1 + side * _ROUNDING * _signs(q.shape[-1]))})
-                heights.append(ev.given({leaf: placed(node) for leaf, node in chart.values.items()})(density))
+                placed = ev.given({transform.leaf: q * (1 + side * _ROUNDING * _signs(q.shape[-1]))})
+                heights.append(ev.given({leaf: placed(node) for leaf, node in transform.values.items()})(density))
             steps.append(2 * np.sqrt(_bend(*heights) / math.sqrt(q.shape[-1])))
-        return Finding(pieces, np.median(steps, axis=0) / _STEP, _FEW_VALUES)
+        return Finding(latents, np.median(steps, axis=0) / _STEP, _FEW_VALUES)
 
-    def _rounded_data(self, pieces: Sequence[Piece]) -> Finding:
+    def _rounded_data(self, latents: Sequence[Latent]) -> Finding:
         """A smooth error in the log density shifts the posterior by its standard deviation."""
-        density = self._density(pieces)
+        density = self._density(latents)
         rounded = (_Rounded(point, self._rows)(density) for point in self._points)
         errors = [np.where(np.isfinite(a), b - a, 0) for a, b in zip(self._exact(density), rounded, strict=True)]
-        return Finding(pieces, _scatter(errors) / _SHIFT, "rounding the data moves the posterior of {}")
+        return Finding(latents, _scatter(errors) / _SHIFT, "rounding the data moves the posterior of {}")
 
     def _arithmetic(self) -> Iterator[Finding]:
         """The error of the densities that updates compare, computed as the device computes them."""
-        updates = [update for update in self._plan.updates if update.name not in _EXACT_DRAWS and update.pieces]
+        updates = [update for update in self._plan.updates if update.name not in _EXACT_DRAWS and update.latents]
         if not updates:
             return
-        densities = [self._density(update.pieces) for update in updates]
+        densities = [self._density(update.latents) for update in updates]
         arguments, leaves = Arguments(densities), list(self._trace)
 
         def evaluate(
@@ -183,9 +183,9 @@ class Audit:
         for k, (update, density) in enumerate(zip(updates, densities, strict=True)):
             errors = [np.where(np.isfinite(a), b[k] - a, 0) for a, b in zip(self._exact(density), found, strict=True)]
             # Other updates than the gradient block compare only each cell's own terms.
-            cells = 1 if update.name == _GRADIENT else sum(piece.rows for piece in update.pieces)
+            cells = 1 if update.name == _GRADIENT else sum(latent.rows for latent in update.latents)
             text = "the log density of {} is lost in rounding, as with huge counts or very long sums"
-            yield Finding(update.pieces, _scatter(errors) / math.sqrt(cells) / _NOISE, text)
+            yield Finding(update.latents, _scatter(errors) / math.sqrt(cells) / _NOISE, text)
 
 
 def float32_faults(plan: Plan, trace: Trace, rows: np.ndarray) -> dict[int, ModelError]:
@@ -193,9 +193,9 @@ def float32_faults(plan: Plan, trace: Trace, rows: np.ndarray) -> dict[int, Mode
     faults: dict[int, ModelError] = {}
     remedy = 'Use precision="float64", on a CPU or GPU. Or centre and scale the data, and drop or narrow huge bounds.'
     with np.errstate(all="ignore"):
-        for pieces, excess, text in Audit(plan, trace, rows).findings() if trace else ():
-            names = ", ".join(dict.fromkeys(piece.name for piece in pieces))
+        for latents, excess, text in Audit(plan, trace, rows).findings() if trace else ():
+            names = ", ".join(dict.fromkeys(latent.name for latent in latents))
             problem = f"float32 is too coarse for this model and data: {text.format(names)}"
             for row in rows[excess > 1].tolist():
-                faults.setdefault(row, SamplingError(problem, pieces[0].statement.relation.span, remedy))
+                faults.setdefault(row, SamplingError(problem, latents[0].statement.relation.span, remedy))
     return faults

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy import Selection, select
 from jaxgibbs.planner.printing import describe
@@ -19,7 +19,7 @@ from jaxgibbs.planner.update import Update
 class Plan:
     """The updates of one sweep, in order. Print it."""
 
-    joint: Joint
+    joint: FactorGraph
     updates: tuple[Update, ...]
     selection: Selection
 
@@ -32,7 +32,7 @@ class Plan:
         """The plan with one of its runners-up as well. The other updates stay the same objects."""
         selection = copy.copy(self.selection)
         selection.chosen = [*selection.chosen, extra]
-        return Plan(self.joint, schedule(self.joint.pieces, selection.chosen), selection)
+        return Plan(self.joint, schedule(self.joint.latents, selection.chosen), selection)
 
     def __str__(self) -> str:
         return describe(self.joint, self.updates, self.selection)
@@ -40,7 +40,7 @@ class Plan:
     __repr__ = __str__
 
 
-def make_plan(joint: Joint, plain: Collection[str] = ()) -> Plan:
+def make_plan(joint: FactorGraph, plain: Collection[str] = ()) -> Plan:
     """The variables in `plain` get only the scalar updates."""
     selection = select(ModelView(joint), plain)
-    return Plan(joint, schedule(joint.pieces, selection.chosen), selection)
+    return Plan(joint, schedule(joint.latents, selection.chosen), selection)

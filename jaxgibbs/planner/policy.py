@@ -17,11 +17,12 @@ from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.plateaus import find_plateaus
 from jaxgibbs.analysis.smoothness import has_walls
 from jaxgibbs.analysis.switches import Units, can_switch, find_switched, is_plain_real
+from jaxgibbs.analysis.transforms import dimension
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.kernels import hmc
+from jaxgibbs.mcmc import hmc
 from jaxgibbs.planner.candidate import Candidate, Rule
 from jaxgibbs.planner.rules.conjugate import ConjugateDraw
 from jaxgibbs.planner.rules.enumeration import Enumerate, Enumeration
@@ -33,7 +34,6 @@ from jaxgibbs.planner.rules.marginal import MarginalScales
 from jaxgibbs.planner.rules.relaxation import RelaxedCounts
 from jaxgibbs.planner.rules.slicing import Slice, Slicing
 from jaxgibbs.planner.rules.summing import Summing
-from jaxgibbs.program.coordinates import dimension
 
 # Discrete unknowns.
 FEW_VALUES = 16  # up to which computing the density at every value costs about what a slice does
@@ -81,74 +81,74 @@ ENUMERATION = Enumeration(COUPLING_ROWS, MANY_COLOURS, FEW_COLOURS)
 
 
 class Selection:
-    """The candidates chosen so far, the pieces that still lack an update, and why each rule passed a piece by."""
+    """The candidates chosen so far, the latents that still lack an update, and why each rule passed a latent by."""
 
     def __init__(self, model: ModelView, plain: Collection[str]) -> None:
-        self.model, self.plain, self.open = model, plain, list(model.joint.pieces)
+        self.model, self.plain, self.open = model, plain, list(model.joint.latents)
         self.chosen: list[Candidate] = []
         self.passed_over: list[Candidate] = []
         self.jumping: list[tuple[Units, float]] = []  # each with the most effort that it is worth
-        self.apart: set[Piece] = set()  # neither summed out nor in the gradient block
-        self.reasons: dict[Piece, dict[str, str]] = {piece: {} for piece in self.open}
+        self.apart: set[Latent] = set()  # neither summed out nor in the gradient block
+        self.reasons: dict[Latent, dict[str, str]] = {latent: {} for latent in self.open}
 
     @property
-    def free(self) -> list[Piece]:
-        """The open pieces that may have a fast update."""
-        return [piece for piece in self.open if piece.name not in self.plain]
+    def free(self) -> list[Latent]:
+        """The open latents that may have a fast update."""
+        return [latent for latent in self.open if latent.name not in self.plain]
 
     @property
     def marginal(self) -> ModelView:
         """The model with all that has an exact redraw summed out."""
         return self.model.marginal(candidate.redraws for candidate in self.chosen if candidate.redraws)
 
-    def ask(self, rule: Rule, pieces: Sequence[Piece], model: ModelView | None = None) -> Iterator[Candidate]:
+    def ask(self, rule: Rule, latents: Sequence[Latent], model: ModelView | None = None) -> Iterator[Candidate]:
         """A rule's candidates. Its reasons for declining are noted."""
-        for proposal in rule.propose(model or self.model, pieces) if pieces else ():
+        for proposal in rule.propose(model or self.model, latents) if latents else ():
             if isinstance(proposal, Declined):
-                self.note(rule.name, proposal.pieces, proposal)
+                self.note(rule.name, proposal.latents, proposal)
             else:
                 yield proposal
 
-    def note(self, rule: str, pieces: Iterable[Piece], reason: object) -> None:
-        for piece in pieces:
-            self.reasons[piece].setdefault(rule, str(reason))
+    def note(self, rule: str, latents: Iterable[Latent], reason: object) -> None:
+        for latent in latents:
+            self.reasons[latent].setdefault(rule, str(reason))
 
     def take(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
             self.chosen.append(candidate)
             settled = set(candidate.settles)
-            self.open = [piece for piece in self.open if piece not in settled]
+            self.open = [latent for latent in self.open if latent not in settled]
 
     def runners_up(self) -> list[Candidate]:
-        """The candidates that lost, and the plain updates of the pieces that have a faster one."""
+        """The candidates that lost, and the plain updates of the latents that have a faster one."""
         plain = Selection(self.model, ())
         plain.open = [
-            piece
+            latent
             for candidate in self.chosen
             if not isinstance(candidate.update, Slice | Enumerate | Exchange)
-            for piece in candidate.settles
+            for latent in candidate.settles
         ]
         _enumerate(plain)
         _slice(plain)
         return [candidate for candidate in (*self.passed_over, *plain.chosen) if candidate not in self.chosen]
 
 
-def _blocks(model: ModelView, pieces: Sequence[Piece]) -> list[list[Piece]]:
-    """Pieces to update together: the parts of one small variable, and pieces that share no factor."""
-    groups = [group for group in by_variable(pieces) if len(group) > 2]
-    groups += model.independent_groups(piece for piece in pieces if not any(piece in group for group in groups))
-    small = [group for group in groups if sum(piece.leaf.size for piece in group) <= FEW_CELLS]
+def _blocks(model: ModelView, latents: Sequence[Latent]) -> list[list[Latent]]:
+    """Latents to update together: the parts of one small variable, and latents that share no factor."""
+    groups = [group for group in by_variable(latents) if len(group) > 2]
+    groups += model.independent_groups(latent for latent in latents if not any(latent in group for group in groups))
+    small = [group for group in groups if sum(latent.leaf.size for latent in group) <= FEW_CELLS]
     if len(groups) > MOST_UPDATES and small:
-        groups = [group for group in groups if group not in small] + [[piece for group in small for piece in group]]
+        groups = [group for group in groups if group not in small] + [[latent for group in small for latent in group]]
     return groups
 
 
-def _is_enumerable(model: ModelView, pieces: Sequence[Piece]) -> bool:
+def _is_enumerable(model: ModelView, latents: Sequence[Latent]) -> bool:
     """Counts have one mode as a rule, and are cheaper to slice. Categories, such as a change point, need not."""
-    most = max(map(states, pieces))
-    categories = all(value.shape for piece in pieces for value in piece.prior.law.parameters[-1:])
+    most = max(map(states, latents))
+    categories = all(value.shape for latent in latents for value in latent.prior.law.parameters[-1:])
     return most <= FEW_VALUES or (
-        categories and most * sum(term.size for term in model.terms(pieces)) <= MOST_CATEGORY_WORK
+        categories and most * sum(term.size for term in model.terms(latents)) <= MOST_CATEGORY_WORK
     )
 
 
@@ -165,76 +165,76 @@ def _find_switches(selection: Selection) -> None:
     many sites gain more from being summed out, unless what hangs on them is normal.
     """
     model, free = selection.model, selection.free
-    if not (switches := [piece for piece in free if can_switch(model, piece)]):
+    if not (switches := [latent for latent in free if can_switch(model, latent)]):
         return
-    reals = [piece for piece in free if is_plain_real(model, piece)]
-    few = [piece for piece in switches if piece.discrete and states(piece) <= FEW_VALUES]
-    many = [piece for piece in switches if piece not in few and piece.leaf.size <= MOST_CHANGE_POINTS]
+    reals = [latent for latent in free if is_plain_real(model, latent)]
+    few = [latent for latent in switches if latent.discrete and states(latent) <= FEW_VALUES]
+    many = [latent for latent in switches if latent not in few and latent.leaf.size <= MOST_CHANGE_POINTS]
     if units := find_switched(model, many, reals, MOST_CHANGE_POINTS, MOST_JUMPING_CELLS, alone=False):
         selection.jumping.append((units, CHANGE_POINT_EFFORT))
     for group in _alike(few):
         if not (units := find_switched(model, group, reals, MOST_SWITCHES, MOST_JUMPING_CELLS, alone=True)):
             continue
-        pieces = [*units.switches, *units.reals]
-        data = [factor.density for factor in model.factors(pieces) if factor.observed]
-        cells = sum(piece.leaf.size for piece in units.switches)
+        latents = [*units.switches, *units.reals]
+        data = [factor.density for factor in model.factors(latents) if factor.observed]
+        cells = sum(latent.leaf.size for latent in units.switches)
         are_sites = cells > MANY_SITES and units.most_in_a_row(data) <= MOST_SWITCHES
-        others = model.blanket(units.switches) - leaves_of(pieces)
-        if are_sites and (any(leaf.range.whole for leaf in others) or not units.are_independent(model.terms(pieces))):
+        others = model.blanket(units.switches) - leaves_of(latents)
+        if are_sites and (any(leaf.range.whole for leaf in others) or not units.are_independent(model.terms(latents))):
             continue  # a site's state could not jump without the states around it
-        all_normal = units.count == cells and all(model.is_normal([piece]) for piece in units.reals)
+        all_normal = units.count == cells and all(model.is_normal([latent]) for latent in units.reals)
         if _only_shifts(units) or (are_sites and not all_normal):
             selection.jumping.append((units, SAFETY_EFFORT))
         else:
             selection.jumping.append((units, SWITCH_EFFORT))
-            selection.apart.update(pieces)
+            selection.apart.update(latents)
             selection.note(Summing.name, units.switches, "it switches continuous unknowns, which jump with it")
             selection.note(GradientBlock.name, units.reals, "its scale changes with a switch")
 
 
 def _only_shifts(units: Units) -> bool:
     """Whether the switches set the means of normal priors and not their scales, so that one step size serves."""
-    switches, laws = leaves_of(units.switches), [piece.prior.law for piece in units.reals]
+    switches, laws = leaves_of(units.switches), [latent.prior.law for latent in units.reals]
     moved = [[any(node.leaves & switches for node in value.nodes) for value in law.parameters] for law in laws]
     return all(
         law.distribution.normal_form and own[0] and not any(own[1:]) for law, own in zip(laws, moved, strict=True)
     )
 
 
-def _alike(switches: Sequence[Piece]) -> list[list[Piece]]:
+def _alike(switches: Sequence[Latent]) -> list[list[Latent]]:
     """Each long variable alone, so that its units can move side by side, and all short ones together."""
     variables = by_variable(switches)
-    long = [own for own in variables if sum(piece.leaf.size for piece in own) > MANY_SITES]
-    short = [piece for own in variables if own not in long for piece in own]
+    long = [own for own in variables if sum(latent.leaf.size for latent in own) > MANY_SITES]
+    short = [latent for own in variables if own not in long for latent in own]
     return [*long, short] if short else long
 
 
 def _find_plateaus(selection: Selection) -> None:
     """An exact draw has no plateau to miss. From here on, local moves leave alone what a jump has put on an edge."""
-    model, taken = selection.model, {piece for units, _ in selection.jumping for piece in units.reals}
-    reals = [piece for piece in selection.free if piece not in taken and is_plain_real(model, piece)]
+    model, taken = selection.model, {latent for units, _ in selection.jumping for latent in units.reals}
+    reals = [latent for latent in selection.free if latent not in taken and is_plain_real(model, latent)]
     exact = _exact_updates(model, reals)[0]
-    if level := find_plateaus(model, [piece for piece in reals if piece not in exact]):
-        cells = sparse.eye_array(sum(piece.leaf.size for piece in level), dtype=bool, format="csr")
+    if level := find_plateaus(model, [latent for latent in reals if latent not in exact]):
+        cells = sparse.eye_array(sum(latent.leaf.size for latent in level), dtype=bool, format="csr")
         selection.jumping.append((Units(level, cells), SAFETY_EFFORT))
-    selection.model = model.with_tails_of(piece for units, _ in selection.jumping for piece in units.reals)
+    selection.model = model.with_tails_of(latent for units, _ in selection.jumping for latent in units.reals)
 
 
-def _shared(selection: Selection, units: Units) -> tuple[list[Piece], np.ndarray]:
+def _shared(selection: Selection, units: Units) -> tuple[list[Latent], np.ndarray]:
     """Small neighbours that must make up for a jump, as an intercept does. Parents of the cells stay put.
 
-    They are other pieces, and cells of the units' own pieces: all of those if they are few, or else those in no unit.
+    They are other latents, and cells of the units' own latents: all of those if they are few, or else those in no unit.
     """
-    model, pieces = selection.model, [*units.switches, *units.reals]
-    if units.count > 1 and units.are_independent(model.terms(pieces)):
+    model, latents = selection.model, [*units.switches, *units.reals]
+    if units.count > 1 and units.are_independent(model.terms(latents)):
         return [], np.zeros(0, int)
     near = frozenset().union(*(factor.leaves for factor in model.factors(units.reals) if factor.observed))
-    near -= frozenset().union(*(piece.prior.leaves for own, _ in selection.jumping for piece in own.reals))
-    shared: list[Piece] = []
-    for piece in model.joint.pieces:
-        fits = sum(own.leaf.size for own in (*shared, piece)) <= MOST_SHARED_CELLS
-        if fits and piece.leaf in near and piece.name not in selection.plain and is_plain_real(model, piece):
-            shared.append(piece)
+    near -= frozenset().union(*(latent.prior.leaves for own, _ in selection.jumping for latent in own.reals))
+    shared: list[Latent] = []
+    for latent in model.joint.latents:
+        fits = sum(own.leaf.size for own in (*shared, latent)) <= MOST_SHARED_CELLS
+        if fits and latent.leaf in near and latent.name not in selection.plain and is_plain_real(model, latent):
+            shared.append(latent)
     every, idle = np.arange(units.cells.shape[1]), np.flatnonzero(units.cells.sum(axis=0) == 0)
     along = every if units.count > 1 and every.size <= MOST_ALONG else idle
     return shared, along if along.size <= MOST_ALONG else every[:0]
@@ -252,30 +252,30 @@ def _jump(selection: Selection) -> None:
 
 def _objection(model: ModelView, total: DiscreteSum) -> str | None:
     """Why a sum is not worth its cost."""
-    pieces = total.pieces
+    latents = total.latents
     if isinstance(total, GroupSum):
         most = JOINT_STATES_OF_MANY if total.lanes > MANY_GROUPS else JOINT_STATES
-        affordable = max(LEAST_JOINT_STATES, MOST_JOINT_WORK // sum(term.size for term in model.terms(pieces)))
+        affordable = max(LEAST_JOINT_STATES, MOST_JOINT_WORK // sum(term.size for term in model.terms(latents)))
         return "it has too many joint values" if total.states > min(most, affordable) else None
     if isinstance(total, CountSum):
-        if _is_enumerable(model, pieces):
+        if _is_enumerable(model, latents):
             return "it has too few values to be summed in blocks"
-        alone = all(leaf.range.whole for leaf in model.blanket(pieces))
+        alone = all(leaf.range.whole for leaf in model.blanket(latents))
         return "no continuous unknown would gain from it" if alone else None
     if total.is_chained:
-        short = total.states**2 * sum(piece.leaf.size for piece in pieces) <= MOST_TRANSITIONS
-        return None if short and _is_enumerable(model, pieces) else "it forms a chain with too many values"
-    return None if _is_enumerable(model, pieces) else "it has too many values"
+        short = total.states**2 * sum(latent.leaf.size for latent in latents) <= MOST_TRANSITIONS
+        return None if short and _is_enumerable(model, latents) else "it forms a chain with too many values"
+    return None if _is_enumerable(model, latents) else "it has too many values"
 
 
 def _sum_out(selection: Selection) -> None:
     """Takes the largest variables first. One that shares a density with an earlier sum must join that sum."""
     model, rule, sums = selection.model, Summing(COUNT_BLOCK, JOINT_STATES_OF_MANY), list[Candidate]()
-    variables = by_variable(piece for piece in selection.free if piece.discrete and piece not in selection.apart)
-    for pieces in sorted(variables, key=lambda pieces: -sum(piece.leaf.size for piece in pieces)):
-        near = [own for own in sums if model.blanket(pieces) & leaves_of(own.writes)]
+    variables = by_variable(latent for latent in selection.free if latent.discrete and latent not in selection.apart)
+    for latents in sorted(variables, key=lambda latents: -sum(latent.leaf.size for latent in latents)):
+        near = [own for own in sums if model.blanket(latents) & leaves_of(own.writes)]
         objections: list[object] = []
-        for proposal in rule.propose(model, [piece for own in near for piece in own.writes] + pieces):
+        for proposal in rule.propose(model, [latent for own in near for latent in own.writes] + latents):
             if isinstance(proposal, Declined):
                 objections.append(proposal)
             elif objection := proposal.redraws and _objection(model, proposal.redraws):
@@ -284,19 +284,19 @@ def _sum_out(selection: Selection) -> None:
                 sums = [*(own for own in sums if own not in near), proposal]
                 break
         else:
-            selection.note(rule.name, pieces, objections[0])
+            selection.note(rule.name, latents, objections[0])
     selection.take(sums)
 
 
-def _shapes_data(model: ModelView, piece: Piece) -> bool:
+def _shapes_data(model: ModelView, latent: Latent) -> bool:
     """Whether it reaches an observed node, other than as the top-level precision of a normal one."""
-    top = piece.prior.leaves <= {piece.leaf}
-    for factor in (factor for factor in model.factors([piece]) if factor.observed):
+    top = latent.prior.leaves <= {latent.leaf}
+    for factor in (factor for factor in model.factors([latent]) if factor.observed):
         law = factor.law
         others = [
             value for k, value in enumerate(law.parameters) if k != 1 or not (top and law.distribution.normal_form)
         ]
-        if any(piece.leaf in node.leaves for value in others for node in value.nodes) or factor.x is None:
+        if any(latent.leaf in node.leaves for value in others for node in value.nodes) or factor.x is None:
             return True
     return False
 
@@ -308,22 +308,22 @@ def may_underflow(own: Conditional) -> bool:
         values = np.ones(1) if node.leaves else g.value_of(node)
         return float(values.min(initial=1.0, where=values > 0))
 
-    pairs = zip(own.parameters[: 1 + (own.family == "beta")], own.piece.prior.law.parameters, strict=False)
+    pairs = zip(own.parameters[: 1 + (own.family == "beta")], own.latent.prior.law.parameters, strict=False)
     return any(shape.range.lower < SMALL_SHAPE and least_positive(prior.node) < SMALL_SHAPE for shape, prior in pairs)
 
 
-def _exact_updates(model: ModelView, pieces: Sequence[Piece]) -> tuple[set[Piece], set[Piece]]:
-    """The pieces that have an exact update, and those of them which it serves better than a gradient would."""
-    exact = {piece for piece in pieces if model.is_normal([piece])}
+def _exact_updates(model: ModelView, latents: Sequence[Latent]) -> tuple[set[Latent], set[Latent]]:
+    """The latents that have an exact update, and those of them which it serves better than a gradient would."""
+    exact = {latent for latent in latents if model.is_normal([latent])}
     better = {p for p in exact if p.leaf.size > LONG_CHAIN and any(p.leaf in v.node.leaves for v in p.prior.law.values)}
-    for piece in pieces:
+    for latent in latents:
         with contextlib.suppress(Declined):
-            own = conditional(factors := model.factors([piece]), piece)
-            exact.add(piece)
+            own = conditional(factors := model.factors([latent]), latent)
+            exact.add(latent)
             wide = own.family in ("beta", "Dirichlet") and all(x.range.upper <= FEW_COUNTS for x in own.parameters)
-            matrix = own.family == "Wishart" and (piece.shape[0] > SMALL_MATRIX or any(f.observed for f in factors))
+            matrix = own.family == "Wishart" and (latent.shape[0] > SMALL_MATRIX or any(f.observed for f in factors))
             if wide or matrix or may_underflow(own):
-                better.add(piece)
+                better.add(latent)
     return exact, better
 
 
@@ -332,41 +332,41 @@ def _gradient_block(selection: Selection) -> None:
     model = selection.marginal
     if not (widest := next(selection.ask(GRADIENT_BLOCK, selection.free, model), None)):
         return
-    smooth = [piece for piece in widest.writes if piece not in selection.apart]
+    smooth = [latent for latent in widest.writes if latent not in selection.apart]
     exact, better = _exact_updates(model, smooth)
-    around = model.blanket(piece for total in model.sums for piece in total.pieces)
-    hard = [piece for piece in smooth if piece not in exact]
-    for piece in hard:
-        list(selection.ask(GaussianBlock(), [piece]))  # for its reason
+    around = model.blanket(latent for total in model.sums for latent in total.latents)
+    hard = [latent for latent in smooth if latent not in exact]
+    for latent in hard:
+        list(selection.ask(GaussianBlock(), [latent]))  # for its reason
     chosen = [p for p in smooth if p not in better and (p.leaf in around or (p in hard and _shapes_data(model, p)))]
     while joining := [p for p in smooth if p not in chosen and p not in better and p.leaf in model.blanket(chosen)]:
         chosen += joining
-    rest = [piece for piece in hard if piece not in chosen]
+    rest = [latent for latent in hard if latent not in chosen]
     if sum(map(dimension, rest)) > FEW_SLICED:
         chosen += rest
     else:
         selection.note(GRADIENT_BLOCK.name, rest, "a slice is cheaper for so few parameters of priors and precisions")
     if len(chosen) < len(widest.writes):
         selection.passed_over.append(widest)
-    for block in selection.ask(GRADIENT_BLOCK, [piece for piece in smooth if piece in chosen], model):
+    for block in selection.ask(GRADIENT_BLOCK, [latent for latent in smooth if latent in chosen], model):
         selection.take([block])
         _stand_by(selection, block)
 
 
 def _stand_by(selection: Selection, block: Candidate) -> None:
-    """Slices for the pieces of a gradient block that warm-up may find in trouble.
+    """Slices for the latents of a gradient block that warm-up may find in trouble.
 
     A bound that is known far less well than what it bounds, as below an empty category, makes a funnel. A plateau needs
     other steps than its peak. A wall, or a cell on an edge, may refuse most trajectories, and then none of the block
-    moves. Most walls are never touched, so one update serves for all their pieces, which is quickest to compile.
+    moves. Most walls are never touched, so one update serves for all their latents, which is quickest to compile.
     """
-    bounding = frozenset().union(*(piece.prior.edges for piece in block.writes))
-    level = {piece for units, _ in selection.jumping if not units.switches for piece in units.reals}
-    awkward = [piece for piece in block.writes if piece.leaf in bounding or piece in level]
-    for pieces in _blocks(selection.model, awkward):
-        selection.take(selection.ask(Slicing(block, hmc.struggles), pieces))
+    bounding = frozenset().union(*(latent.prior.edges for latent in block.writes))
+    level = {latent for units, _ in selection.jumping if not units.switches for latent in units.reals}
+    awkward = [latent for latent in block.writes if latent.leaf in bounding or latent in level]
+    for latents in _blocks(selection.model, awkward):
+        selection.take(selection.ask(Slicing(block, hmc.struggles), latents))
     if has_walls(selection.model, block.writes) or any(selection.model.off_edge(p).leaves for p in block.writes):
-        others = [piece for piece in block.writes if piece not in awkward]
+        others = [latent for latent in block.writes if latent not in awkward]
         selection.take(selection.ask(Slicing(block, hmc.is_refused), others))
 
 
@@ -375,11 +375,11 @@ def _with_scales(selection: Selection, block: Candidate) -> Candidate:
     rule, factors = MarginalScales(block.writes, SLOW_SCALES), selection.model.normal_conditional(block.writes).factors
     tight = [own.form.residual for own in factors] + [own.form.precision for own in factors if not own.factor.observed]
     priors = frozenset().union(*(node.leaves for node in tight))
-    scales: list[Piece] = []
-    for widest in selection.ask(rule, sorted(selection.free, key=lambda piece: piece.leaf not in priors)):
-        for piece in widest.assists:
-            if sum(map(dimension, [*scales, piece])) <= MOST_MARGINAL_SCALES:
-                scales.append(piece)
+    scales: list[Latent] = []
+    for widest in selection.ask(rule, sorted(selection.free, key=lambda latent: latent.leaf not in priors)):
+        for latent in widest.assists:
+            if sum(map(dimension, [*scales, latent])) <= MOST_MARGINAL_SCALES:
+                scales.append(latent)
     return next(selection.ask(rule, scales)) if priors & leaves_of(scales) else block
 
 
@@ -396,28 +396,28 @@ def _conjugate(selection: Selection) -> None:
 
 def _relax_counts(selection: Selection) -> None:
     """Large counts are tied to each other and to their rates, so that neither single steps nor blocks move them far."""
-    model, moved = selection.model, {piece for candidate in selection.chosen for piece in candidate.settles}
-    free = [p for p in model.joint.pieces if p.space != "fixed_sum" and not p.tied and dimension(p)]
-    free = [piece for piece in free if piece.name not in selection.plain]
-    counts = [piece for piece in free if piece.discrete and not _is_enumerable(model, [piece])]
+    model, moved = selection.model, {latent for candidate in selection.chosen for latent in candidate.settles}
+    free = [p for p in model.joint.latents if p.space != "fixed_sum" and not p.tied and dimension(p)]
+    free = [latent for latent in free if latent.name not in selection.plain]
+    counts = [latent for latent in free if latent.discrete and not _is_enumerable(model, [latent])]
     seen = [factor.x.node for factor in model.factors(counts) if factor.observed and factor.x]
     if not moved.issuperset(counts) and any(not node.leaves and node.range.upper >= LARGE_COUNT for node in seen):
         near = model.blanket(counts)
-        reals = [piece for piece in free if not piece.discrete and piece.leaf in near]
+        reals = [latent for latent in free if not latent.discrete and latent.leaf in near]
         selection.take(selection.ask(RelaxedCounts(LEAST_RELAXED_SUCCESS), counts + reals))
 
 
-def _plain_last(selection: Selection) -> list[Piece]:
-    return sorted(selection.open, key=lambda piece: piece.name in selection.plain)
+def _plain_last(selection: Selection) -> list[Latent]:
+    return sorted(selection.open, key=lambda latent: latent.name in selection.plain)
 
 
 def _enumerate(selection: Selection) -> None:
     """A block sums its neighbours out only if all the discrete ones that have an update so far can be."""
-    model, discrete = selection.model, [piece for piece in _plain_last(selection) if piece.discrete]
-    few = [piece for piece in discrete if _is_enumerable(model, [piece])]
+    model, discrete = selection.model, [latent for latent in _plain_last(selection) if latent.discrete]
+    few = [latent for latent in discrete if _is_enumerable(model, [latent])]
     selection.note(ENUMERATION.name, set(discrete) - set(few), "it has too many values")
     for wide in (False, True):
-        for block in _blocks(model, [piece for piece in few if (states(piece) > FEW_VALUES) == wide]):
+        for block in _blocks(model, [latent for latent in few if (states(latent) > FEW_VALUES) == wide]):
             unsummed = (p for own in selection.chosen if not own.redraws and own.writes[0].discrete for p in own.writes)
             view = model if model.blanket(block) & leaves_of(unsummed) else selection.marginal
             best, *others = selection.ask(ENUMERATION, block, view)
@@ -427,8 +427,8 @@ def _enumerate(selection: Selection) -> None:
 
 def _slice(selection: Selection) -> None:
     for discrete in (False, True):
-        pieces = [piece for piece in _plain_last(selection) if piece.discrete == discrete and dimension(piece)]
-        for block in _blocks(selection.model, pieces):
+        latents = [latent for latent in _plain_last(selection) if latent.discrete == discrete and dimension(latent)]
+        for block in _blocks(selection.model, latents):
             selection.take(selection.ask(Slicing(), block))
 
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.joint import FactorGraph
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.roles import Role
 from jaxgibbs.planner.policy import Selection
 from jaxgibbs.planner.update import Update
 
-_MOST_NAMED = 8  # pieces in one list
+_MOST_NAMED = 8  # latents in one list
 _WIDTH = 100
 _COLOURS = "Cells of one colour are conditionally independent, and move at once."
 
 
-def _named(pieces: Sequence[Piece]) -> str:
-    more = len(pieces) - _MOST_NAMED
-    return ", ".join(piece.label for piece in pieces[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+def _named(latents: Sequence[Latent]) -> str:
+    more = len(latents) - _MOST_NAMED
+    return ", ".join(latent.label for latent in latents[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
 
 
 def _share(cost: float, total: float) -> str:
@@ -26,23 +27,23 @@ def _share(cost: float, total: float) -> str:
     return "<1%" if cost < 0.005 * total else f"{cost / total:.0%}"
 
 
-def _objections(pieces: Sequence[Piece], reasons: Mapping[Piece, Mapping[str, str]]) -> Iterator[str]:
-    """One line for each reason, with all the pieces that it holds for."""
-    grouped: dict[tuple[str, str], list[Piece]] = {}
-    for piece in pieces:
-        for reason in reasons[piece].items():
-            grouped.setdefault(reason, []).append(piece)
+def _objections(latents: Sequence[Latent], reasons: Mapping[Latent, Mapping[str, str]]) -> Iterator[str]:
+    """One line for each reason, with all the latents that it holds for."""
+    grouped: dict[tuple[str, str], list[Latent]] = {}
+    for latent in latents:
+        for reason in reasons[latent].items():
+            grouped.setdefault(reason, []).append(latent)
     for (rule, why), own in grouped.items():
         yield f"{_named(own)}: no {rule}, as {why}"
 
 
-def describe(joint: Joint, updates: Sequence[Update], selection: Selection) -> str:
+def describe(joint: FactorGraph, updates: Sequence[Update], selection: Selection) -> str:
     """The updates with their shares of the cost, what stays outside the sweep, and a key to the methods."""
     settled = {candidate.update: candidate.settles for candidate in selection.chosen}
     costs = [update.cost for update in updates]
     lines = ["Each iteration makes these updates, with about these shares of its cost:"] * bool(updates)
     for k, (update, cost) in enumerate(zip(updates, costs, strict=True), 1):
-        lines.append(f"{k:2}. {_share(cost, sum(costs)):>4}  {_named(update.pieces)}: {update.title}")
+        lines.append(f"{k:2}. {_share(cost, sum(costs)):>4}  {_named(update.latents)}: {update.title}")
         if not update.is_exact:
             lines += [" " * 12 + line for line in _objections(settled[update], selection.reasons)]
     for role, words in ((Role.CENSORED, "Integrated out, and simulated"), (Role.FORWARD, "Simulated")):

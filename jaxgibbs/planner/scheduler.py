@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from jaxgibbs.analysis.latents import leaves_of
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.analysis.transforms import dimension
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.update import Update
-from jaxgibbs.program.coordinates import dimension
 
 
 class UnsoundPlan(Exception):
@@ -20,28 +20,28 @@ def reads(candidate: Candidate) -> frozenset[Leaf]:
     """The leaves whose current values an update uses: all under its nodes, but for those that it sums over."""
     leaves = frozenset().union(*(need.leaves for need in candidate.update.needs if isinstance(need, Node)))
     sums = [*candidate.marginalizes, *filter(None, [candidate.redraws])]
-    return leaves - leaves_of(piece for total in sums for piece in total.pieces)
+    return leaves - leaves_of(latent for total in sums for latent in total.latents)
 
 
-def verify(pieces: Iterable[Piece], order: Sequence[Candidate]) -> None:
+def verify(latents: Iterable[Latent], order: Sequence[Candidate]) -> None:
     """Refuses a sweep that leaves an unknown without an update, or that reads or ends with a stale value.
 
     A move with z summed out keeps only the marginal law of the rest. So z is stale until it is drawn afresh.
     """
-    settled = {piece for candidate in order for piece in candidate.settles}
-    if missed := [piece.label for piece in pieces if piece not in settled and dimension(piece)]:
+    settled = {latent for candidate in order for latent in candidate.settles}
+    if missed := [latent.label for latent in latents if latent not in settled and dimension(latent)]:
         raise UnsoundPlan(f"{', '.join(missed)} has no update")
-    stale: set[Piece] = set()
+    stale: set[Latent] = set()
     for candidate in order:
-        if stale and (read := sorted(piece.label for piece in stale if piece.leaf in reads(candidate))):
+        if stale and (read := sorted(latent.label for latent in stale if latent.leaf in reads(candidate))):
             raise UnsoundPlan(f"the {candidate.update.name} update reads {', '.join(read)} before it is redrawn")
-        stale.update(piece for total in candidate.marginalizes for piece in total.pieces)
-        stale.difference_update(candidate.redraws.pieces if candidate.redraws else ())
+        stale.update(latent for total in candidate.marginalizes for latent in total.latents)
+        stale.difference_update(candidate.redraws.latents if candidate.redraws else ())
     if stale:
-        raise UnsoundPlan(f"{', '.join(sorted(piece.label for piece in stale))} is summed out and never redrawn")
+        raise UnsoundPlan(f"{', '.join(sorted(latent.label for latent in stale))} is summed out and never redrawn")
 
 
-def schedule(pieces: Iterable[Piece], chosen: Sequence[Candidate]) -> tuple[Update, ...]:
+def schedule(latents: Iterable[Latent], chosen: Sequence[Candidate]) -> tuple[Update, ...]:
     """The updates that sum something out come first, then the redraws of that, and then the rest in their order."""
     redraws = {candidate.redraws: candidate for candidate in chosen if candidate.redraws}
     partners = {own: [redraws[total] for total in own.marginalizes if total in redraws] for own in chosen}
@@ -49,5 +49,5 @@ def schedule(pieces: Iterable[Piece], chosen: Sequence[Candidate]) -> tuple[Upda
     for candidate in chosen:
         candidate.update.partners = [partner.update for partner in partners[candidate]]
     order = list(dict.fromkeys([*marginal, *(partner for own in marginal for partner in partners[own]), *chosen]))
-    verify(pieces, order)
+    verify(latents, order)
     return tuple(candidate.update for candidate in order)

@@ -6,30 +6,31 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.joint import FactorGraph
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import fill
 from jaxgibbs.engine.saved import SavedChains, UnnamedChains
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Evaluator
 
-Values = dict[Piece, np.ndarray]  # (data set, chain, cell), with NaN where there is none
+Values = dict[Latent, np.ndarray]  # (data set, chain, cell), with NaN where there is none
 
 _VALUES = "values/"
 _TOLERANCE = {"float64": 1e-6, "float32": 1e-2}  # of a recomputed node, beside the largest of its variable
 
 
-def value_names(pieces: Sequence[Piece]) -> dict[Piece, str]:
+def value_names(latents: Sequence[Latent]) -> dict[Latent, str]:
     """Such as `values/beta/0`: the variable, and a count of the arrays that share it."""
     counts: dict[str, int] = {}
     names = {}
-    for piece in pieces:
-        counts[piece.name] = counts.get(piece.name, -1) + 1
-        names[piece] = f"{_VALUES}{piece.name}/{counts[piece.name]}"
+    for latent in latents:
+        counts[latent.name] = counts.get(latent.name, -1) + 1
+        names[latent] = f"{_VALUES}{latent.name}/{counts[latent.name]}"
     return names
 
 
-def stored_values(joint: Joint, saved: SavedChains, rows: np.ndarray) -> Values:
+def stored_values(joint: FactorGraph, saved: SavedChains, rows: np.ndarray) -> Values:
     """`rows` are the joint's data sets to which the chains belong."""
     if isinstance(saved, UnnamedChains):
         return _unnamed_values(joint, saved, rows)
@@ -38,31 +39,31 @@ def stored_values(joint: Joint, saved: SavedChains, rows: np.ndarray) -> Values:
     return _by_cell(joint, parts, named["fault"].shape)
 
 
-def _by_cell(joint: Joint, parts: Iterable[tuple[str, np.ndarray, np.ndarray]], lead: tuple[int, ...]) -> Values:
+def _by_cell(joint: FactorGraph, parts: Iterable[tuple[str, np.ndarray, np.ndarray]], lead: tuple[int, ...]) -> Values:
     """From the name, the cells and the values of some parts of variables."""
-    values = {piece: np.full((*lead, piece.cells.size), np.nan) for piece in joint.pieces}
+    values = {latent: np.full((*lead, latent.cells.size), np.nan) for latent in joint.latents}
     for name, cells, x in parts:
-        for piece in (piece for piece in joint.pieces if piece.name == name):
-            _, theirs, ours = np.intersect1d(cells, piece.cells, assume_unique=True, return_indices=True)
-            values[piece][..., ours] = x[..., theirs]
+        for latent in (latent for latent in joint.latents if latent.name == name):
+            _, theirs, ours = np.intersect1d(cells, latent.cells, assume_unique=True, return_indices=True)
+            values[latent][..., ours] = x[..., theirs]
     return values
 
 
-def _unnamed_values(joint: Joint, saved: UnnamedChains, rows: np.ndarray) -> Values:
-    """Format 1 put the values last among the floats, in the order of the pieces. The last draw tells if they still fit.
+def _unnamed_values(joint: FactorGraph, saved: UnnamedChains, rows: np.ndarray) -> Values:
+    """Format 1 put the values last among the floats, in the order of the latents. The last draw tells if they still fit.
 
-    They need not where today's pieces differ, as in a batch that is now grouped. That draw then gives the values.
+    They need not where today's latents differ, as in a batch that is now grouped. That draw then gives the values.
     """
     lead = next(iter(saved.packed.values())).shape[:2]
     last = {key.removeprefix("posterior/"): x for key, x in saved.last_draw.items() if key.startswith("posterior/")}
     drawn = _by_cell(joint, ((name, np.arange(x.shape[-1]), x) for name, x in last.items()), lead)
     precision = next((dtype for dtype in _TOLERANCE if dtype in saved.packed), "float64")
-    floats, sizes = saved.packed.get(precision, np.zeros((*lead, 0))), [piece.cells.size for piece in joint.pieces]
+    floats, sizes = saved.packed.get(precision, np.zeros((*lead, 0))), [latent.cells.size for latent in joint.latents]
     tail = floats[..., floats.shape[-1] - sum(sizes) :].astype(float)
-    values = dict(zip(joint.pieces, np.split(tail, np.cumsum(sizes, dtype=int), axis=-1), strict=False))
+    values = dict(zip(joint.latents, np.split(tail, np.cumsum(sizes, dtype=int), axis=-1), strict=False))
     fits = tail.shape[-1] == sum(sizes) and _is_possible(joint, values, rows)
     if fits and saved.at_draw:
-        fits = all(((x == values[piece]) | np.isnan(x)).all() for piece, x in drawn.items())
+        fits = all(((x == values[latent]) | np.isnan(x)).all() for latent, x in drawn.items())
     in_batch = any(array.data is not None and array.data.ndim > 1 for array in joint.arrays.values())
     if not (fits or saved.same_model or in_batch):
         raise ModelError("with another model or other data: its values do not fit this one")
@@ -75,24 +76,24 @@ def _evaluator(values: Values, rows: np.ndarray) -> Evaluator:
     """With one axis for all chains."""
     chains = next(iter(values.values())).shape[1] if values else 1
     return Evaluator.on_host(
-        {piece.leaf: x.reshape(-1, x.shape[-1]) for piece, x in values.items()}, rows.repeat(chains)
+        {latent.leaf: x.reshape(-1, x.shape[-1]) for latent, x in values.items()}, rows.repeat(chains)
     )
 
 
-def _is_possible(joint: Joint, values: Values, rows: np.ndarray) -> bool:
-    if any(piece.discrete and (x != np.round(x)).any() for piece, x in values.items()):
+def _is_possible(joint: FactorGraph, values: Values, rows: np.ndarray) -> bool:
+    if any(latent.discrete and (x != np.round(x)).any() for latent, x in values.items()):
         return False
     ev = _evaluator(values, rows)  # one chain is enough, as rounding may have put another on a bound
     return all(np.isfinite(ev(factor.checked)).all(axis=-1).any() for factor in joint.sampled)
 
 
 def _recompute(
-    joint: Joint, values: Values, last: Mapping[str, np.ndarray], rows: np.ndarray, tolerance: float
+    joint: FactorGraph, values: Values, last: Mapping[str, np.ndarray], rows: np.ndarray, tolerance: float
 ) -> None:
     """Refuses a draw whose computed and observed cells do not follow from its unknowns and the present data."""
     lacking = {own.leaf: np.ones(own.leaf.size, bool) for own in joint.simulations}
-    lacking |= {piece.leaf: np.isnan(x).any(axis=(0, 1)) for piece, x in values.items()}
-    ev = _evaluator({piece: np.nan_to_num(x, nan=1) for piece, x in values.items()}, rows)
+    lacking |= {latent.leaf: np.isnan(x).any(axis=(0, 1)) for latent, x in values.items()}
+    ev = _evaluator({latent: np.nan_to_num(x, nan=1) for latent, x in values.items()}, rows)
     ev = ev.given({own.leaf: np.ones(own.leaf.size) for own in joint.simulations})
     for name in last.keys() & joint.arrays.keys():
         array, stored = joint.arrays[name], last[name]

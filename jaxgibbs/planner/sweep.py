@@ -11,22 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
+from jaxgibbs.compiler.outputs import Output, explain_invalid
 from jaxgibbs.engine.sampler import Data, Failures, State
 from jaxgibbs.engine.saved import SavedChains
 from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf
-from jaxgibbs.kernels import schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.initialize.starts import Starter
+from jaxgibbs.mcmc import schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.float32 import float32_faults
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.stored_values import Values, stored_values, value_names
-from jaxgibbs.program.outputs import Output, explain_invalid
-from jaxgibbs.program.starts import Starter
 
-Inits = Sequence[dict[Piece, np.ndarray]]  # for each chain, with NaN where there is none
+Inits = Sequence[dict[Latent, np.ndarray]]  # for each chain, with NaN where there is none
 
 
 @functools.cache
@@ -35,12 +35,12 @@ def _thread_pools() -> ThreadpoolController:
 
 
 class Sweep:
-    """A state holds the pieces' `values` and the updates' `tuning` by number, and the `fault` of the first to fail."""
+    """A state holds the latents' `values` and the updates' `tuning` by number, and the `fault` of the first to fail."""
 
     def __init__(self, plan: Plan, outputs: Mapping[str, Output], starter: Starter, numbers: np.ndarray) -> None:
         self.plan, self.outputs, self._starter = plan, outputs, starter
         self.numbers, self.datasets = numbers, len(numbers)
-        self._keys = {piece.leaf: f"{k:04}" for k, piece in enumerate(plan.joint.pieces)}
+        self._keys = {latent.leaf: f"{k:04}" for k, latent in enumerate(plan.joint.latents)}
         self._updates = {update: f"{k:04}" for k, update in enumerate(plan.updates)}
         reported = [node for output in outputs.values() for node in (output.node, output.defined)]
         self._arguments = Arguments([*(need for update in plan.updates for need in update.needs), *reported])
@@ -49,10 +49,10 @@ class Sweep:
             f"sample_stats/{name}": (key, name) for u, key in self._updates.items() for name in u.statistics
         }
         self.shapes = {name: output.shape for name, output in outputs.items()} | dict.fromkeys(self._statistics, ())
-        stored = value_names(plan.joint.pieces)
-        self.cells = {name: piece.cells for piece, name in stored.items()}
-        self.updates = [[u.name, u.version, [stored[piece] for piece in u.pieces]] for u in plan.updates]
-        self._value_names = {self._keys[piece.leaf]: name for piece, name in stored.items()}
+        stored = value_names(plan.joint.latents)
+        self.cells = {name: latent.cells for latent, name in stored.items()}
+        self.updates = [[u.name, u.version, [stored[latent] for latent in u.latents]] for u in plan.updates]
+        self._value_names = {self._keys[latent.leaf]: name for latent, name in stored.items()}
 
     @functools.cached_property
     def _tuning(self) -> dict[str, Any]:
@@ -67,15 +67,15 @@ class Sweep:
         return {"values": self._value_names, "tuning": tuning, "fault": "fault"}
 
     def blank(self) -> State:
-        return self._untuned({piece: np.full(piece.cells.size, np.nan) for piece in self.plan.joint.pieces}, ())
+        return self._untuned({latent: np.full(latent.cells.size, np.nan) for latent in self.plan.joint.latents}, ())
 
     def _untuned(self, values: Values, lead: tuple[int, ...]) -> State:
         tuning = jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape), self._tuning)
-        keyed = {self._keys[piece.leaf]: x for piece, x in values.items()}
+        keyed = {self._keys[latent.leaf]: x for latent, x in values.items()}
         return {"values": keyed, "tuning": tuning, "fault": np.zeros(lead, np.int32)}
 
     def start(self, rows: np.ndarray, chains: int, seed: int, inits: Inits | None = None) -> tuple[State, Failures]:
-        none = {piece: np.full(piece.cells.size, np.nan) for piece in self.plan.joint.pieces}
+        none = {latent: np.full(latent.cells.size, np.nan) for latent in self.plan.joint.latents}
         values, failures = self._starter(inits or [none] * chains, rows, seed)
         return self._untuned(values, (len(rows), chains)), failures
 
@@ -85,14 +85,16 @@ class Sweep:
 
     def complete(self, states: State, rows: np.ndarray, seed: int) -> tuple[State, Failures]:
         lead, failures = states["fault"].shape, Failures()
-        values = {piece: np.array(states["values"][self._keys[piece.leaf]], float) for piece in self.plan.joint.pieces}
+        values = {
+            latent: np.array(states["values"][self._keys[latent.leaf]], float) for latent in self.plan.joint.latents
+        }
         for k in range(len(rows)):
             if any(np.isnan(x[k]).any() for x in values.values()):
-                inits = [{piece: x[k, chain] for piece, x in values.items()} for chain in range(lead[1])]
+                inits = [{latent: x[k, chain] for latent, x in values.items()} for chain in range(lead[1])]
                 found, failed = self._starter(inits, rows[k : k + 1], seed)
                 failures |= failed
-                for piece, x in found.items():
-                    values[piece][k] = x[0]
+                for latent, x in found.items():
+                    values[latent][k] = x[0]
         return self._untuned(values, lead), failures
 
     def values(self, state: State) -> dict[Leaf, Any]:
@@ -101,7 +103,7 @@ class Sweep:
     def keyed(self, values: Mapping[Leaf, Any]) -> dict[str, Any]:
         return {self._keys[leaf]: x for leaf, x in values.items()}
 
-    def sweep(self, state: State, data: Data, noise: Noise, number: Any, warmup: Any) -> State:
+    def sweep(self, state: State, data: Data, noise: RandomStream, number: Any, warmup: Any) -> State:
         values, tuning, fault = self.values(state), dict(state["tuning"]), state["fault"]
         ev, clock = Evaluator.traced(values, self._arguments, data), Clock(number, warmup)
         for k, (update, key) in enumerate(self._updates.items(), 1):
@@ -138,18 +140,18 @@ class Sweep:
             if (found := update.stranded(state["tuning"][key])) and found[0].any():
                 datasets, chains = np.indices(found[0].shape)
                 source = datasets, np.where(found[0], found[1][:, None], chains)
-                moved = [self._keys[piece.leaf] for own in (update, *update.partners) for piece in own.pieces]
+                moved = [self._keys[latent.leaf] for own in (update, *update.partners) for latent in own.latents]
                 values = state["values"] | {name: state["values"][name][source] for name in moved}
                 tuning = state["tuning"] | {key: {name: x[source] for name, x in state["tuning"][key].items()}}
                 state = state | {"values": values, "tuning": tuning}
         return state
 
-    def _reporter(self, state: State, data: Data, noise: Noise) -> tuple[Evaluator, dict[str, Any]]:
+    def _reporter(self, state: State, data: Data, noise: RandomStream) -> tuple[Evaluator, dict[str, Any]]:
         ev = Evaluator.traced(self.values(state), self._arguments, data)
         ev.stream = noise
         return ev, {name: ev(output.node) for name, output in self.outputs.items()}
 
-    def report(self, state: State, data: Data, noise: Noise) -> dict[str, Any]:
+    def report(self, state: State, data: Data, noise: RandomStream) -> dict[str, Any]:
         ev, flat = self._reporter(state, data, noise)
         fault = jnp.zeros((), bool)
         for name, output in self.outputs.items():
@@ -168,11 +170,11 @@ class Sweep:
             if (bad := ~np.isfinite(ev(factor.checked))).any():
                 return factor.explain(ev, int(bad.argmax()), SamplingError, ", during sampling")
         update = self.plan.updates[int(state["fault"]) - 1]
-        labels = ", ".join(piece.label for piece in update.pieces)
+        labels = ", ".join(latent.label for latent in update.latents)
         remedy = "Use proper and less vague priors, drop redundant covariates, or centre and scale the data."
         return SamplingError(
-            f"the update of {labels} {update.failure}", update.pieces[0].statement.relation.span, remedy
+            f"the update of {labels} {update.failure}", update.latents[0].statement.relation.span, remedy
         )
 
-    def diagnose_report(self, state: State, data: Data, noise: Noise, row: int) -> ModelError:
+    def diagnose_report(self, state: State, data: Data, noise: RandomStream, row: int) -> ModelError:
         return explain_invalid(self.plan.joint, self._reporter(state, data, noise)[0])

@@ -65,7 +65,7 @@ def with_runners_up(plan: Plan, names: Sequence[str]) -> Plan:
     """The plan with every other valid update of these variables."""
     exact = _need_exact_draws(plan) if names else set()
     for candidate in plan.runners_up if names else ():
-        if (written := {piece.name for piece in candidate.writes}) & set(names) and not written & exact:
+        if (written := {latent.name for latent in candidate.writes}) & set(names) and not written & exact:
             with contextlib.suppress(UnsoundPlan):
                 plan = plan.including(candidate)
     return plan
@@ -74,9 +74,9 @@ def with_runners_up(plan: Plan, names: Sequence[str]) -> Plan:
 def _need_exact_draws(plan: Plan) -> set[str]:
     """The variables whose mass lies closer to an edge than floats can. Any other update would cut that mass off."""
     model, names = plan.selection.model, set()
-    for piece in (piece for update in plan.updates if update.name == "conjugate" for piece in update.pieces):
-        if may_underflow(conditional(model.factors([piece]), piece)):
-            names.add(piece.name)
+    for latent in (latent for update in plan.updates if update.name == "conjugate" for latent in update.latents):
+        if may_underflow(conditional(model.factors([latent]), latent)):
+            names.add(latent.name)
     return names
 
 
@@ -115,7 +115,7 @@ def next_variant(
     slow = next(trial.slow for trial in trials if trial.variant == DEFAULT) if failing else ()
     for variant in (own for own in _alternatives(default, slow) if own not in tried):
         plan = planned(variant)
-        if [(u.name, u.pieces) for u in plan.updates] == [(u.name, u.pieces) for u in default.updates]:
+        if [(u.name, u.latents) for u in plan.updates] == [(u.name, u.latents) for u in default.updates]:
             continue
         # A plan that loses costs its own warm-up and another for the leader. At best it needs no thinning.
         price = COMPILATION + chains * warmup * (cost_of(plan) + leader.cost)
@@ -147,7 +147,7 @@ def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Tri
 
 def _plain(default: Plan, discrete_only: bool = False) -> Variant | None:
     """A plan with jumps between modes is never given up: without them, chains that agree may still all be wrong."""
-    names = {piece.name for piece in default.joint.pieces if piece.discrete or not discrete_only}
+    names = {latent.name for latent in default.joint.latents if latent.discrete or not discrete_only}
     names -= _need_exact_draws(default)
     has_jumps = any(update.name == "jump" for update in default.updates)
     return None if has_jumps or not names else Variant(plain=tuple(sorted(names)))

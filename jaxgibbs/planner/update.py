@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.analysis.cost import operations
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.records import Array
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 
 Tuning = dict[str, Any]
 
@@ -31,14 +31,14 @@ class Move:
 
 
 class Update:
-    """A Markov kernel that leaves the posterior invariant. It writes `pieces` and may integrate others out."""
+    """A Markov kernel that leaves the posterior invariant. It writes `latents` and may integrate others out."""
 
     name: str  # keys its stored parameters, so it never changes
     version = 1  # rises whenever those parameters change their meaning
-    title: str  # what it does to its pieces, in a printed plan
+    title: str  # what it does to its latents, in a printed plan
     method = ""  # what its kind of update is, for a reader who knows JAGS
     is_exact = False  # draws from the conditional itself, so that no reason for lacking a faster update is shown
-    pieces: Sequence[Piece]
+    latents: Sequence[Latent]
     needs: Sequence[Node | Index]  # every node and table that `step` evaluates
     partners: Sequence[Update] = ()  # set by the scheduler: redraw what this one sums out; `step` sees their tuning
     watched: Update | None = None  # one whose tuning `step` sees under this name
@@ -62,7 +62,7 @@ class Update:
     def initial_tuning(self) -> Tuning:
         return {}
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         raise NotImplementedError
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:

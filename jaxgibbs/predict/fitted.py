@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.layout import DATA
 from jaxgibbs.compiler.roles import Role
 from jaxgibbs.graph import algebra as g

@@ -9,17 +9,17 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.compiled.draws import Source, map_draws
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.layout import Array, fill
 from jaxgibbs.compiler.unfolding import unfold
 from jaxgibbs.errors import DataError, ModelError, ModelWarning
-from jaxgibbs.estimate.draws import Source, map_draws
-from jaxgibbs.estimate.problem import work_of
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import recursion
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.optimize.problem import work_of
 from jaxgibbs.results.observed import as_counts
 
 
@@ -29,8 +29,10 @@ class Forward:
     `locate` gives, for cells of a variable, the stored cells that hold their values, or -1 for those to be drawn.
     """
 
-    def __init__(self, joint: Joint, names: Sequence[str], locate: Callable[[Array, np.ndarray], np.ndarray]) -> None:
-        known = {p.leaf: (p.statement.array, locate(p.statement.array, p.cells)) for p in joint.pieces}
+    def __init__(
+        self, joint: FactorGraph, names: Sequence[str], locate: Callable[[Array, np.ndarray], np.ndarray]
+    ) -> None:
+        known = {p.leaf: (p.statement.array, locate(p.statement.array, p.cells)) for p in joint.latents}
         definitions: dict[Leaf, Node] = {}
         for own in joint.simulations:
             statement = own.statement
@@ -58,16 +60,16 @@ class Forward:
         ]
         read = frozenset().union(*(node.leaves for node in self._nodes))
         self.known = {leaf: where for leaf, where in known.items() if leaf in read}
-        for piece in joint.pieces:
-            if piece.leaf in read and (absent := known[piece.leaf][1] < 0).any():
-                label = piece.statement.array.label(int(piece.cells[absent.argmax()]))
+        for latent in joint.latents:
+            if latent.leaf in read and (absent := known[latent.leaf][1] < 0).any():
+                label = latent.statement.array.label(int(latent.cells[absent.argmax()]))
                 problem = f"{label} is not in the fit, and cannot be simulated because the new data has nodes below it"
                 remedy = "Leave those nodes out, or add the new cases to the fitted data and sample again."
-                raise DataError(problem, piece.statement.relation.span, remedy)
+                raise DataError(problem, latent.statement.relation.span, remedy)
 
     def run(self, stored: Mapping[str, np.ndarray], lead: tuple[int, int], seed: int) -> dict[str, np.ndarray]:
         def draw(ev: Evaluator, number: jax.Array, words: jax.Array) -> list[jax.Array]:
-            ev.stream = Noise.from_words(words).at(number)
+            ev.stream = RandomStream.from_words(words).at(number)
             return [ev(node) for node in self._nodes]
 
         sources: dict[Leaf, Source] = {leaf: (stored[a.name], cells) for leaf, (a, cells) in self.known.items()}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiled import Compiled, building
+from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.errors import DataError, ModelWarning
 from jaxgibbs.io.coding import labels_of
 from jaxgibbs.predict.as_fitted import AS_FITTED

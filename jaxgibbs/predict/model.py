@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxgibbs.compiler.calls import Law
-from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.compiler.calls import DistributionCall
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.plates import Plate
 from jaxgibbs.compiler.relations import Relations
 from jaxgibbs.io.data import Data
@@ -60,14 +60,14 @@ class PredictionModel:
             blank = {name: fitted.plain_data(name) for name in self.simulated & fitted.data.keys()}
             self.data = fitted.data | blank | constants
         self._program = program
-        self.joint = Joint(Relations(program.model, program.declarations, self.data, (), self._library))
+        self.joint = FactorGraph(Relations(program.model, program.declarations, self.data, (), self._library))
 
     def above(self, names: Collection[str]) -> PredictionModel:
         """With only some variables and their ancestors, so without the evidence below them."""
         part, program = copy.copy(self), self._program
         needed = Lineage(program.model).ancestors(names)
         declared = [own for own in program.declarations if own.name in needed]
-        part.joint = Joint(Relations(only(program.model, needed), declared, self.data, (), self._library))
+        part.joint = FactorGraph(Relations(only(program.model, needed), declared, self.data, (), self._library))
         return part
 
     @functools.cached_property
@@ -166,8 +166,8 @@ class PredictionModel:
         return [replace(relation, distribution=replace(relation.distribution, arguments=(*others, size)))]
 
     @functools.cached_property
-    def _laws(self) -> dict[Variable, list[Law]]:
-        found: dict[Variable, list[Law]] = defaultdict(list)
+    def _laws(self) -> dict[Variable, list[DistributionCall]]:
+        found: dict[Variable, list[DistributionCall]] = defaultdict(list)
         for statement, laws in self.fitted.compiled.relations.laws.items():
             found[statement.relation.target] += [law for _, law in laws]
         return found

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.comparison import align_predictive
-from jaxgibbs.compiled import Compiled, building
+from jaxgibbs.compiled.draws import checked_seed, extent, with_groups
+from jaxgibbs.compiled.fixing import holding, read_fixed
+from jaxgibbs.compiled.matching import as_it_was_fitted
+from jaxgibbs.compiled.model import Compiled, building
+from jaxgibbs.compiler import outputs
 from jaxgibbs.compiler.labels import Labels
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.plates import Axis
 from jaxgibbs.errors import ModelError, closest
-from jaxgibbs.estimate.draws import checked_seed, extent, with_groups
-from jaxgibbs.estimate.fixing import holding, read_fixed
-from jaxgibbs.estimate.matching import as_it_was_fitted
 from jaxgibbs.io.coding import labels_of
 from jaxgibbs.io.data import Data
 from jaxgibbs.language import walk
@@ -25,8 +25,8 @@ from jaxgibbs.predict.fitted import FittedModel
 from jaxgibbs.predict.forward import Forward
 from jaxgibbs.predict.model import PredictionModel
 from jaxgibbs.predict.rewriting import Lineage
+from jaxgibbs.predict.scores import align_predictive
 from jaxgibbs.predict.steps import draw, new_to_the_fit, prediction_model, read_new
-from jaxgibbs.program import outputs
 from jaxgibbs.results.fit import Fit, as_tree, from_tree, group_names, make_fit
 from jaxgibbs.results.observed import OBSERVED, WHOLE, as_counts
 

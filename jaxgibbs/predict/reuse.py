@@ -31,7 +31,7 @@ class Reuse:
         for group in model.joint.groups:
             name, cells = group.site.statement.array.name, group.site.cells[:, group.at].ravel()
             self._unknown[name][cells] = group.unknown
-            self._has_evidence[name][cells] = group.piece is not None
+            self._has_evidence[name][cells] = group.latent is not None
         self._unknown = {name: mask for name, mask in self._unknown.items() if mask.any()}
         self._cells = {name: self._counterparts(self._arrays[name]) for name in self._unknown}
         self._informed = {name: self._among(name, self._fitted.informed) for name in self._unknown}

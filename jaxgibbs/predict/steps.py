@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiled import Compiled, building
+from jaxgibbs.compiled.draws import extent, read_draws
+from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.errors import DataError, ModelError, ModelWarning, closest
-from jaxgibbs.estimate.draws import extent, read_draws
 from jaxgibbs.io.coding import read_further
 from jaxgibbs.io.data import Data
 from jaxgibbs.language import walk

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.joint import FactorGraph
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.errors import ConvergenceWarning
 from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
 from jaxgibbs.results.frozen import STATES, frozen_cells, still_cells
@@ -63,10 +64,10 @@ def problems(fit: Fit) -> list[str]:
     return found
 
 
-def note_frozen(fit: Fit, groups: Iterable[tuple[Joint, np.ndarray, Mapping[Piece, np.ndarray]]]) -> None:
+def note_frozen(fit: Fit, groups: Iterable[tuple[FactorGraph, np.ndarray, Mapping[Latent, np.ndarray]]]) -> None:
     """Records in a new fit the monitored unknowns that should have moved and did not, for `problems` to report.
 
-    Each group is a model, the positions of its data sets in the fit, and the chains' last values of its pieces, with
+    Each group is a model, the positions of its data sets in the fit, and the chains' last values of its latents, with
     the axes (data set, chain, cell). Those are read only for what the fit has no draws of.
     """
     chains, length, summarised = fit.attrs["chains"], fit.attrs["draws"], SUMMARY in group_names(fit)
@@ -79,19 +80,19 @@ def note_frozen(fit: Fit, groups: Iterable[tuple[Joint, np.ndarray, Mapping[Piec
     for joint, numbers, last in groups:
         states = {} if summarised else {p: x.swapaxes(0, 1)[:STATES].astype(float) for p, x in last.items()}
         still = {}
-        for piece in (piece for piece in joint.pieces if shapes.get(piece.name) == piece.statement.array.shape):
-            values, at = held[piece.name][0], (numbers[:, None], piece.cells)
+        for latent in (latent for latent in joint.latents if shapes.get(latent.name) == latent.statement.array.shape):
+            values, at = held[latent.name][0], (numbers[:, None], latent.cells)
             if summarised:  # the medians stand in for a draw
                 statistics = dict(zip(fit[SUMMARY]["statistic"].values, values[0], strict=True))
-                still[piece], states[piece] = statistics["sd"][at] == 0, statistics["median"][at][None].astype(float)
+                still[latent], states[latent] = statistics["sd"][at] == 0, statistics["median"][at][None].astype(float)
             else:
-                still[piece] = still_cells(values, numbers, piece.cells)
-                states[piece] = values[:STATES, -1][(..., *at)].astype(float)
+                still[latent] = still_cells(values, numbers, latent.cells)
+                states[latent] = values[:STATES, -1][(..., *at)].astype(float)
         if not any(mask.any() for mask in still.values()):
             continue
-        for piece, mask in frozen_cells(joint, still, states, chains * length).items():
+        for latent, mask in frozen_cells(joint, still, states, chains * length).items():
             if mask.any():
-                bad[np.ix_(numbers, held[piece.name][1] + piece.cells)] = mask
+                bad[np.ix_(numbers, held[latent.name][1] + latent.cells)] = mask
     if bad.any():
         fit.attrs[_FROZEN] = nodes.describe(bad, bad, lambda *_: "")
 

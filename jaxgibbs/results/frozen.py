@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy.sparse as sparse
 
-from jaxgibbs.compiler.joint import Joint, Piece
+from jaxgibbs.compiler.joint import FactorGraph
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Evaluator
@@ -28,65 +29,67 @@ _BLOCK, _BLOCKS, _JOINT_VALUES = 4, 12, 625  # cells that change together, such 
 _COLOURS = 32  # sets of cells that are tried one by one, which bounds the cost where many share a row
 _NUMBERS = 2**20  # that one evaluation gives
 
-Cells = dict[Piece, np.ndarray]
+Cells = dict[Latent, np.ndarray]
 
 
-def frozen_cells(joint: Joint, still: Cells, states: Cells, draws: int) -> Cells:
+def frozen_cells(joint: FactorGraph, still: Cells, states: Cells, draws: int) -> Cells:
     """Which of the `still` cells should have moved in so many draws. Both have the axes (data set, cell).
 
-    `states` are a few draws of the pieces, with the axes (draw, data set, cell). A density that reads a piece which is
+    `states` are a few draws of the latents, with the axes (draw, data set, cell). A density that reads a latent which is
     not among them cannot be computed, so the discrete cells in it pass.
     """
-    still = {piece: mask if piece.active is None else mask & piece.active for piece, mask in still.items()}
+    still = {latent: mask if latent.active is None else mask & latent.active for latent, mask in still.items()}
     found = {
         p: mask & ~_is_pinned(joint, p, states[p][0]) for p, mask in still.items() if not p.discrete and mask.any()
     }
-    absent = frozenset(piece.leaf for piece in joint.pieces if piece not in states)
+    absent = frozenset(latent.leaf for latent in joint.latents if latent not in states)
     unknowable = frozenset().union(*(f.checked.leaves for f in joint.factors if f.checked.leaves & absent))
-    pieces = [piece for piece in states if piece.discrete and piece.leaf not in unknowable]
+    latents = [latent for latent in states if latent.discrete and latent.leaf not in unknowable]
     # A cell that rarely moves has a large conditional mass elsewhere at a rare draw, so fewer draws must show more.
     least = max(_VISITS / draws, _LEAST_MASS) ** (min(map(len, states.values())) / STATES)
-    if least < 1 and any(still[piece].any() for piece in pieces if piece in still):
-        found |= _Search(joint, pieces, still, states, least).frozen()
+    if least < 1 and any(still[latent].any() for latent in latents if latent in still):
+        found |= _Search(joint, latents, still, states, least).frozen()
     return found
 
 
-def _is_pinned(joint: Joint, piece: Piece, x: np.ndarray) -> np.ndarray:
+def _is_pinned(joint: FactorGraph, latent: Latent, x: np.ndarray) -> np.ndarray:
     """Whether continuous cells can have no other value: by their bounds, a weight of 0, or the rest of a sum."""
-    lower, upper = g.value_of(piece.lower), g.value_of(piece.upper)
-    if piece.space != "interval":
+    lower, upper = g.value_of(latent.lower), g.value_of(latent.upper)
+    if latent.space != "interval":
         return (x == 0) | (x == 1)
-    pinned = np.broadcast_to(lower == upper, x.shape) | (piece.tied & ((x == lower) | (x == upper)))
-    for total in joint.sums if piece.tied else ():
+    pinned = np.broadcast_to(lower == upper, x.shape) | (latent.tied & ((x == lower) | (x == upper)))
+    for total in joint.sums if latent.tied else ():
         terms = np.bincount(np.concatenate([target for _, _, target in total.terms]))
         for own, cells, target in total.terms:
-            if own is piece:
+            if own is latent:
                 pinned[:, cells] |= terms[target] == 1
     return pinned
 
 
 class _Search:
-    """Numbers the cells of the discrete pieces end to end, and likewise the rows of the densities that read them."""
+    """Numbers the cells of the discrete latents end to end, and likewise the rows of the densities that read them."""
 
-    def __init__(self, joint: Joint, pieces: Sequence[Piece], still: Cells, states: Cells, least: float) -> None:
+    def __init__(
+        self, joint: FactorGraph, latents: Sequence[Latent], still: Cells, states: Cells, least: float
+    ) -> None:
         self._states, self._least = states, least
-        ends = np.cumsum([0, *(piece.leaf.size for piece in pieces)])
-        self._cells = {piece: np.arange(*ends[k : k + 2]) for k, piece in enumerate(pieces)}
-        self._x = np.concatenate([states[piece] for piece in pieces], axis=-1)
-        shapes = {piece: states[piece].shape[1:] for piece in pieces}
+        ends = np.cumsum([0, *(latent.leaf.size for latent in latents)])
+        self._cells = {latent: np.arange(*ends[k : k + 2]) for k, latent in enumerate(latents)}
+        self._x = np.concatenate([states[latent] for latent in latents], axis=-1)
+        shapes = {latent: states[latent].shape[1:] for latent in latents}
         self._lower, self._upper = (
-            np.concatenate([np.broadcast_to(g.value_of(getattr(p, end)), shapes[p]) for p in pieces], axis=-1)
+            np.concatenate([np.broadcast_to(g.value_of(getattr(p, end)), shapes[p]) for p in latents], axis=-1)
             for end in ("lower", "upper")
         )
-        self._watched = np.concatenate([still.get(p, np.zeros(shapes[p], bool)) for p in pieces], axis=-1)
+        self._watched = np.concatenate([still.get(p, np.zeros(shapes[p], bool)) for p in latents], axis=-1)
         # A cell that is not monitored may be what holds another still.
-        steady = [still.get(p, (states[p] == states[p][0]).all(axis=0)) for p in pieces]
+        steady = [still.get(p, (states[p] == states[p][0]).all(axis=0)) for p in latents]
         self._still = np.concatenate(steady, axis=-1) & (self._lower < self._upper)
-        leaves = frozenset(piece.leaf for piece in pieces)
+        leaves = frozenset(latent.leaf for latent in latents)
         self._nodes = [g.spread(f.checked, f.rows.size) for f in joint.factors if f.checked.leaves & leaves]
 
     def frozen(self) -> Cells:
-        numbers = {piece.leaf: cells for piece, cells in self._cells.items()}
+        numbers = {latent.leaf: cells for latent, cells in self._cells.items()}
         try:
             self._reads = sparse.vstack(depends.reads(self._nodes, numbers, self._x.shape[-1]), format="csr")
         except depends.Entangled:
@@ -96,7 +99,7 @@ class _Search:
             if (sets := np.flatnonzero(suspects[:, block].any(axis=1))).size:
                 masses = [self._mass_elsewhere(block, draw, sets) for draw in range(len(self._x))]
                 found[np.ix_(sets, block)] |= np.min(masses, axis=0) > self._least
-        return {piece: (found & self._watched)[:, cells] for piece, cells in self._cells.items()}
+        return {latent: (found & self._watched)[:, cells] for latent, cells in self._cells.items()}
 
     def _rows_of(self, cells: np.ndarray) -> tuple[np.ndarray, list[Node]]:
         """The rows that read some cells, and their log densities."""
@@ -107,7 +110,7 @@ class _Search:
 
     def _densities(self, nodes: Sequence[Node], draw: int, sets: np.ndarray, x: np.ndarray) -> np.ndarray:
         """Of the rows, with `x` for the discrete cells of some data sets. An invalid row is impossible."""
-        values = {piece.leaf: own[draw, sets] for piece, own in self._states.items() if piece not in self._cells}
+        values = {latent.leaf: own[draw, sets] for latent, own in self._states.items() if latent not in self._cells}
         ev = Evaluator.on_host(values | {p.leaf: x[..., at[0] : at[-1] + 1] for p, at in self._cells.items()}, sets)
         table = np.concatenate([np.broadcast_to(ev(node), (*x.shape[:-1], node.size)) for node in nodes], axis=-1)
         return np.where(table > -np.inf, table, -np.inf)

@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgibbs.compiled import Compiled, building
-from jaxgibbs.engine.compile import default_precision, precision_scope
-from jaxgibbs.engine.guard import guarded
+from jaxgibbs.backend.compile import Precision, default_precision, precision_scope
+from jaxgibbs.backend.guard import guarded
+from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed
 from jaxgibbs.engine.saved import SavedChains
-from jaxgibbs.engine.settings import Precision, whole_number
+from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels.noise import Noise
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.stored_values import stored_values, value_names
 from jaxgibbs.planner.trials import DEFAULT_DRAWS
 from jaxgibbs.results.fit import Fit
@@ -131,12 +131,12 @@ class Chains:
             nodes = [joint.simulated(own.leaf) for own in joint.simulations]
 
         def simulate(leaves: list[Any], chain: Any) -> list[Any]:
-            ev = Evaluator.traced({piece.leaf: x for piece, x in zip(values, leaves, strict=True)})
+            ev = Evaluator.traced({latent.leaf: x for latent, x in zip(values, leaves, strict=True)})
             words = np.random.SeedSequence([self.seed, self.sweeps]).generate_state(2)
-            ev.stream = Noise.from_words(words).at(chain)
+            ev.stream = RandomStream.from_words(words).at(chain)
             return [ev(node) for node in nodes]
 
-        parts = [(piece.statement.array, piece.cells, x[0]) for piece, x in values.items()]
+        parts = [(latent.statement.array, latent.cells, x[0]) for latent, x in values.items()]
         if nodes:
             with precision_scope("float64"):
                 drawn = jax.jit(jax.vmap(simulate))([x[0] for x in values.values()], np.arange(chains, dtype=np.int32))
@@ -161,8 +161,8 @@ class Chains:
                 raise failures[0]
             part = dataclasses.replace(part, packed={dtype: x.copy() for dtype, x in part.packed.items()})
             named = part.named()
-            for piece, name in value_names(joint.pieces).items():
-                named[name][0] = [own[piece] for own in wanted]
+            for latent, name in value_names(joint.latents).items():
+                named[name][0] = [own[latent] for own in wanted]
             self._snapshot = Snapshot([part], self._snapshot.metadata)
 
     def _started(self) -> Snapshot:

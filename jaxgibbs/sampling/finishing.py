@@ -26,7 +26,7 @@ def finish(job: Job, settings: Settings, result: Result, check: bool, log_likeli
     try:
         report(job, settings, result)
         if result.draws and log_likelihood:
-            from jaxgibbs.comparison import add_log_likelihood
+            from jaxgibbs.predict.scores import add_log_likelihood
 
             with _keeping_the_fit("The log-likelihood", "model.log_likelihood(fit) tries again."):
                 fit = add_log_likelihood(job.model, fit)
@@ -34,8 +34,8 @@ def finish(job: Job, settings: Settings, result: Result, check: bool, log_likeli
             with _keeping_the_fit("The convergence check", "Look at jaxgibbs.summary(fit) before you trust it."):
                 _note_frozen(job, result, fit)
         if result.draws and check:
-            pieces = (piece for group in job.groups for piece in group.joint.pieces)
-            improper = dict.fromkeys(piece.name for piece in pieces if piece.prior.law.distribution.draw is None)
+            latents = (latent for group in job.groups for latent in group.joint.latents)
+            improper = dict.fromkeys(latent.name for latent in latents if latent.prior.law.distribution.draw is None)
             with _keeping_the_fit("The convergence check", "Look at jaxgibbs.summary(fit) before you trust it."):
                 convergence.check(fit, list(improper))
     except Warning as raised:
@@ -48,8 +48,8 @@ def _note_frozen(job: Job, result: Result, fit: Fit) -> None:
     groups = []
     for group in job.groups:
         parts = [p.named() for p in result.snapshot.parts if p.numbers[0] in group.numbers] if result.snapshot else []
-        names = value_names(group.joint.pieces) if parts else {}
-        last = {piece: np.concatenate([part[name] for part in parts]) for piece, name in names.items()}
+        names = value_names(group.joint.latents) if parts else {}
+        last = {latent: np.concatenate([part[name] for part in parts]) for latent, name in names.items()}
         groups.append((group.joint, group.numbers, last))
     convergence.note_frozen(fit, groups)
 

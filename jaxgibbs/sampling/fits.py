@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 import jaxgibbs
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled.matching import RECORD, record
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.engine.result import Result, padded
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.engine.statistics import STATISTICS
-from jaxgibbs.estimate.matching import RECORD, record
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Stochastic
 from jaxgibbs.results.fit import FAILURES, Fit, group_names, make_fit

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.batch import Batch, split_batch
-from jaxgibbs.compiled import Compiled, building
+from jaxgibbs.compiled.batch import Batch, split_batch
+from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.compiler.build import compile_relations
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.scope import BadDatasets

@@ -14,16 +14,16 @@ import jax
 import numpy as np
 
 import jaxgibbs
-from jaxgibbs.batch import Batch
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled.batch import Batch
+from jaxgibbs.compiled.model import Compiled
+from jaxgibbs.compiler import outputs
 from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.monitors import Positions, coordinates, partial_variables, parts_within, variable_of
 from jaxgibbs.engine.run import Result, Settings, Snapshot, run
 from jaxgibbs.errors import ModelError
+from jaxgibbs.initialize.inits import given_values
 from jaxgibbs.planner.sweep import Inits, Sweep
 from jaxgibbs.planner.trials import DEFAULT, Variant
-from jaxgibbs.program import outputs
-from jaxgibbs.program.inits import given_values
-from jaxgibbs.program.monitors import Positions, coordinates, partial_variables, parts_within, variable_of
 from jaxgibbs.results.fit import make_fit
 
 Names = str | Iterable[str] | None

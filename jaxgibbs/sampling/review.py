@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.errors import ModelError
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.trials import BEYOND_THINNING, SLOW, Trial

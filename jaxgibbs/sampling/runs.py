@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.batch import Batch, split_batch
-from jaxgibbs.compiled import Compiled
+from jaxgibbs.compiled.batch import Batch, split_batch
+from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.unread import unread_in_batch
 from jaxgibbs.engine.checkpoint import stored_header
 from jaxgibbs.engine.identity import difference
@@ -42,7 +42,7 @@ def recorded_names(model: Compiled, monitor: Names, settings: Settings, log_like
     draws = settings.draws * settings.chains
     names = monitored_names([model], monitor, draws)
     if log_likelihood:
-        from jaxgibbs.comparison import needed_names
+        from jaxgibbs.predict.scores import needed_names
 
         names += needed_names(model, draws)
     return list(dict.fromkeys(names))

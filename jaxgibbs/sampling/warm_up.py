@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.joint import Joint
+from jaxgibbs.analysis.transforms import dimension
+from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.engine.checkpoint import stored_header
 from jaxgibbs.engine.result import Result
 from jaxgibbs.engine.settings import Settings
@@ -22,7 +23,6 @@ from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.errors import SamplingError
 from jaxgibbs.planner import trials as policy
 from jaxgibbs.planner.trials import DEFAULT, Trial, Variant
-from jaxgibbs.program.coordinates import dimension
 from jaxgibbs.results.mixing import rank_diagnostics, screen
 from jaxgibbs.sampling.job import Job
 
@@ -72,7 +72,7 @@ def warm_and_sample(
     header = stored_header(asked.checkpoint) if asked.checkpoint else {}
     if header:
         choices = Choices.of(header)
-    elif length < _SHORTEST_PILOT or not job.model.joint.pieces:
+    elif length < _SHORTEST_PILOT or not job.model.joint.latents:
         choices = Choices(thin=asked.thin)
     else:
         choices = Choices(policy.next_variant(job.model.planned, (), asked.chains, asked.warmup) or DEFAULT)
@@ -134,7 +134,7 @@ def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
     label = name + f"[{','.join(map(str, subscripts))}]" * bool(index)
     nodes = (sweep.outputs[f"posterior/{name}"].node for (name, _), own in slowness.items() if own > policy.SLOW)
     behind = frozenset().union(*(node.leaves for node in nodes))
-    slow = sorted({piece.name for piece in job.model.joint.pieces if piece.leaf in behind})
+    slow = sorted({latent.name for latent in job.model.joint.latents if latent.leaf in behind})
     return Trial(variant, cost, worst, label, tuple(slow), mixed=_CROSSINGS * worst < pilot.draws)
 
 
@@ -155,8 +155,8 @@ def _slowest(draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:
     return found
 
 
-def _stuck(joint: Joint, draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:
+def _stuck(joint: FactorGraph, draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:
     """Continuous variables that have one value in all chains, which no ESS shows."""
-    names = {piece.name for piece in joint.pieces if not piece.discrete and not piece.tied and dimension(piece)}
+    names = {latent.name for latent in joint.latents if not latent.discrete and not latent.tied and dimension(latent)}
     still = {name: x for name, x in draws.items() if name in names and (x == x[0, 0]).all()}
     return {(name, (0,) * (x.ndim - 2)): float(x.shape[0] * x.shape[1]) for name, x in still.items()}

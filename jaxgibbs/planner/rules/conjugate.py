@@ -13,12 +13,12 @@ from jaxgibbs.analysis.conjugacy import FAMILIES, Conditional, conditional
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.latents import Declined
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels import variates
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics import variates
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
 
@@ -26,7 +26,7 @@ _VARIATE = 40  # operations for each number drawn
 
 
 class Conjugate(Update):
-    """An exact draw of independent pieces of one family. Those of scalars share one draw."""
+    """An exact draw of independent latents of one family. Those of scalars share one draw."""
 
     name = "conjugate"
     method = "An exact gamma, beta, Dirichlet or Wishart draw is a conjugate Gibbs step."
@@ -34,7 +34,7 @@ class Conjugate(Update):
     failure = "has a conditional distribution that is improper, or whose parameters overflow"
 
     def __init__(self, conditionals: Sequence[Conditional]) -> None:
-        self.pieces, self._family = [own.piece for own in conditionals], conditionals[0].family
+        self.latents, self._family = [own.latent for own in conditionals], conditionals[0].family
         self.needs = self._parameters = [
             g.concat(nodes) for nodes in zip(*(c.parameters for c in conditionals), strict=True)
         ]
@@ -42,39 +42,39 @@ class Conjugate(Update):
 
     @property
     def cost(self) -> float:
-        return operations(self.needs) + _VARIATE * sum(piece.leaf.size for piece in self.pieces)
+        return operations(self.needs) + _VARIATE * sum(latent.leaf.size for latent in self.latents)
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
-        (a, *rest), piece = map(ev, self._parameters), self.pieces[0]
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
+        (a, *rest), latent = map(ev, self._parameters), self.latents[0]
         if self._family == "gamma":
             x = variates.gamma(noise, a, at_least_one=self._parameters[0].range.lower >= 1) / rest[0]
             x = jnp.where(rest[0] > 0, jnp.maximum(x, np.finfo(x.dtype).tiny), jnp.nan)
         elif self._family == "beta":
             x = variates.beta(noise, a, rest[0])
         elif self._family == "Dirichlet":
-            x = variates.dirichlet(noise, a.reshape(-1, piece.rows).T).T.ravel()
+            x = variates.dirichlet(noise, a.reshape(-1, latent.rows).T).T.ravel()
         else:
-            rate = jnp.moveaxis(rest[0].reshape(*piece.shape, piece.rows), -1, 0)
+            rate = jnp.moveaxis(rest[0].reshape(*latent.shape, latent.rows), -1, 0)
             x = jnp.moveaxis(variates.wishart(noise, rate + jnp.swapaxes(rate, 1, 2), a), 0, -1).ravel()
-        ends = np.cumsum([own.leaf.size for own in self.pieces])
-        values = {own.leaf: x[end - own.leaf.size : end] for own, end in zip(self.pieces, ends, strict=True)}
+        ends = np.cumsum([own.leaf.size for own in self.latents])
+        values = {own.leaf: x[end - own.leaf.size : end] for own, end in zip(self.latents, ends, strict=True)}
         return Move(values, jnp.all(jnp.isfinite(x)))
 
 
 class ConjugateDraw:
-    """Proposes an exact draw for each free piece that has one."""
+    """Proposes an exact draw for each free latent that has one."""
 
     name = "conjugate draw"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
-        found: dict[Piece, Conditional] = {}
-        for piece in free:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
+        found: dict[Latent, Conditional] = {}
+        for latent in free:
             try:
-                found[piece] = conditional(model.factors([piece]), piece)
+                found[latent] = conditional(model.factors([latent]), latent)
             except Declined as reason:
-                if piece.leaf.range.lower > -math.inf and not piece.discrete:
-                    yield Declined(reason, [piece])
+                if latent.leaf.range.lower > -math.inf and not latent.discrete:
+                    yield Declined(reason, [latent])
         for family in FAMILIES:
-            pieces = [piece for piece, own in found.items() if own.family == family]
-            for group in model.independent_groups(pieces) if family in ("gamma", "beta") else [[p] for p in pieces]:
-                yield Candidate(group, functools.partial(Conjugate, [found[piece] for piece in group]))
+            latents = [latent for latent, own in found.items() if own.family == family]
+            for group in model.independent_groups(latents) if family in ("gamma", "beta") else [[p] for p in latents]:
+                yield Candidate(group, functools.partial(Conjugate, [found[latent] for latent in group]))

@@ -15,26 +15,26 @@ from jaxgibbs.analysis.colouring import Colouring
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.discrete import DiscreteSum, states
 from jaxgibbs.analysis.latents import bounds_of
+from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.kernels.forward import draw_states
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.forward import draw_states
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
-from jaxgibbs.program.coordinates import Coordinates
 
 
-def _summed(model: ModelView, pieces: Sequence[Piece]) -> tuple[list[Node], list[DiscreteSum]]:
-    """The pieces' terms with the view's sums around them summed out, if all can be; and those sums."""
-    near = model.sums_near(pieces)
-    terms: list[Node] | None = model.terms([*pieces, *(piece for total in near for piece in total.pieces)])
+def _summed(model: ModelView, latents: Sequence[Latent]) -> tuple[list[Node], list[DiscreteSum]]:
+    """The latents' terms with the view's sums around them summed out, if all can be; and those sums."""
+    near = model.sums_near(latents)
+    terms: list[Node] | None = model.terms([*latents, *(latent for total in near for latent in total.latents)])
     for total in near:
         terms = terms and total.marginal_terms(terms)
-    return (terms, near) if terms else (model.terms(pieces), [])
+    return (terms, near) if terms else (model.terms(latents), [])
 
 
 class Enumerate(Update):
@@ -43,14 +43,14 @@ class Enumerate(Update):
     name = "enumeration"
     method = "A draw among values is a Gibbs step for each cell, like the finite sampler of JAGS."
 
-    def __init__(self, pieces: Sequence[Piece], terms: Sequence[Node], sums: Sequence[DiscreteSum]) -> None:
-        self.pieces, self._states = pieces, int(max(map(states, pieces)))
-        self._coordinates = coordinates = Coordinates(pieces)
-        self._inverse, self._bounds = coordinates.inverse, bounds_of(pieces)
+    def __init__(self, latents: Sequence[Latent], terms: Sequence[Node], sums: Sequence[DiscreteSum]) -> None:
+        self.latents, self._states = latents, int(max(map(states, latents)))
+        self._coordinates = coordinates = Coordinates(latents)
+        self._inverse, self._bounds = coordinates.inverse, bounds_of(latents)
         self.terms = [term for term in coordinates.terms(terms) if coordinates.leaf in term.leaves]
         self.colouring = Colouring(self.terms, {coordinates.leaf: np.arange(coordinates.leaf.size)})
         self.title = f"exact draw among {self._states} values{self.colouring.words}"
-        self.title += "".join(f", with {total.pieces[0].name} summed out" for total in sums)
+        self.title += "".join(f", with {total.latents[0].name} summed out" for total in sums)
         self.needs = [*self.colouring.needs, self._inverse, *self._bounds, *coordinates.values.values()]
 
     @property
@@ -61,7 +61,7 @@ class Enumerate(Update):
         once = operations([colouring.density], [self._coordinates.leaf]) + 4 * colouring.density.size
         return operations(self.needs) + turns * self._states * once
 
-    def _draw(self, ev: Evaluator, density: Node, noise: Noise, active: Any, x: Any) -> Any:
+    def _draw(self, ev: Evaluator, density: Node, noise: RandomStream, active: Any, x: Any) -> Any:
         """A cell whose weights have all rounded to nothing keeps its value."""
         lower, upper = map(ev, self._bounds)
         values = lower + jnp.arange(self._states, dtype=lower.dtype)[:, None]
@@ -69,11 +69,11 @@ class Enumerate(Update):
         chosen, possible = draw_states(noise, jnp.where(values <= upper, table, -jnp.inf))
         return jnp.where(active & possible, lower + chosen, x)
 
-    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[Any, Tuning]:
+    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> tuple[Any, Tuning]:
         draw = functools.partial(self._draw, ev, self.colouring.density)
         return self.colouring.each(ev, noise, draw, ev(self._inverse)), tuning
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         ev.hoist([need for need in self.needs if isinstance(need, Node)], [self._coordinates.leaf])
         x, tuning = self._sweep(ev, tuning, noise, clock)
         moved = ev.given({self._coordinates.leaf: x})
@@ -86,8 +86,8 @@ class LooselyCoupled(Enumerate):
     Cells are also drawn singly, in turn: one a sweep if warm-up shows few rejections, and up to all of them.
     """
 
-    def __init__(self, pieces: Sequence[Piece], terms: Sequence[Node], sums: Sequence[DiscreteSum], few: int) -> None:
-        super().__init__(pieces, terms, sums)
+    def __init__(self, latents: Sequence[Latent], terms: Sequence[Node], sums: Sequence[DiscreteSum], few: int) -> None:
+        super().__init__(latents, terms, sums)
         leaf = self._coordinates.leaf
         self.light = Colouring([t for t in self.terms if t.size > few], {leaf: np.arange(leaf.size)})
         self._coupling = linear.varying_sum([t for t in self.terms if t.size <= few], leaf.leaves)
@@ -101,11 +101,11 @@ class LooselyCoupled(Enumerate):
     def initial_tuning(self) -> Tuning:
         return {"rejections": np.ones(())}
 
-    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[Any, Tuning]:
+    def _sweep(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> tuple[Any, Tuning]:
         def coupling(x: Any) -> Any:
             return ev.given({self._coordinates.leaf: x})(self._coupling)[0]
 
-        def propose(noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        def propose(noise: RandomStream, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
             new = self._draw(ev, self.light.density, noise, active, state[0])
             taken = jnp.log(noise.uniform()) < coupling(new) - coupling(state[0])
             return jnp.where(taken, new, state[0]), state[1] | ~taken
@@ -124,14 +124,14 @@ class LooselyCoupled(Enumerate):
 
 @dataclass(frozen=True)
 class Enumeration:
-    """Proposes one update of all the free pieces, and before it a looser one if a few densities couple many cells."""
+    """Proposes one update of all the free latents, and before it a looser one if a few densities couple many cells."""
 
     coupling_rows: int  # a term with at most so many rows may be left to accept or reject
     many_colours: int  # above which that is tried
     few_colours: int  # up to which the other terms may need
     name = "enumeration"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         terms, sums = _summed(model, free)
         exact = Enumerate(free, terms, sums)
         if exact.colouring.count > self.many_colours and any(term.size <= self.coupling_rows for term in exact.terms):

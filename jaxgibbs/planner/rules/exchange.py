@@ -14,16 +14,16 @@ from jaxgibbs.analysis.colouring import Colouring
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.latents import bounds_of
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import ranges
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.kernels.slice import PROBES, learn_width, slice_move
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.mcmc.slice import PROBES, learn_width, slice_move
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
 
@@ -34,21 +34,21 @@ class Exchange(Update):
     name = "exchange"
     method = "In an exchange one cell gains what another loses, so that their sum holds."
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece], sums: np.ndarray, most_pairs: int) -> None:
-        self.pieces, self._whole, self._sums = pieces, pieces[0].discrete, Index.of(sums)
-        self._leaf = Leaf("terms", sums.size, ranges.union(piece.leaf.range for piece in pieces))
-        ends = np.cumsum([0] + [piece.leaf.size for piece in pieces])
-        self._values = {p.leaf: g.take(self._leaf, np.arange(ends[k], ends[k + 1])) for k, p in enumerate(pieces)}
-        self._colouring = Colouring([*map(g.Substitution(self._values), model.terms(pieces))], {self._leaf: sums})
+    def __init__(self, model: ModelView, latents: Sequence[Latent], sums: np.ndarray, most_pairs: int) -> None:
+        self.latents, self._whole, self._sums = latents, latents[0].discrete, Index.of(sums)
+        self._leaf = Leaf("terms", sums.size, ranges.union(latent.leaf.range for latent in latents))
+        ends = np.cumsum([0] + [latent.leaf.size for latent in latents])
+        self._values = {p.leaf: g.take(self._leaf, np.arange(ends[k], ends[k + 1])) for k, p in enumerate(latents)}
+        self._colouring = Colouring([*map(g.Substitution(self._values), model.terms(latents))], {self._leaf: sums})
         sizes, order = np.bincount(sums), np.argsort(sums, kind="stable")
         place = np.empty(sums.size)
         place[order] = np.arange(sums.size) - np.repeat(np.cumsum(sizes) - sizes, sizes)
         self._repeats = int(np.clip(sizes.max() - 1, 1, most_pairs))
         self._fixed = [
-            g.concat([piece.leaf for piece in pieces]),
+            g.concat([latent.leaf for latent in latents]),
             g.constant(sizes),
             g.constant(place),
-            *bounds_of(pieces),
+            *bounds_of(latents),
         ]
         self.title = f"exchanges that keep each sum{self._colouring.words}"
         self.needs = [*self._colouring.needs, *self._fixed, *self._values.values(), self._sums]
@@ -61,11 +61,11 @@ class Exchange(Update):
     def initial_tuning(self) -> Tuning:
         return {"width": np.full(self._colouring.density.size, 4.0)}
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         (start, sizes, place, lower, upper), density = map(ev, self._fixed), self._colouring.density
         ev.hoist([density], [self._leaf])
 
-        def move(noise: Noise, active: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        def move(noise: RandomStream, active: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
             x, last, valid = state
             giver = jnp.floor(sizes * noise.uniform(sizes.shape))
             taker = (giver + 1 + jnp.floor((sizes - 1) * noise.uniform(sizes.shape))) % sizes
@@ -88,32 +88,32 @@ class Exchange(Update):
 
 @dataclass(frozen=True)
 class Exchanges:
-    """Proposes exchanges for the free pieces that are held to a sum."""
+    """Proposes exchanges for the free latents that are held to a sum."""
 
     most_pairs: int  # of cells of each sum that trade in one sweep
     name = "exchange"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
-        for piece in [piece for piece in free if piece.space == "fixed_sum"]:
-            if any(node.leaves for node in piece.prior.law.parameters[-1].nodes):
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
+        for latent in [latent for latent in free if latent.space == "fixed_sum"]:
+            if any(node.leaves for node in latent.prior.law.parameters[-1].nodes):
                 problem = (
-                    f"{piece.label} is unobserved and its size is unknown too, so neither can move without the other"
+                    f"{latent.label} is unobserved and its size is unknown too, so neither can move without the other"
                 )
                 remedy = "Write it as a sequence of dbin nodes, or as independent dpois nodes."
-                raise ModelError(problem, piece.statement.relation.span, remedy)
-            rows = np.arange(piece.leaf.size) % piece.rows
-            yield Candidate([piece], functools.partial(Exchange, model, [piece], rows, self.most_pairs))
+                raise ModelError(problem, latent.statement.relation.span, remedy)
+            rows = np.arange(latent.leaf.size) % latent.rows
+            yield Candidate([latent], functools.partial(Exchange, model, [latent], rows, self.most_pairs))
         for discrete in (False, True):
             sums = {
-                piece: np.zeros(piece.leaf.size, int)
-                for piece in free
-                if piece.tied and piece.space != "fixed_sum" and piece.discrete == discrete
+                latent: np.zeros(latent.leaf.size, int)
+                for latent in free
+                if latent.tied and latent.space != "fixed_sum" and latent.discrete == discrete
             }
             count = 0
             for total in model.joint.sums:
-                for piece, cells, rows in total.terms:
-                    if piece in sums:
-                        sums[piece][cells] = count + rows
+                for latent, cells, rows in total.terms:
+                    if latent in sums:
+                        sums[latent][cells] = count + rows
                 count += total.totals.size
             if sums:
                 numbers = np.unique(np.concatenate([*sums.values()]), return_inverse=True)[1]

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from jaxgibbs.analysis.gaussian import NormalConditional, normal_factors
 from jaxgibbs.analysis.latents import Declined, by_variable
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update, all_finite
 
@@ -25,50 +25,50 @@ class Gaussian(Update):
     failure = NormalConditional.failure
 
     def __init__(self, law: NormalConditional) -> None:
-        self._law, self.pieces, self.needs, self.title = law, law.pieces, law.needs, law.words
+        self._law, self.latents, self.needs, self.title = law, law.latents, law.needs, law.words
 
     @property
     def cost(self) -> float:
         return self._law.cost
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         values, _ = self._law.draw(self._law.weighted(ev, noise), noise)
         return Move(values, all_finite(values))
 
 
-def _factorised(model: ModelView, pieces: list[Piece]) -> Proposals:
+def _factorised(model: ModelView, latents: list[Latent]) -> Proposals:
     """If the block is too large to factorise, tries each variable alone."""
     try:
-        law = model.normal_conditional(pieces)
+        law = model.normal_conditional(latents)
     except Declined as reason:
-        if len(groups := by_variable(pieces)) == 1:
-            yield Declined(reason, pieces)
+        if len(groups := by_variable(latents)) == 1:
+            yield Declined(reason, latents)
         else:
             for group in groups:
                 yield from _factorised(model, group)
     else:
-        yield Candidate(pieces, functools.partial(Gaussian, law))
+        yield Candidate(latents, functools.partial(Gaussian, law))
 
 
 class GaussianBlock:
-    """Proposes the free pieces that are normal, in as few blocks as are jointly so."""
+    """Proposes the free latents that are normal, in as few blocks as are jointly so."""
 
     name = "Gaussian block"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
-        pieces = []
-        for piece in (piece for piece in free if not piece.discrete):
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
+        latents = []
+        for latent in (latent for latent in free if not latent.discrete):
             try:
-                normal_factors(model.factors([piece]), [piece])
-                pieces.append(piece)
+                normal_factors(model.factors([latent]), [latent])
+                latents.append(latent)
             except Declined as reason:
-                yield Declined(reason, [piece])
-        blocks: list[list[Piece]] = [pieces] if pieces and model.is_normal(pieces) else []
-        for piece in [] if blocks else pieces:
-            if block := next((block for block in blocks if model.is_normal([*block, piece])), None):
-                block.append(piece)
+                yield Declined(reason, [latent])
+        blocks: list[list[Latent]] = [latents] if latents and model.is_normal(latents) else []
+        for latent in [] if blocks else latents:
+            if block := next((block for block in blocks if model.is_normal([*block, latent])), None):
+                block.append(latent)
             else:
-                blocks.append([piece])
+                blocks.append([latent])
         # Latent scores are drawn before the few coefficients that multiply them, which would otherwise fit their noise.
-        for block in sorted(blocks, key=lambda block: -sum(piece.leaf.size for piece in block)):
+        for block in sorted(blocks, key=lambda block: -sum(latent.leaf.size for latent in block)):
             yield from _factorised(model, block)

@@ -12,25 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.dependent_bounds import TetheredCoordinates
 from jaxgibbs.analysis.discrete import Tables
 from jaxgibbs.analysis.edges import all_hold
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, choose_effects
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.fusion import fuse_predictors
 from jaxgibbs.graph.grids import total_in_grids
 from jaxgibbs.graph.nodes import Node
-from jaxgibbs.kernels import hmc, schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc import hmc, schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
-from jaxgibbs.program.tethers import TetheredCoordinates
 
 _TYPICAL_STEPS = 6
 _MOST_LOST = 200  # sweeps in a row at a state with no density, after which rounding is not its cause
@@ -41,7 +41,7 @@ _UNSEEN_WIDTH = 20  # a log ratio of widths
 class Gradient(Update):
     """Hamiltonian Monte Carlo.
 
-    A position holds the coordinates of the ordinary pieces, and then the whitened ones of the effects.
+    A position holds the coordinates of the ordinary latents, and then the whitened ones of the effects.
     """
 
     name, version = "hmc", 2
@@ -51,14 +51,14 @@ class Gradient(Update):
     )
     statistics, pools = ("diverging", "n_steps"), schedule.ENDS
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece], most_dense: int) -> None:
-        self._sums = sums = model.sums_near(pieces)
-        self.pieces, hidden = pieces, [piece for total in sums for piece in total.pieces]
-        bounding = frozenset().union(*(piece.prior.edges for piece in pieces))
+    def __init__(self, model: ModelView, latents: Sequence[Latent], most_dense: int) -> None:
+        self._sums = sums = model.sums_near(latents)
+        self.latents, hidden = latents, [latent for total in sums for latent in total.latents]
+        bounding = frozenset().union(*(latent.prior.edges for latent in latents))
         self._effects = effects = choose_effects(
-            [p for p in pieces if p.leaf not in bounding], leaves_of(hidden), most_dense
+            [p for p in latents if p.leaf not in bounding], leaves_of(hidden), most_dense
         )
-        ordinary = [piece for piece in pieces if not effects or piece not in effects.pieces]
+        ordinary = [latent for latent in latents if not effects or latent not in effects.latents]
         self._parts = parts = [TetheredCoordinates(ordinary), *([effects.own] if effects else [])]
         self._values = {leaf: node for part in parts for leaf, node in part.values.items()}
         self._moving = [part.leaf for part in parts] + ([effects.probed] if effects else [])
@@ -66,15 +66,15 @@ class Gradient(Update):
             g.Substitution(self._values),
             g.Substitution(self._values | (effects.seen.values if effects else {})),
         )
-        priors = {term for piece in pieces if piece not in ordinary for term in piece.prior.terms}
-        every = model.terms([*pieces, *hidden])
+        priors = {term for latent in latents if latent not in ordinary for term in latent.prior.terms}
+        every = model.terms([*latents, *hidden])
         terms = [term for term in every if term not in priors]
         nodes: list[Node] = []
         for total in sums:
-            tables = total.tables(terms, leaves_of(pieces))
+            tables = total.tables(terms, leaves_of(latents))
             terms, nodes = tables.rest, nodes + tables.nodes
         terms = [*map(seen, terms), *(own(term) for term in every if term in priors)]
-        terms += [chart.log_jacobian for part in parts for chart in part.charts.values()]
+        terms += [transform.log_jacobian for part in parts for transform in part.transforms.values()]
         self._roots = fuse_predictors([linear.varying_sum(terms, frozenset(self._moving)), *map(seen, nodes)])
         self._roots[0] = total_in_grids(self._roots[0], frozenset(self._moving))
         self._tables = [Tables(self._roots[2 * k + 1 : 2 * k + 3], []) for k in range(len(sums))]
@@ -82,13 +82,13 @@ class Gradient(Update):
             [root and own(root) for root in (*effects.system.matrix, effects.system.shift)] if effects else []
         )
         self._roots += [root for root in self._system if root]
-        self._inverses = [part.inverse for part in parts if part.pieces]
-        self._off_edge = all_hold([model.off_edge(piece) for piece in pieces])
+        self._inverses = [part.inverse for part in parts if part.latents]
+        self._off_edge = all_hold([model.off_edge(latent) for latent in latents])
         self._inside = g.all_of([*(part.inside for part in parts), own(self._off_edge)])
-        self._walls = has_walls(model, pieces)
+        self._walls = has_walls(model, latents)
         # If no other update changes this density, a trajectory can start from the last one's gradient.
-        summed = [piece for total in sums if total.is_complete for piece in total.pieces]
-        self._alone = model.blanket([*pieces, *hidden]) <= leaves_of([*pieces, *summed])
+        summed = [latent for total in sums if total.is_complete for latent in total.latents]
+        self._alone = model.blanket([*latents, *hidden]) <= leaves_of([*latents, *summed])
         self.needs = [
             *self._roots,
             *self._inverses,
@@ -99,8 +99,8 @@ class Gradient(Update):
         ]
         self._size = size = sum(part.leaf.size for part in parts)
         self.title = f"Hamiltonian Monte Carlo on {size} coordinate{'s' * (size > 1)}"
-        for words, group in (("summed out", hidden), ("rescaled", effects.pieces if effects else [])):
-            self.title += f", with {', '.join(dict.fromkeys(piece.name for piece in group))} {words}" * bool(group)
+        for words, group in (("summed out", hidden), ("rescaled", effects.latents if effects else [])):
+            self.title += f", with {', '.join(dict.fromkeys(latent.name for latent in group))} {words}" * bool(group)
 
     @property
     def cost(self) -> float:
@@ -141,7 +141,7 @@ class Gradient(Update):
         coordinates = point.position[: self._parts[0].leaf.size], point.notes[0]
         return ev.given({part.leaf: x for part, x in zip(self._parts, coordinates, strict=False)})
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         effects, count = self._effects, self._parts[0].leaf.size
         inner = effects.tuned(ev, tuning) if effects else ev
         for total, own in zip(self._sums, tuning["partners"], strict=True):
@@ -209,12 +209,12 @@ class Gradient(Update):
 
 @dataclass(frozen=True)
 class GradientBlock:
-    """Proposes one block of all the free pieces that are smooth, with the view's sums beside them summed out."""
+    """Proposes one block of all the free latents that are smooth, with the view's sums beside them summed out."""
 
     most_dense: int  # cells in the dense corner of the precision of non-centred effects
     name = "gradient block"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         smooth, reasons = differentiable(model, free)
         yield from reasons
         if smooth:

@@ -23,20 +23,20 @@ from jaxgibbs.analysis.cost import GRADIENT, operations
 from jaxgibbs.analysis.edges import off_bounds, on_edge
 from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
 from jaxgibbs.analysis.switches import Units, reach
+from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.forward import Simulation
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.kernels import laplace, schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
 from jaxgibbs.library.registry import DISTRIBUTIONS
+from jaxgibbs.mcmc import laplace, schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
-from jaxgibbs.program.coordinates import Coordinates
 
 _TYPICAL_NEWTON_STEPS = 3
 _MEMORY = 0.9  # of the running mean of modes, from which Newton's method starts
@@ -68,31 +68,31 @@ class _State(NamedTuple):
     evidence: jax.Array  # the running sum of their precisions
 
 
-def _prior_draw(piece: Piece, moving: frozenset[Leaf]) -> Node | None:
+def _prior_draw(latent: Latent, moving: frozenset[Leaf]) -> Node | None:
     """None unless the prior is known to be normalised, and stays fixed while the cells move."""
-    prior, law = piece.prior, piece.prior.law
+    prior, law = latent.prior, latent.prior.law
     known = DISTRIBUTIONS.get(law.distribution.name) is law.distribution and law.distribution.draw is not None
     if not known or law.censored or law.shape or prior.observed or prior.mask is not None:
         return None
     if any(node.leaves & moving for value in law.values for node in value.nodes):
         return None
-    return Simulation(piece.leaf, piece.statement, prior.rows, law, (None, None), None).draw
+    return Simulation(latent.leaf, latent.statement, prior.rows, law, (None, None), None).draw
 
 
-def _joined(ev: Evaluator, pieces: Sequence[Piece]) -> jax.Array:
-    """The cells of some pieces, and a spare one at which the padding of a table points."""
-    return jnp.concatenate([*(ev(piece.leaf) for piece in pieces), jnp.zeros(1, ev.dtype)])
+def _joined(ev: Evaluator, latents: Sequence[Latent]) -> jax.Array:
+    """The cells of some latents, and a spare one at which the padding of a table points."""
+    return jnp.concatenate([*(ev(latent.leaf) for latent in latents), jnp.zeros(1, ev.dtype)])
 
 
-def _parted(x: jax.Array, pieces: Sequence[Piece]) -> dict[Leaf, jax.Array]:
-    return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(pieces).items()}
+def _parted(x: jax.Array, latents: Sequence[Latent]) -> dict[Leaf, jax.Array]:
+    return {leaf: x[at[0] : at[-1] + 1] for leaf, at in cell_numbers(latents).items()}
 
 
 class Jump(Update):
     """Each turn moves one unit, or all of them side by side if they are independent.
 
-    In half of the turns the `shared` pieces, such as an intercept, move too, and so do the cells `along` of the units'
-    own pieces. Tables have the axes (turn, lane, slot). Cells that can be drawn from their prior have the first slots.
+    In half of the turns the `shared` latents, such as an intercept, move too, and so do the cells `along` of the units'
+    own latents. Tables have the axes (turn, lane, slot). Cells that can be drawn from their prior have the first slots.
     """
 
     name = "jump"
@@ -103,19 +103,21 @@ class Jump(Update):
     )
 
     def __init__(
-        self, model: ModelView, units: Units, shared: Sequence[Piece], along: np.ndarray, budget: Budget
+        self, model: ModelView, units: Units, shared: Sequence[Latent], along: np.ndarray, budget: Budget
     ) -> None:
         self._reals, self._switches = reals, switches = [*units.reals, *shared], units.switches
-        self.pieces, self._budget = [*switches, *reals], budget
-        terms, self._coordinates = model.terms(self.pieces), Coordinates(reals)
+        self.latents, self._budget = [*switches, *reals], budget
+        terms, self._coordinates = model.terms(self.latents), Coordinates(reals)
         abreast = not shared and not along.size and units.are_independent(terms)
-        self._density = units.colouring(terms).density if abreast else linear.varying_sum(terms, leaves_of(self.pieces))
+        self._density = (
+            units.colouring(terms).density if abreast else linear.varying_sum(terms, leaves_of(self.latents))
+        )
 
-        draws = [_prior_draw(piece, leaves_of(reals)) if piece in units.reals else None for piece in reals]
-        zeros = [g.literal(0, piece.leaf.size) for piece in reals]
+        draws = [_prior_draw(latent, leaves_of(reals)) if latent in units.reals else None for latent in reals]
+        zeros = [g.literal(0, latent.leaf.size) for latent in reals]
         self._draw = g.concat([draw or zero for draw, zero in zip(draws, zeros, strict=True)])
         self._prior = g.concat([p.prior.density if d else z for p, d, z in zip(reals, draws, zeros, strict=True)])
-        sizes = [piece.leaf.size for piece in reals]
+        sizes = [latent.leaf.size for latent in reals]
         drawn, self._size = np.repeat([bool(draw) for draw in draws], sizes), sum(sizes)
         own = _slots(units.cells, drawn, self._size)
         others = np.r_[along, np.arange(units.cells.shape[1], self._size)]
@@ -124,18 +126,18 @@ class Jump(Update):
         self._shape = (1, *table.shape) if abreast else (units.count, 1, table.shape[1])
         self._tables = [g.constant(x.ravel()) for x in (table, np.r_[drawn, False][table] & self._is_own)]
         if switches:
-            whole = np.concatenate([np.full(piece.leaf.size, float(piece.discrete)) for piece in switches])
+            whole = np.concatenate([np.full(latent.leaf.size, float(latent.discrete)) for latent in switches])
             ends = map(g.concat, zip(*filter(None, map(reach, switches)), strict=True))
             self._tables += [g.constant(units.switch_cells), *ends, g.constant(whole)]
 
-        charts = self._coordinates.charts
-        self._value, self._inverse = g.concat([own.value for own in charts.values()]), self._coordinates.inverse
-        self._slope = g.concat([g.spread(own.log_jacobian, piece.leaf.size) for piece, own in charts.items()])
+        transforms = self._coordinates.transforms
+        self._value, self._inverse = g.concat([own.value for own in transforms.values()]), self._coordinates.inverse
+        self._slope = g.concat([g.spread(own.log_jacobian, latent.leaf.size) for latent, own in transforms.items()])
         self._bounds = bounds_of(reals)
         self.needs = [self._density, self._draw, self._prior, self._value, self._inverse, self._slope]
         self.needs += [*self._bounds, *self._tables]
 
-        once = operations([self._density, self._value], leaves_of(self.pieces) | {self._coordinates.leaf})
+        once = operations([self._density, self._value], leaves_of(self.latents) | {self._coordinates.leaf})
         lanes, slots = self._shape[1:]
         newton = (slots + 1) * GRADIENT * once + lanes * (slots**3 + 50 * slots)
         self._turn_cost = (1 + bool(switches)) * _TYPICAL_NEWTON_STEPS * newton + 2 * once + 100 * self._size
@@ -150,11 +152,11 @@ class Jump(Update):
 
     def initial_tuning(self) -> Tuning:
         starts = {"anchor": np.zeros(self._size + 1), "evidence": np.zeros(self._size + 1)}
-        size = sum(piece.leaf.size for piece in self._switches) + 1
+        size = sum(latent.leaf.size for latent in self._switches) + 1
         changes = {name: np.zeros(size) for name in ("last", "jumped", "stepped")}
         return starts | changes | {"sweeps": np.zeros(1), "rate": np.array(float(self._rates[1]))}
 
-    def _other_value(self, ev: Evaluator, noise: Noise, now: jax.Array, cells: jax.Array) -> jax.Array:
+    def _other_value(self, ev: Evaluator, noise: RandomStream, now: jax.Array, cells: jax.Array) -> jax.Array:
         """A symmetric proposal: uniform within reach but for the current whole number, and no change from beyond."""
         lower, upper, whole = (jnp.asarray(ev(node))[cells] for node in self._tables[3:])
         other = lower + (upper - lower) * noise.uniform(cells.shape)
@@ -162,13 +164,13 @@ class Jump(Update):
         return jnp.where((now >= lower) & (now <= upper), jnp.minimum(other, upper), now)
 
     def _log_slope(self, ev: Evaluator) -> Callable[[jax.Array], jax.Array]:
-        """The log Jacobian of each cell's chart, with its constant, which a mixture with the prior needs."""
+        """The log Jacobian of each cell's transform, with its constant, which a mixture with the prior needs."""
         leaf, origin = self._coordinates.leaf, jnp.zeros(self._size, ev.dtype)
         slope = jax.jvp(lambda q: ev.given({leaf: q})(self._value), (origin,), (jnp.ones_like(origin),))[1]
         constant = jnp.log(jnp.abs(slope)) - ev.given({leaf: origin})(self._slope)
         return lambda q: jnp.append(ev.given({leaf: q[:-1]})(self._slope) + constant, 0.0)
 
-    def _turn(self, ev: Evaluator, noise: Noise, turn: jax.Array, state: _State, start: jax.Array) -> _State:
+    def _turn(self, ev: Evaluator, noise: RandomStream, turn: jax.Array, state: _State, start: jax.Array) -> _State:
         x, switches, anchor, evidence = state
         cells, drawn = (jnp.asarray(ev(node)).reshape(self._shape)[turn] for node in self._tables[:2])
         cells, drawn, log_slope = cells.astype(jnp.int32), drawn != 0, self._log_slope(ev)
@@ -231,8 +233,8 @@ class Jump(Update):
         anchor = anchor.at[cells].add(jnp.where(total > 0, pull / total, 0.0))
         return _State(x, switches, anchor, evidence.at[cells].set(total))
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
-        ev.hoist([self._density, self._prior, *self._bounds, *self._tables], leaves_of(self.pieces))
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
+        ev.hoist([self._density, self._prior, *self._bounds, *self._tables], leaves_of(self.latents))
         turns = jnp.floor(tuning["rate"] + clock.phase(ev.dtype)).astype(jnp.int32)
         count, stream = self._shape[0], noise.split()
         first = jnp.floor(count * noise.uniform()).astype(jnp.int32)
@@ -271,15 +273,15 @@ def _slots(cells: sparse.csr_array, drawn: np.ndarray, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Jumps:
-    """Proposes jumps of some units. Other free pieces move along with every unit."""
+    """Proposes jumps of some units. Other free latents move along with every unit."""
 
     units: Units
-    along: np.ndarray  # cells of the units' pieces that move along with every unit
+    along: np.ndarray  # cells of the units' latents that move along with every unit
     budget: Budget
     name = "jump"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
-        shared = [piece for piece in free if piece not in self.units.reals]
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
+        shared = [latent for latent in free if latent not in self.units.reals]
         writes = [*self.units.switches, *self.units.reals, *shared]
         yield Candidate(
             writes, functools.partial(Jump, model, self.units, shared, self.along, self.budget), assists=writes

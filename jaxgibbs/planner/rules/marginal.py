@@ -21,17 +21,18 @@ from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.edges import all_hold, off_edge
 from jaxgibbs.analysis.gaussian import NormalConditional
 from jaxgibbs.analysis.latents import leaves_of
+from jaxgibbs.analysis.transforms import Coordinates, dimension
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels import dense, schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc import schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics import dense
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update, all_finite
-from jaxgibbs.program.coordinates import Coordinates, dimension
 
 _WIDENING = 1.15
 
@@ -48,21 +49,23 @@ class Marginal(Update):
     pools = (schedule.FIRST, schedule.SHAPE, schedule.METRIC)
 
     def __init__(
-        self, model: ModelView, block: NormalConditional, scales: Sequence[Piece], slow: tuple[float, float]
+        self, model: ModelView, block: NormalConditional, scales: Sequence[Latent], slow: tuple[float, float]
     ) -> None:
         self._block, self._coordinates, self._slow = block, Coordinates(scales), slow
-        self.pieces, self.failure, self.scales = [*block.pieces, *scales], block.failure, scales
-        self.title = f"{block.words}, moved with {', '.join(piece.label for piece in scales)} by their marginal density"
+        self.latents, self.failure, self.scales = [*block.latents, *scales], block.failure, scales
+        self.title = (
+            f"{block.words}, moved with {', '.join(latent.label for latent in scales)} by their marginal density"
+        )
         mixed = {own.factor: own.form for own in block.factors if own.weights}
         replaced = {term for factor in mixed for term in factor.terms}
-        terms = [term for term in model.terms(self.pieces) if term not in replaced]
+        terms = [term for term in model.terms(self.latents) if term not in replaced]
         terms += [g.apply("*", -0.5, g.apply("*", f.precision, g.apply("square", f.residual))) for f in mixed.values()]
         coordinates = self._coordinates
-        self._density = linear.varying_sum(terms, leaves_of(self.pieces))
+        self._density = linear.varying_sum(terms, leaves_of(self.latents))
         slopes = linear.varying_sum(
-            [chart.log_jacobian for chart in coordinates.charts.values()], coordinates.leaf.leaves
+            [transform.log_jacobian for transform in coordinates.transforms.values()], coordinates.leaf.leaves
         )
-        inside = g.all_of([coordinates.inside, all_hold([off_edge(piece) for piece in scales])])
+        inside = g.all_of([coordinates.inside, all_hold([off_edge(latent) for latent in scales])])
         self._jacobian, self._inverse = (
             g.apply("+", slopes, g.apply("penalty", inside)),
             coordinates.inverse,
@@ -79,10 +82,10 @@ class Marginal(Update):
         matrices = {"root": np.eye(size), "whiten": np.eye(size), "squares": np.zeros((size, size))}
         return vectors | matrices | {"count": np.zeros(()), "tries": np.zeros(())}
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         coordinates, ev = self._coordinates, self._block.weighted(ev, noise)
         here, stream, size = ev(self._inverse), noise.split(), coordinates.leaf.size
-        ev.hoist([*self._block.roots, self._density], leaves_of(self.pieces))
+        ev.hoist([*self._block.roots, self._density], leaves_of(self.latents))
 
         def attempt(turn: Any, state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             """Turn 0 only redraws the block. A chi-square on 4 degrees of freedom is -2 log(u u')."""
@@ -103,12 +106,15 @@ class Marginal(Update):
 
             weight = lax.cond(tuning["tries"] > 0, weigh, lambda: jnp.zeros((), q.dtype))
             taken = (turn == 0) | ((jnp.log(u[2]) < weight - state[0]) & jnp.isfinite(weight + state[0]))
-            new = weight, [(values | scales)[piece.leaf] for piece in self.pieces]
+            new = weight, [(values | scales)[latent.leaf] for latent in self.latents]
             return jax.tree.map(lambda new, old: jnp.where(taken, new, old), new, state)
 
-        first = jnp.zeros((), here.dtype), [ev(piece.leaf) for piece in self.pieces]
+        first = jnp.zeros((), here.dtype), [ev(latent.leaf) for latent in self.latents]
         _, last = lax.fori_loop(0, tuning["tries"].astype(jnp.int32) + 1, attempt, first)
-        values, shifted = dict(zip([piece.leaf for piece in self.pieces], last, strict=True)), here - tuning["centre"]
+        values, shifted = (
+            dict(zip([latent.leaf for latent in self.latents], last, strict=True)),
+            here - tuning["centre"],
+        )
         learned = {
             "count": tuning["count"] + 1,
             "sum": tuning["sum"] + shifted,
@@ -143,16 +149,16 @@ class Marginal(Update):
 
 @dataclass(frozen=True)
 class MarginalScales:
-    """Proposes to move the free pieces with the normal `block` below them integrated out."""
+    """Proposes to move the free latents with the normal `block` below them integrated out."""
 
-    block: Sequence[Piece]
+    block: Sequence[Latent]
     slow: tuple[float, float]  # the lag-1 autocorrelations above which it makes one proposal a sweep, and two
     name = "marginal update"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         law = model.normal_conditional(self.block)
         mixed = frozenset().union(*(own.factor.leaves for own in law.factors if own.weights))
         near = model.blanket(self.block) - mixed - leaves_of(self.block)
-        if scales := [piece for piece in free if piece.leaf in near and not piece.discrete and dimension(piece)]:
+        if scales := [latent for latent in free if latent.leaf in near and not latent.discrete and dimension(latent)]:
             build = functools.partial(Marginal, model, law, scales, self.slow)
             yield Candidate([*self.block, *scales], build, assists=scales)

@@ -3,7 +3,7 @@
 A count plus uniform noise is a real number, and its density extends smoothly between the whole numbers. A Hamiltonian
 trajectory on that extension proposes, and the exact density of the rounded proposal has the last word (delayed
 acceptance, Christen and Fox 2005). That seldom succeeds for small counts, so warm-up may switch the move off, and
-every piece keeps its own update.
+every latent keeps its own update.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ from jax import lax
 from jaxgibbs.analysis.cost import GRADIENT, operations
 from jaxgibbs.analysis.edges import all_hold, off_edge
 from jaxgibbs.analysis.latents import bounds_of, leaves_of
+from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.graph.rewrites import parts_of
-from jaxgibbs.kernels import climb, hmc, schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc import climb, hmc, schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
-from jaxgibbs.program.coordinates import Coordinates
 
 _TYPICAL_STEPS = 6
 
@@ -60,13 +60,15 @@ class Relaxed(Update):
     method = "Counts as real numbers move together, and are then rounded and accepted by their exact density."
     pools = schedule.ENDS
 
-    def __init__(self, model: ModelView, counts: Sequence[Piece], reals: Sequence[Piece], least_success: float) -> None:
+    def __init__(
+        self, model: ModelView, counts: Sequence[Latent], reals: Sequence[Latent], least_success: float
+    ) -> None:
         self._least_success = least_success
-        self.pieces, self._reals, self._counts = [*counts, *reals], Coordinates(reals), Coordinates(counts)
+        self.latents, self._reals, self._counts = [*counts, *reals], Coordinates(reals), Coordinates(counts)
         self._real_counts = Leaf("counts", self._counts.leaf.size)
-        loose = {piece.leaf: g.take(self._real_counts, at) for piece, at in self._counts.places.items()}
-        smooth = map(g.Substitution(loose), _unrounded([factor.density for factor in model.factors(self.pieces)]))
-        exact = [*map(g.Substitution(self._counts.values), model.terms(self.pieces))]
+        loose = {latent.leaf: g.take(self._real_counts, at) for latent, at in self._counts.places.items()}
+        smooth = map(g.Substitution(loose), _unrounded([factor.density for factor in model.factors(self.latents)]))
+        exact = [*map(g.Substitution(self._counts.values), model.terms(self.latents))]
         self._moving = frozenset([self._reals.leaf, self._counts.leaf, self._real_counts])
         self._smooth, self._exact = (linear.varying_sum(self._reals.terms([*x]), self._moving) for x in (smooth, exact))
         self._values, self._off_edge = self._reals.values | self._counts.values, all_hold([*map(off_edge, reals)])
@@ -84,7 +86,7 @@ class Relaxed(Update):
         size = self._reals.leaf.size + self._counts.leaf.size
         return hmc.initial_tuning(size) | {"on": np.ones(()), "successes": np.zeros(())}
 
-    def _move(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> tuple[dict[Leaf, Any], Tuning]:
+    def _move(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> tuple[dict[Leaf, Any], Tuning]:
         ev.hoist([self._smooth, self._exact], self._moving)
         (reals, counts), split = map(ev, self._starts), self._reals.leaf.size
 
@@ -120,7 +122,7 @@ class Relaxed(Update):
         values = {leaf: jnp.where(taken, there(node), ev(leaf)) for leaf, node in self._values.items()}
         return values, outcome.tuning | {"successes": tuning["successes"] + taken}
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         own = {name: x for name, x in tuning.items() if name != "partners"}
 
         def move() -> tuple[list[Any], Tuning]:
@@ -146,7 +148,7 @@ class RelaxedCounts:
     least_success: float  # the share of proposals below which warm-up switches the move off
     name = "relaxed move"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         rough = depends.jumps(_unrounded([factor.density for factor in model.factors(free)]), leaves_of(free))
         counts, reals = ([p for p in free if p.discrete == kind and p.leaf not in rough] for kind in (True, False))
         if counts and reals:

@@ -14,17 +14,17 @@ from jax import lax
 from jaxgibbs.analysis.colouring import Colouring
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.latents import bounds_of, leaves_of
+from jaxgibbs.analysis.transforms import Coordinates, dimension
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels import hmc
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
-from jaxgibbs.kernels.slice import PROBES, learn_width, slice_move
+from jaxgibbs.mcmc import hmc
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.mcmc.slice import PROBES, learn_width, slice_move
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
-from jaxgibbs.program.coordinates import Coordinates, dimension
 
 Trouble = Callable[[Tuning, Clock], Any]
 
@@ -35,22 +35,22 @@ class Slice(Update):
     name = "slice"
     method = "Slice sampling moves one cell at a time, as in JAGS, and is slow where unknowns are strongly correlated."
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece]) -> None:
-        self.pieces, self._whole = pieces, pieces[0].discrete
-        self._coordinates = coordinates = Coordinates(pieces)
-        self._inverse, self._bounds = coordinates.inverse, bounds_of(pieces) if self._whole else ()
+    def __init__(self, model: ModelView, latents: Sequence[Latent]) -> None:
+        self.latents, self._whole = latents, latents[0].discrete
+        self._coordinates = coordinates = Coordinates(latents)
+        self._inverse, self._bounds = coordinates.inverse, bounds_of(latents) if self._whole else ()
         # A cell on an edge stays there. Its limits stay out of the terms, which other cells may share.
         movable, allowed, edges = [], [], []
-        for piece, chart in coordinates.charts.items():
-            if (off_edge := model.off_edge(piece)).leaves:
+        for latent, transform in coordinates.transforms.items():
+            if (off_edge := model.off_edge(latent)).leaves:
                 movable.append(off_edge)
-                allowed.append(g.apply("*", g.Substitution(coordinates.values)(off_edge), chart.inside))
+                allowed.append(g.apply("*", g.Substitution(coordinates.values)(off_edge), transform.inside))
             else:
-                movable.append(g.literal(1, dimension(piece)))
+                movable.append(g.literal(1, dimension(latent)))
                 allowed.append(movable[-1])
-                edges.append(g.apply("penalty", chart.inside))
+                edges.append(g.apply("penalty", transform.inside))
         self._movable, self._allowed = g.concat(movable), g.concat(allowed)
-        terms = [*coordinates.terms(model.terms(pieces)), *edges]
+        terms = [*coordinates.terms(model.terms(latents)), *edges]
         self._colouring = Colouring(terms, {coordinates.leaf: np.arange(coordinates.leaf.size)})
         self.title = f"{'discrete ' * self._whole}slice sampling{self._colouring.words}"
         self.needs = [*self._colouring.needs, self._inverse, *self._bounds, *coordinates.values.values()]
@@ -64,20 +64,20 @@ class Slice(Update):
     def initial_tuning(self) -> Tuning:
         return {"width": np.full(self._coordinates.leaf.size, 4.0 if self._whole else 1.0)}
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         leaf, density, start = self._coordinates.leaf, self._colouring.density, ev(self._inverse)
         bounds = [ev(bound) for bound in self._bounds]
         ev.hoist([density], [leaf])
         movable = ev(self._movable) != 0 if self._movable.leaves else None
         if movable is not None:
-            start = jnp.where(movable, start, start - jnp.sign(start))  # so that no chart rounds to its bound
+            start = jnp.where(movable, start, start - jnp.sign(start))  # so that no transform rounds to its bound
 
         def log_density(q: Any) -> Any:
             inside = jnp.clip(q, *bounds) if bounds else q
             there = ev.given({leaf: inside})
             return jnp.where(inside == q if movable is None else there(self._allowed) != 0, there(density), -jnp.inf)
 
-        def move(noise: Noise, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        def move(noise: RandomStream, active: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
             (q, valid), active = state, active if movable is None else active & movable
             shift, fine = slice_move(noise, lambda shift: log_density(q + shift), tuning["width"], active, self._whole)
             return q + shift, valid & fine
@@ -88,9 +88,9 @@ class Slice(Update):
         values = {own: moved(node) for own, node in self._coordinates.values.items()}
         if movable is not None:
             width = jnp.where(movable, width, tuning["width"])
-            for piece, at in self._coordinates.places.items():
-                if piece.space == "interval":
-                    values[piece.leaf] = jnp.where(movable[at[0] : at[-1] + 1], values[piece.leaf], ev(piece.leaf))
+            for latent, at in self._coordinates.places.items():
+                if latent.space == "interval":
+                    values[latent.leaf] = jnp.where(movable[at[0] : at[-1] + 1], values[latent.leaf], ev(latent.leaf))
         return Move(values, valid, {"width": width})
 
 
@@ -99,8 +99,8 @@ class StandbySlice(Slice):
 
     name = "standby_slice"
 
-    def __init__(self, model: ModelView, pieces: Sequence[Piece], block: Candidate, when: Trouble) -> None:
-        super().__init__(model, pieces)
+    def __init__(self, model: ModelView, latents: Sequence[Latent], block: Candidate, when: Trouble) -> None:
+        super().__init__(model, latents)
         self._when = when
         self.watched, self.title = block.update, f"{self.title}, if the gradient block struggles"
 
@@ -108,30 +108,30 @@ class StandbySlice(Slice):
     def cost(self) -> float:
         return 0.0
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         def moved() -> tuple[Any, ...]:
             move = Slice.step(self, ev.given({}), tuning, noise, clock)
-            return [move.values[piece.leaf] for piece in self.pieces], move.valid, move.tuning["width"]
+            return [move.values[latent.leaf] for latent in self.latents], move.valid, move.tuning["width"]
 
-        still = [ev(piece.leaf) for piece in self.pieces], jnp.array(True), tuning["width"]
+        still = [ev(latent.leaf) for latent in self.latents], jnp.array(True), tuning["width"]
         values, valid, width = lax.cond(self._when(tuning["watched"], clock), moved, lambda: still)
-        return Move({piece.leaf: x for piece, x in zip(self.pieces, values, strict=True)}, valid, {"width": width})
+        return Move({latent.leaf: x for latent, x in zip(self.latents, values, strict=True)}, valid, {"width": width})
 
 
 @dataclass(frozen=True)
 class Slicing:
-    """Proposes updates that together cover the free pieces, which are all discrete or all continuous."""
+    """Proposes updates that together cover the free latents, which are all discrete or all continuous."""
 
     standby_for: Candidate | None = None  # a gradient block, which the update then only helps out
     when: Trouble = hmc.struggles
     name = "slice sampling"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         # The parameters of a prior see a cell on an edge as a tail only while that cell is outside their update.
         apart = [p for p in free if model.off_edge(p).leaves and (p.prior.leaves - {p.leaf}) & leaves_of(free)]
-        for pieces in filter(None, ([piece for piece in free if piece not in apart], apart)):
+        for latents in filter(None, ([latent for latent in free if latent not in apart], apart)):
             if block := self.standby_for:
-                build = functools.partial(StandbySlice, model, pieces, block, self.when)
-                yield Candidate(pieces, build, assists=pieces)
+                build = functools.partial(StandbySlice, model, latents, block, self.when)
+                yield Candidate(latents, build, assists=latents)
             else:
-                yield Candidate(pieces, functools.partial(Slice, model, pieces))
+                yield Candidate(latents, functools.partial(Slice, model, latents))

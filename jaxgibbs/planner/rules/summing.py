@@ -19,11 +19,11 @@ from jaxgibbs.analysis.discrete import CountSum, DiscreteSum, GroupSum, radices
 from jaxgibbs.analysis.latents import Declined
 from jaxgibbs.analysis.paths import find_groups, find_paths
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.compiler.joint import Piece
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.kernels import schedule
-from jaxgibbs.kernels.noise import Noise
-from jaxgibbs.kernels.schedule import Clock
+from jaxgibbs.mcmc import schedule
+from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
 
@@ -39,8 +39,8 @@ class Redraw(Update):
     is_exact = True
 
     def __init__(self, model: ModelView, total: DiscreteSum) -> None:
-        self.pieces, self.sum = total.pieces, total
-        self._tables = total.tables(model.terms(self.pieces), frozenset())
+        self.latents, self.sum = total.latents, total
+        self._tables = total.tables(model.terms(self.latents), frozenset())
         self.title = f"exact draw among {total.states} {'joint ' * isinstance(total, GroupSum)}values"
         if total.is_chained:
             self.title = f"forward filtering and backward sampling among {total.states} states"
@@ -50,7 +50,7 @@ class Redraw(Update):
     def cost(self) -> float:
         return self.sum.cost(self._tables)
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         return Move(self.sum.draw(ev, self._tables, noise, tuning.get("anchor")), True, tuning)
 
 
@@ -66,32 +66,32 @@ class RedrawCounts(Redraw):
     def initial_tuning(self) -> Tuning:
         return {name: np.zeros(self._counts.size) for name in ("anchor", "sum")} | {"count": np.zeros(1)}
 
-    def step(self, ev: Evaluator, tuning: Tuning, noise: Noise, clock: Clock) -> Move:
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         learned = {"sum": tuning["sum"] + ev(self._counts), "count": tuning["count"] + 1}
         return replace(super().step(ev, tuning, noise, clock), tuning=tuning | learned)
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> Tuning:
         mean = xp.mean(tuning["sum"] / tuning["count"], axis=1, keepdims=True)
-        anchor = xp.maximum(xp.round(mean - 0.4 * self.sum.states), self.pieces[0].leaf.range.lower)
+        anchor = xp.maximum(xp.round(mean - 0.4 * self.sum.states), self.latents[0].leaf.range.lower)
         return {"anchor": anchor + 0 * tuning["sum"], "sum": 0 * tuning["sum"], "count": 0 * tuning["count"]}
 
 
 @dataclass(frozen=True)
 class Summing:
-    """Proposes each way to sum over all the free pieces together, the cheapest first."""
+    """Proposes each way to sum over all the free latents together, the cheapest first."""
 
     block: int  # of integers, over which a count is summed
     most_joint_states: int
     name = "summing out"
 
-    def propose(self, model: ModelView, free: Sequence[Piece]) -> Proposals:
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         terms = model.terms(free)
         try:
             paths = find_paths(terms, free)
         except Declined as reason:
             yield Declined(reason, free)
         else:
-            if len({piece.leaf.range for piece in free}) > 1:
+            if len({latent.leaf.range for latent in free}) > 1:
                 yield Declined("it interacts with discrete unknowns that take other values", free)
             else:
                 values = DiscreteSum(free, paths)

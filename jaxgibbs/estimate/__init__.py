@@ -1,1 +1,0 @@
-"""What a compiled model answers besides sampling: optima, pointwise likelihoods and predictions."""

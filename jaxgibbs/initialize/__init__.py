@@ -1,0 +1,1 @@
+"""Starting values that are valid, moderate and dispersed, found on the host."""

@@ -1,1 +1,0 @@
-"""The mathematics of the updates. Nothing here knows of models."""

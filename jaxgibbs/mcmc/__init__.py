@@ -1,0 +1,1 @@
+"""Markov transitions and their adaptation. Nothing here knows of models."""

@@ -1,0 +1,165 @@
+"""The posterior mode and the maximum of the likelihood, for one data set or for a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxgibbs.backend.compile import precision_scope
+from jaxgibbs.backend.guard import explaining
+from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiled.draws import checked_seed
+from jaxgibbs.compiled.fixing import holding, read_fixed
+from jaxgibbs.compiled.model import Compiled, building
+from jaxgibbs.compiler.latent import Latent
+from jaxgibbs.compiler.unread import unread_in_batch
+from jaxgibbs.errors import ForkError, ModelError, ModelWarning
+from jaxgibbs.initialize.inits import given_values
+from jaxgibbs.initialize.starts import Starter
+from jaxgibbs.optimize.multistart import Multistart, affordable
+from jaxgibbs.optimize.objective import DENSE, NUMBERS, NotDifferentiable
+from jaxgibbs.optimize.optima import Optima
+from jaxgibbs.optimize.problem import Problem
+from jaxgibbs.optimize.report import Report
+from jaxgibbs.optimize.result import Estimate, merged, only
+from jaxgibbs.optimize.table import Table
+from jaxgibbs.results.convergence import warn
+
+Monitor = str | Iterable[str] | None
+
+_MOST_LANES = 512
+
+
+def optimize(
+    compiled: Compiled, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Monitor = None, seed: int = 0
+) -> Estimate:
+    """The mode of the posterior in the model's own parameters ("map"), or the maximum of the likelihood ("mle")."""
+    kind, seed = _checked_kind(kind), checked_seed(seed)
+    many, failures = _Task(compiled, kind, fixed, inits, monitor).solve(seed)
+    if failures:
+        raise failures[0]
+    return only(many)
+
+
+def optimize_batch(
+    compiled: Compiled,
+    data: Any,
+    kind: str = "map",
+    fixed: Any = None,
+    inits: Any = None,
+    monitor: Monitor = None,
+    seed: int = 0,
+) -> Estimate:
+    """As `optimize` for each data set. One whose own call would raise an error is reported as invalid."""
+    kind, seed, tasks = _checked_kind(kind), checked_seed(seed), dict[bytes, _Task]()
+
+    def prepare(group: Compiled) -> None:
+        tasks[group.numbers.tobytes()] = _Task(group, kind, fixed, inits, monitor)
+
+    batch = split_batch(compiled, data, prepare)
+    for text in unread_in_batch(compiled.program, compiled.relations, [(g.numbers, g.relations) for g in batch.groups]):
+        warn(text, ModelWarning)
+    parts, failures = [], dict(batch.rejected)
+    for group in batch.groups:
+        found, failed = tasks.pop(group.numbers.tobytes()).solve(seed)
+        parts.append((group.numbers, found))
+        failures |= {int(group.numbers[k]): error for k, error in failed.items()}
+    return merged(parts, failures, batch.size)
+
+
+def _checked_kind(kind: str) -> str:
+    if not isinstance(kind, str) or kind.lower() not in ("map", "mle"):
+        remedy = 'Use "map" for the posterior mode, or "mle" for the maximum of the likelihood.'
+        raise ModelError(f"unknown kind of estimate {kind!r}", None, remedy)
+    return kind.lower()
+
+
+def _starts(
+    compiled: Compiled, problem: Problem, inits: Any, fixed: Mapping[str, np.ndarray]
+) -> list[dict[Latent, np.ndarray]]:
+    """The initial values of each start. Fixed values take the place of initial ones."""
+    count = affordable(problem)[0] if inits is None else 1
+    sets = compiled.arranger.inits(inits, max(len(inits), 1) if isinstance(inits, list | tuple) else count)
+    for own in sets:
+        for name in own.keys() & fixed.keys():
+            if own[name].size == fixed[name].size:
+                own[name] = np.where(np.isnan(fixed[name]).reshape(own[name].shape), own[name], np.nan)
+    return [given_values(problem.joint, own) for own in sets]
+
+
+def _group_size(problem: Problem, report: Report, starts: int, datasets: int) -> int:
+    """Data sets in one call: as many as the memory budget allows, in groups of equal size."""
+    data = sum(x[0].size for x in problem.arguments.batched.values())
+    hessian = 12 * problem.size**2 if problem.size <= DENSE else 40 * problem.size
+    lanes = min(NUMBERS // (4 * problem.work + report.work + data + hessian), _MOST_LANES)
+    groups = -(-datasets // max(lanes // starts, 1))
+    return -(-datasets // groups)
+
+
+class _Task:
+    """The optimisation of data sets that share a graph. Making it raises whatever refuses them all."""
+
+    def __init__(self, compiled: Compiled, kind: str, fixed: Any, inits: Any, monitor: Monitor) -> None:
+        self._compiled, self._kind, self._dispersed = compiled, kind, inits is None
+        held = read_fixed(compiled, fixed)
+        joint = holding(compiled, held).joint
+        with building():
+            self._problem = Problem(joint, compiled.joint.arrays, kind, compiled.datasets)
+            self._report = Report(self._problem, compiled.joint, monitor, held)
+            # Each data set gets the starts of its own call.
+            self._starter = Starter(joint, np.zeros(compiled.datasets, int), priors=kind == "map")
+        self._starts = _starts(compiled, self._problem, inits, held)
+
+    def solve(self, seed: int) -> tuple[Estimate, dict[int, ModelError]]:
+        """The optima, and the errors of the data sets that have none."""
+        count, failures = self._compiled.datasets, dict[int, ModelError]()
+        size = _group_size(self._problem, self._report, len(self._starts), count)
+        table = Table(self._kind, self._problem, self._report, count, self._compiled.labels)
+
+        def attempt(found: dict[int, Optima], turn: int) -> dict[int, Optima]:
+            """Makes one round of searches, and gives the data sets that call for another."""
+            try:
+                with explaining():
+                    after, unstarted = search(found, turn)
+                    last = turn + 1 == search.rounds
+                    done = {k: own for k, own in after.items() if last or k in unstarted or own.is_complete()}
+                    if done:
+                        table.enter(np.array(list(done)), list(done.values()))
+            except ForkError:
+                raise
+            except Exception as error:  # halving finds the data sets that are to blame
+                if len(found) > 1 and not isinstance(error, NotDifferentiable):
+                    first = _taken(found, len(found) // 2)
+                    return attempt(first, turn) | attempt(found, turn)
+                failures.update(dict.fromkeys(found, _explained(error)))
+                return {}
+            failures.update(unstarted)
+            return {k: own for k, own in after.items() if k not in done}
+
+        with precision_scope("float64"), np.errstate(all="ignore"):
+            search = Multistart(self._problem, self._starter, self._starts, self._dispersed, size, seed)
+            # Few data sets need the later rounds, so they wait at each until they fill a block.
+            waiting: list[dict[int, Optima]] = [{} for _ in range(search.rounds + 1)]
+            for stop in range(size, count + size, size):
+                waiting[0] = {k: Optima(bool(self._problem.states)) for k in range(stop - size, min(stop, count))}
+                for turn in range(search.rounds):
+                    while len(waiting[turn]) >= (size if stop < count else 1):
+                        waiting[turn + 1] |= attempt(_taken(waiting[turn], size), turn)
+        return table.estimate, failures
+
+
+def _taken(found: dict[int, Optima], count: int) -> dict[int, Optima]:
+    """Removes the first few, and gives them."""
+    return {k: found.pop(k) for k in list(found)[:count]}
+
+
+def _explained(error: Exception) -> ModelError:
+    if isinstance(error, ModelError):
+        return error
+    reason = str(error).strip().partition("\n")[0]
+    remedy = "Try other inits or another seed, or use sample()."
+    explained = ModelError(f"the search for the optimum failed ({type(error).__name__}: {reason})", None, remedy)
+    explained.__cause__ = error
+    return explained

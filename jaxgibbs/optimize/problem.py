@@ -1,0 +1,191 @@
+"""What an optimisation maximises, and over which coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgibbs.analysis.censoring import integrate_censored
+from jaxgibbs.analysis.concavity import is_unimodal
+from jaxgibbs.analysis.exact_sums import Summed, interacting
+from jaxgibbs.analysis.latents import Declined, leaves_of
+from jaxgibbs.analysis.terms import Term, terms_of
+from jaxgibbs.analysis.transforms import Coordinates
+from jaxgibbs.compiler.joint import FactorGraph
+from jaxgibbs.compiler.latent import Latent
+from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.scope import BadDatasets
+from jaxgibbs.errors import ModelError
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends
+from jaxgibbs.graph.evaluate import Arguments, Evaluator
+from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.optimize import idle
+from jaxgibbs.optimize.latent_evidence import refuse_inexact, require_same_readers
+from jaxgibbs.optimize.smoothing import Smoothing
+
+
+def _read(terms: list[Term]) -> frozenset[Leaf]:
+    return frozenset().union(*(term.node.leaves for term in terms))
+
+
+def _likelihood(terms: list[Term]) -> list[Term]:
+    """The observed rows, and the laws of the discrete unknowns that are summed out of them."""
+    chosen = [term for term in terms if term.observed]
+    states = [term for term in terms if not term.observed and term.latent and term.latent.discrete]
+    while more := [t for t in states if t not in chosen and t.latent and t.latent.leaf in _read(chosen)]:
+        chosen += more
+    return chosen
+
+
+def _against(blamed: np.ndarray, error: ModelError) -> ModelError:
+    """The error for the data sets that are surely to blame, if any are, which spares a batch the search for them."""
+    named = blamed.size > 1 and blamed.any()
+    return BadDatasets(dict.fromkeys(np.flatnonzero(blamed).tolist(), error)) if named else error
+
+
+def _refuse_empty(terms: list[Term], kind: str, datasets: int) -> None:
+    empty = np.ones(datasets, bool)
+    for term in terms:
+        empty &= ~idle.present(term).any(axis=1)
+    if empty.any():
+        what = "node" if kind == "map" else "observed node"
+        error = ModelError(
+            f"the model has no {what} with a density to maximise", None, "Put the responses in the data."
+        )
+        raise _against(empty, error)
+
+
+def _moving_bounds(dropped: list[Term], cells: Mapping[Leaf, np.ndarray]) -> list[Term]:
+    """A dropped prior leaves its support behind, as far as the remaining unknowns set it."""
+    found = []
+    for term in dropped:
+        for check in term.factor.checks:
+            whole = term.rows.size == term.factor.rows.size
+            if whole and check.kind == "bound" and all(k in cells and cells[k].all() for k in check.holds.leaves):
+                found.append(replace(term, node=g.apply("penalty", check.holds)))
+    return found
+
+
+def work_of(roots: list[Node]) -> int:
+    """The numbers that one evaluation computes."""
+    return sum(node.size for node in ordered(roots, lambda node: node.inputs) if node.leaves)
+
+
+class Problem:
+    """The `terms` as a function of the unconstrained vector `leaf`, with no Jacobian.
+
+    `given` are the arrays before any node was fixed. `cells` marks, for each continuous latent, what is estimated.
+    """
+
+    def __init__(self, joint: FactorGraph, given: Mapping[str, Array], kind: str, datasets: int = 1) -> None:
+        self.joint, everything = joint, integrate_censored(joint, terms_of(joint, given))
+        terms = everything if kind == "map" else _likelihood(everything)
+        _refuse_empty(terms, kind, datasets)
+        if datasets > 1:
+            require_same_readers(everything, joint.latents)
+        dropped = [term for term in everything if term not in terms]
+        self.dropped = tuple(dict.fromkeys(term.name for term in dropped))
+        latents = [latent for latent in joint.latents if latent.leaf in _read(terms)]
+        self.states = [latent for latent in latents if latent.discrete]
+        self.latents = [latent for latent in latents if not latent.discrete]
+        self._refuse_tied()
+        refuse_inexact(terms, joint.latents, datasets)
+        self.cells = depends.upstream(depends.everywhere(term.node for term in terms), leaves_of(self.latents))
+        self.used, self._pins = idle.cells_used(terms, self.latents), list[Node]()  # the same by data set
+        self._lay_coordinates()
+        rough = frozenset().union(*(depends.jumps([t.factor.density], leaves_of(self.latents)) for t in terms))
+        self.jumps = list(dict.fromkeys(latent.name for latent in self.latents if latent.leaf in rough))
+        terms = terms + _moving_bounds(dropped, self.cells)
+        self.unimodal = is_unimodal(terms)
+        self.smoothing = Smoothing(term.node for term in terms)
+        terms = [replace(term, node=self.smoothing(term.node)) for term in terms]
+        self._sums: list[Summed] = []
+        for own in interacting(self.states, terms):
+            self._sums.append(_summed(own, terms, datasets))
+            terms = self._sums[-1].outside
+        self._rest = [*(term.node for term in terms), *self._pins]
+        needs = [need for own in self._sums for need in own.needs]
+        self.arguments = Arguments([*self._rest, *self.values.values(), self._inside, *needs])
+        self.work = work_of(self._rest) + sum(int(own.candidates) * work_of([own.table]) for own in self._sums) + 1
+
+    def _refuse_tied(self) -> None:
+        for latent in self.latents:
+            if latent.tied:
+                problem = f"cannot optimise {latent.label}, which an observed sum ties to other nodes"
+                remedy = "Write one term as the total less the others, fix the terms, or use sample()."
+                raise ModelError(problem, latent.statement.relation.span, remedy)
+
+    def _lay_coordinates(self) -> None:
+        """`owners` has, for each coordinate, its latent and its place among that latent's coordinates."""
+        self.values: dict[Leaf, Node] = {}
+        self.owners: list[tuple[Latent, int]] = []
+        self.leaf, self.inverse, self._inside = Leaf("estimate", 0), g.literal(0), g.literal(1)
+        self.logarithmic = np.zeros((1, 0), bool)
+        if not self.latents:
+            return
+        transforms = Coordinates(self.latents)
+        marked = [(node, self.cells[leaf]) for leaf, node in transforms.values.items()]
+        free = np.flatnonzero(depends.upstream(marked, transforms.leaf.leaves).get(transforms.leaf, []))
+        places = [(latent, k) for latent, at in transforms.places.items() for k in range(at.size)]
+        self.leaf, self.owners = Leaf("estimate", free.size), [places[k] for k in free]
+        self._pins = idle.pinning(transforms, self.used, free, self.leaf)
+        placed = g.Substitution({transforms.leaf: g.segment(self.leaf, free, transforms.leaf.size)})
+        self.values = {leaf: placed(node) for leaf, node in transforms.values.items()}
+        self.inverse, self._inside = g.take(transforms.inverse, free), placed(transforms.inside)
+        self.logarithmic = transforms.logarithmic[:, free]
+
+    @property
+    def size(self) -> int:
+        return self.leaf.size
+
+    def ends(self, dataset: int) -> tuple[np.ndarray, np.ndarray]:
+        """Whether the unknown meets an edge of its support as each coordinate goes down, and as it goes up."""
+        edges, ev = {}, Evaluator.on_host({}, dataset)
+        for latent in self.latents:
+            below, above = (np.isfinite(ev(end)) for end in (latent.lower, latent.upper))
+            edges[latent] = np.array([below | above, below & above])
+        flags = np.zeros((2, self.size), bool)
+        for k, (latent, place) in enumerate(self.owners):
+            if latent.space == "interval":
+                flags[:, k] = edges[latent][:, place]
+            elif latent.space == "positive_definite":
+                row, column = np.tril_indices(latent.shape[0])
+                flags[0, k] = (row == column)[place // latent.rows]
+            else:
+                flags[:, k] = latent.space == "simplex"
+        return flags[0], flags[1]
+
+    def label(self, coordinate: int) -> str:
+        latent, place = self.owners[coordinate]
+        return latent.statement.array.label(int(latent.cells[place])) if latent.space == "interval" else latent.label
+
+    def loss(self, q: Any, widths: Any, data: Mapping[str, Any]) -> Any:
+        """Minus the log density. It is infinite where a value has rounded to the edge of its support."""
+        ev = Evaluator.traced({self.leaf: q, self.smoothing.widths: widths}, self.arguments, data)
+        ev = ev.given({leaf: ev(node) for leaf, node in self.values.items()})
+        parts = [*map(ev, self._rest), *(own.log_marginals(ev) for own in self._sums)]
+        return jnp.where(ev(self._inside)[0] != 0, -sum(map(jnp.sum, parts)), jnp.inf)
+
+
+def _is_unbounded(latent: Latent, terms: list[Term]) -> np.ndarray:
+    """For each data set, whether it needs a cell that nothing bounds from above."""
+    if latent.leaf.range.upper < np.inf or any(node.leaves for end in latent.bounds[1] for node in end.nodes):
+        return np.zeros(1, bool)
+    return (idle.cells_used(terms, [latent])[latent.leaf] & np.isinf(g.value_of(latent.upper))).any(axis=1)
+
+
+def _summed(latents: list[Latent], terms: list[Term], datasets: int) -> Summed:
+    try:
+        return Summed(latents, terms)
+    except Declined as reason:
+        latent = max(latents, key=lambda latent: (latent.leaf.range.upper - latent.leaf.range.lower, latent.leaf.size))
+        problem = f"cannot optimise over {latent.label}, which is discrete and cannot be summed out: {reason}"
+        remedy = f"Hold {latent.name} with fixed=, or use sample()."
+        remedy += " An upper bound, as in T(, 200), makes a count finite." * (latent.leaf.range.upper == np.inf)
+        blamed = np.broadcast_to(_is_unbounded(latent, terms), datasets)
+        raise _against(blamed, ModelError(problem, latent.statement.relation.span, remedy)) from None
