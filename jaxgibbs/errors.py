@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -89,3 +91,11 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     by_lower = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7)
     return by_lower[matches[0]] if matches else None
+
+
+def warn(text: str, category: type[Warning] = ModelWarning) -> None:
+    """A warning that points at the user's call, however deep in the package it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("jaxgibbs.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, stacklevel=level)

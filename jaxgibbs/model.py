@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -18,14 +18,13 @@ from jaxgibbs.compiler.dialects import choose_reading
 from jaxgibbs.compiler.extensions import make_library
 from jaxgibbs.compiler.unread import unread_rows
 from jaxgibbs.engine.settings import whole_number
-from jaxgibbs.errors import ModelError, ModelWarning, closest
+from jaxgibbs.errors import ModelError, closest, warn
 from jaxgibbs.io.coding import read_for, read_further
 from jaxgibbs.io.text import FilePath, read_text
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
 from jaxgibbs.language.syntax import Dialect, Program
 from jaxgibbs.planner.plan import Plan
-from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling import runs
 from jaxgibbs.sampling.chains import Chains
@@ -76,9 +75,10 @@ class Model:
 
         self._compiled, doubts = choose_reading(program, build)
         for text in doubts + unread_rows(self._compiled.program, self._compiled.relations):
-            warn(text, ModelWarning)
+            warn(text)
+        make: Callable[..., Model] = type(self)
         self._rebuild = functools.partial(
-            type(self),
+            make,
             code,
             dialect=self._compiled.program.dialect,
             plain=held,
@@ -90,7 +90,7 @@ class Model:
         self._data = self._compiled.data.only(used)
         if unused := [name for name in given.values if name not in used]:
             twins = [f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))]
-            warn(f"The model does not use the data {', '.join(unused)}.{''.join(twins)}", ModelWarning)
+            warn(f"The model does not use the data {', '.join(unused)}.{''.join(twins)}")
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], data: Any = None, **options: Any) -> Model:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import jaxgibbs as jg
+
 BATCHES = 10  # of each chain
 LIMIT = 5.5  # with 40 batches, a right mean is this many errors off once in 400,000
 
@@ -41,3 +43,11 @@ def linear_posterior(x, y, precision):
     """Means and standard deviations of coefficients with priors around 0, given errors of variance 1."""
     q, r = np.linalg.qr(np.r_[x, np.diag(np.sqrt(np.broadcast_to(precision, x.shape[1])))])
     return np.linalg.solve(r, q[: len(y)].T @ y), np.linalg.norm(np.linalg.inv(r), axis=1)
+
+
+def assert_posterior_mean(code, data, name, exact):
+    """Within 4.5 standard errors, of a run that mixes well enough for that to say something."""
+    fit = jg.Model(code, data).sample(2000, 500, thin=1, seed=1, progress=False, check_convergence=False)
+    row = jg.summary(fit, name).iloc[0]
+    assert row["ess_bulk"] > 400
+    assert abs(row["mean"] - exact) < 4.5 * row["mcse"]

@@ -56,6 +56,6 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
 
 
-def test_no_rule_imports_another():
-    rules = {name for name in MODULES if name.startswith("planner.rules.")}
-    assert len(rules) > 5 and not any(IMPORTS[name] & rules for name in rules)
+def test_a_rule_imports_no_other_rule_nor_the_policy():
+    found = {other for name in MODULES if name.startswith("planner.rules.") for other in IMPORTS[name]}
+    assert {name for name in found if name.startswith("planner.")} == {"planner.candidate", "planner.update"}

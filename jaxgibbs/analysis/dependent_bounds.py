@@ -25,7 +25,7 @@ def _moving_bounds(latent: Latent) -> list[list[Node]]:
     return [[bound.flat(latent.rows) for bound in side if bound.node.leaves] for side in sides]
 
 
-def is_tetherable(latent: Latent, informed: frozenset[Leaf]) -> bool:
+def can_follow_bounds(latent: Latent, informed: frozenset[Leaf]) -> bool:
     """Of a continuous latent. A bound that is not `informed` by data would drag what the data pin down along a curve.
 
     Bounds that censoring sets do not qualify, as two cells might then bound each other.
@@ -49,18 +49,18 @@ def _between_moving_bounds(latent: Latent) -> Latent:
     )
 
 
-class TetheredCoordinates(Coordinates):
-    """Every latent whose bounds move must be tetherable."""
+class BoundRelativeCoordinates(Coordinates):
+    """Every latent whose bounds move must be able to follow them."""
 
     def __init__(self, latents: Sequence[Latent]) -> None:
         super().__init__(latents)
-        if tethered := [latent for latent in latents if latent.prior.edges]:
-            for latent in tethered:
+        if following := [latent for latent in latents if latent.prior.edges]:
+            for latent in following:
                 self.transforms[latent] = transform(
                     _between_moving_bounds(latent), g.take(self.leaf, self.places[latent])
                 )
             placed = g.Substitution(recursion.resolve(self.values))
-            for latent in tethered:
+            for latent in following:
                 own = self.transforms[latent]
                 self.transforms[latent] = replace(
                     own, value=placed(latent.leaf), log_jacobian=placed(own.log_jacobian), inside=placed(own.inside)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jaxgibbs.analysis.dependent_bounds import is_tetherable
+from jaxgibbs.analysis.dependent_bounds import can_follow_bounds
 from jaxgibbs.analysis.latents import Declined, leaves_of, where
 from jaxgibbs.analysis.transforms import dimension
 from jaxgibbs.analysis.view import ModelView
@@ -34,13 +34,13 @@ def differentiable(model: ModelView, latents: Sequence[Latent]) -> tuple[list[La
     """
     found = [latent for latent in latents if not latent.discrete and dimension(latent)]
     informed = frozenset().union(*(factor.leaves for factor in model.joint.sampled if factor.observed))
-    tetherable = {latent for latent in found if is_tetherable(latent, informed)}
+    able = {latent for latent in found if can_follow_bounds(latent, informed)}
     reasons: list[Declined] = []
     while True:
-        tethered, rough = {latent.prior for latent in found if latent in tetherable}, set()
+        following, rough = {latent.prior for latent in found if latent in able}, set()
         for latent in found:
             for factor in model.factors([latent]):
-                if latent.leaf in jumps(factor) or (latent.leaf in factor.edges and factor not in tethered):
+                if latent.leaf in jumps(factor) or (latent.leaf in factor.edges and factor not in following):
                     reasons.append(Declined(f"{where(factor)} has a jump or a moving bound in it", [latent]))
                     rough.add(latent)
         if not rough:

@@ -22,7 +22,7 @@ _EDGES = 40  # a wide interval is this many times the length over which its tran
 
 @dataclass(frozen=True)
 class Transform:
-    """`value` and `log_jacobian` (up to a constant) are in terms of the coordinates, and `inverse` of the latent's leaf.
+    """`value` and `log_jacobian` (up to a constant) are in terms of the coordinates, and `inverse` of the leaf.
 
     `inside` fails where the value has rounded to an edge of its support, from which it could not come back.
     `logarithmic` marks the coordinates that are logs or logits, with a leading data-set axis if they differ in a batch.
@@ -92,7 +92,7 @@ def _between(kind: int, q: Node, x: Node, lower: Node, upper: Node) -> tuple[Nod
 
 
 def _by_dataset(kinds: np.ndarray, q: Node, x: Node, lower: Node, upper: Node) -> tuple[Node, ...]:
-    """For cells whose kind differs within a batch. Each transform gets harmless arguments where it is not the one used."""
+    """For cells whose kind differs within a batch. Each transform gets harmless arguments where it is not used."""
     chosen: tuple[Node, ...] = (g.literal(0),) * 3
     for kind in np.unique(kinds).tolist():
         used = Constant((kinds == kind).astype(float))

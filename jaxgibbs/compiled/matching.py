@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,7 +16,7 @@ import numpy as np
 
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.uses import ancestry
-from jaxgibbs.errors import ModelError, ModelWarning
+from jaxgibbs.errors import ModelError, warn
 from jaxgibbs.io.data import Data
 from jaxgibbs.io.labelled import is_text
 from jaxgibbs.io.levels import Levels, listed
@@ -219,4 +218,4 @@ def _check_other_data(made: _Provenance, purpose: Purpose) -> None:
         raise ModelError(problem, None, _SAME_MODEL)
     if purpose == "dic" or not made.related:
         text = "DIC's penalty holds only for the fitted data" if purpose == "dic" else "these are held-out scores"
-        warnings.warn(f"T{problem[1:]}: {text}.", ModelWarning, 4)
+        warn(f"T{problem[1:]}: {text}.")

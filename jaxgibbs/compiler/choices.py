@@ -6,7 +6,6 @@ Where it does not, the density is NaN, which updates read as 0: its distribution
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +15,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.reach import Reach
 from jaxgibbs.compiler.scope import Scope, number, refuse, require_alike
-from jaxgibbs.errors import DataError, ModelError, ModelWarning
+from jaxgibbs.errors import DataError, ModelError, warn
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
@@ -107,7 +106,7 @@ def _check_unknown(choice: Choice, owners: Mapping[Leaf, Latent]) -> None:
         if not gaps.any():
             continue
         _require_same_holes(choice)
-        require_alike(np.atleast_2d(gaps).any(axis=1))
+        require_alike(np.asarray(np.atleast_2d(gaps).any(axis=1)))
         dataset, row = divmod(int(gaps.argmax()), gaps.shape[-1])
         ev = Evaluator.on_host({leaf: x[dataset] if x.ndim > 1 else x for leaf, x in state.items()}, dataset)
         masks = Reach([choice.gap]).upstream([(choice.gap, np.arange(choice.gap.size)[None] == row)])
@@ -118,7 +117,7 @@ def _check_unknown(choice: Choice, owners: Mapping[Leaf, Latent]) -> None:
             raise ModelError(choice.problem(ev, row), variable.span, remedy)
         # The priors may rule such a state out, or make it too rare to matter.
         text = f"{variable.span.place}: {choice.problem(ev, row)}. Any such state is given probability 0."
-        return warnings.warn(f"{text} {remedy}", ModelWarning, 7)
+        return warn(f"{text} {remedy}")
 
 
 def check_choices(choices: Iterable[Choice], latents: Sequence[Latent]) -> None:

@@ -32,7 +32,7 @@ Interval = tuple[Value | None, Value | None]  # lower < x <= upper
 class Check:
     """A condition on each row. `text` explains a failure, with a `{}` for each subject's value.
 
-    A *parameter* check validity_terms off invalid parents. A *bound* is an edge of the support that other nodes set. A *kept*
+    A *parameter* check rules out invalid parents. A *bound* is an edge of the support that other nodes set. A *kept*
     check holds by the way that an unknown is updated.
     """
 

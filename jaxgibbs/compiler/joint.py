@@ -30,7 +30,7 @@ from jaxgibbs.library.records import REAL, Domain
 
 @dataclass(frozen=True)
 class Sum:
-    """An observed total: its terms, as (latent, cells, the total that each is part of), and what they must add up to."""
+    """An observed total: its terms, as (latent, cells, the total that each is part of), and what they add up to."""
 
     terms: list[tuple[Latent, np.ndarray, np.ndarray]]
     totals: Node
@@ -214,7 +214,7 @@ class FactorGraph:
         """The density of the rows that `where` marks in each data set."""
         law, evidence = self._law(group, self._in_densities)
         law, mask = (law, None) if where.all() else (masking.without_infinities(law, where), masking.as_node(where))
-        site, value = group.site, x and Value(x, law.shape)
+        site, value = group.site, None if x is None else Value(x, law.shape)
         absorbed = bool(site.absorbed[group.at[0]])
         return make_factor(
             site.statement,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,7 @@ from jaxgibbs.compiler.factors import Factor, parameter_checks
 from jaxgibbs.compiler.forward import Simulation
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.layout import Array, Statement
-from jaxgibbs.errors import ModelError, ModelWarning, SamplingError, closest
+from jaxgibbs.errors import ModelError, SamplingError, closest, warn
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear, ties
 from jaxgibbs.graph.evaluate import Evaluator
@@ -76,7 +75,7 @@ def within_budget(joint: FactorGraph, names: Sequence[str], draws: int) -> list[
         dropped.append(kept.pop())
     if dropped:
         text = f"The draws of {', '.join(dropped)} are not kept, as all would pass {DEFAULT_BYTES / 2**30:g} GiB."
-        warnings.warn(f"{text} Name them in monitor to keep them.", ModelWarning, 4)
+        warn(f"{text} Name them in monitor to keep them.")
     return [name for name in names if name in kept]
 
 

@@ -39,7 +39,7 @@ class _Probe(Relations):
         library: Library,
         doubtful: Mapping[str, np.ndarray],
     ) -> None:
-        self._doubtful = {name: mask.any(axis=0) for name, mask in doubtful.items()}
+        self._doubtful = {name: np.asarray(mask.any(axis=0)) for name, mask in doubtful.items()}
         self.gaps = {name: Leaf(name, mask.size, finite=False) for name, mask in self._doubtful.items()}
         self.shaping = {name: np.zeros(leaf.size, bool) for name, leaf in self.gaps.items()}  # loops, or the left side
         super().__init__(body, declarations, data, batched, library)

@@ -185,7 +185,7 @@ class Roles:
         if responses := [site for site in self.sites if site.statement.array.is_batched]:
             possible = ancestors(depends.everywhere(site.parents for site in responses), responses)
             for site in self.sites:
-                site.padding = site.marked(possible).any(axis=0)
+                site.padding = np.asarray(site.marked(possible).any(axis=0))
         self._absorb_indicators()
         marks = [mark for site in self.sites for mark in self._marks(site, needed)]
         read: Mapping[Any, np.ndarray] = (
@@ -293,7 +293,7 @@ class Roles:
         for tie in self.ties:
             if tie.leaf is site.leaf:
                 roles[:, np.isin(site.rows, tie.cells)] = Role.TIED
-        partly = site.seen.any(axis=1) & ~site.seen.all(axis=1)
+        partly = np.asarray(site.seen.any(axis=1) & ~site.seen.all(axis=1))
         if record.space != "interval" or record.values.whole or math.isfinite(record.values.lower):
             whole = f"A {record.name} node must be wholly observed or wholly NA."
             _refuse(partly, lambda at: site.error(at[-1], "is partly observed and partly missing", whole, DataError))

@@ -25,13 +25,15 @@ class Sampler(Protocol):
     datasets: int
     numbers: np.ndarray  # of the rows, increasing
     work: int  # rough count of array elements that one sweep of one chain touches
-    shared: Mapping[str, np.ndarray]  # float64 values and int32 tables of all data sets
-    batched: Mapping[str, np.ndarray]  # those with a leading data-set axis; `data` below is the union of the two
-    shapes: Mapping[str, tuple[int, ...]]  # of the results of `report`
-
-    names: State  # a state with, in place of each array, the name under which it is stored
-    cells: Mapping[str, np.ndarray]  # for the arrays that hold unknowns, by name: the cells of their variable
+    shared: dict[str, np.ndarray]  # float64 values and int32 tables of all data sets
+    batched: dict[str, np.ndarray]  # those with a leading data-set axis; `data` below is the union of the two
+    shapes: dict[str, tuple[int, ...]]  # of the results of `report`
+    cells: dict[str, np.ndarray]  # for the arrays that hold unknowns, by name: the cells of their variable
     updates: list[Any]  # JSON that changes whenever the other arrays change their meaning
+
+    @property
+    def names(self) -> State:
+        """A state with, in place of each array, the name under which it is stored."""
 
     def blank(self) -> State:
         """The NumPy state of one chain before tuning, with no values yet."""

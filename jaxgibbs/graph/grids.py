@@ -17,9 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index, distinct, elements_of
-from jaxgibbs.graph.nodes import Apply, Leaf, Node, Reduce, Take, ordered
+from jaxgibbs.graph.nodes import Apply, Evaluation, Leaf, Node, Reduce, Take, ordered
 from jaxgibbs.graph.rewrites import PRODUCTS
 from jaxgibbs.library.records import Array
 
@@ -127,7 +126,7 @@ class GridSum(Node):
     def work(self) -> int:
         return len(self._body) * self.shape[0] * self.shape[1]
 
-    def compute(self, ev: Evaluator, *inputs: Array) -> Array:
+    def compute(self, ev: Evaluation, *inputs: Array) -> Array:
         filled, known = self._in_cells(inputs[0], None) > 0, {}
         for (source, axis), x in zip(self._axes.items(), inputs[1:], strict=True):
             known[source] = self._in_cells(x, axis)

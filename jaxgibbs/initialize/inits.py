@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.scope import number
-from jaxgibbs.errors import DataError, ModelWarning, closest
+from jaxgibbs.errors import DataError, closest, warn
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.symbolic import describe
 from jaxgibbs.language.syntax import Deterministic
@@ -64,7 +63,7 @@ def given_values(joint: FactorGraph, inits: Mapping[str, np.ndarray]) -> dict[La
         else:
             near = closest(name, [latent.name for latent in joint.latents])
             hint = f" Did you mean {near}?" if near else ""
-            warnings.warn(f"The initial value of {name} is not used: it is not an unknown.{hint}", ModelWarning, 4)
+            warn(f"The initial value of {name} is not used: it is not an unknown.{hint}")
     given = {}
     for latent in joint.latents:
         x = flat[latent.name][latent.cells] if latent.name in flat else np.full(latent.cells.size, np.nan)

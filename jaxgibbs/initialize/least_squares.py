@@ -19,7 +19,7 @@ from jaxgibbs.graph.nodes import Apply, Leaf, Node, Recurrence, Rowwise, dependa
 from jaxgibbs.graph.rewrites import PRODUCTS
 from jaxgibbs.graph.symbolic import SYMBOLIC
 from jaxgibbs.initialize.lanes import Lanes
-from jaxgibbs.initialize.prior_location import Centres
+from jaxgibbs.initialize.prior_location import PriorLocations
 from jaxgibbs.library.operators import BY_NAME
 from jaxgibbs.library.registry import FUNCTIONS
 
@@ -79,10 +79,10 @@ def _evolve(score: Callable[[np.ndarray], np.ndarray], lanes: Lanes, size: int) 
     return members[scores.argmax(axis=0), np.arange(lanes.count)]
 
 
-class Curves:
+class LeastSquares:
     """`latents` are searched. The `effects` between them and the data follow their priors' centres."""
 
-    def __init__(self, factors: Sequence[Factor], centres: Centres) -> None:
+    def __init__(self, factors: Sequence[Factor], centres: PriorLocations) -> None:
         seen = [f for f in factors if f.observed and not f.law.shape and f.rows.size <= _MOST_ROWS]
         self._curves = {f: form for f in seen if (form := _normal_form(f)) and _is_curve(form[0])}
         self._centres, self._rows = centres, sum(factor.rows.size for factor in self._curves)

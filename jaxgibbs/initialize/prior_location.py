@@ -64,7 +64,7 @@ def _inside(x: np.ndarray, spread: np.ndarray, lower: np.ndarray, upper: np.ndar
     return x if latent.space != "interval" else np.where(x <= lower, low, np.where(x >= upper, high, x))
 
 
-class Centres:
+class PriorLocations:
     def __init__(self, joint: FactorGraph) -> None:
         self._guesses, self._floors = {latent: _prior_guess(latent) for latent in joint.latents}, _floors(joint)
         owners = {latent.leaf: latent for latent in joint.latents}

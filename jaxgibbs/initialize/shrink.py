@@ -21,7 +21,7 @@ def _allowance(factor: Factor) -> float:
     return 1e24 if factor.law.distribution.normal_form else 2e3
 
 
-def tame(lanes: Lanes, factors: Sequence[Factor], coordinates: Mapping[Latent, Coordinates]) -> None:
+def shrink(lanes: Lanes, factors: Sequence[Factor], coordinates: Mapping[Latent, Coordinates]) -> None:
     """Shifts whole latents, the most useful first. A shift must halve the excess, so that no scale collapses."""
     zero = np.zeros(lanes.count)
 

@@ -26,10 +26,10 @@ from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.initialize.anchors import Anchors
 from jaxgibbs.initialize.dispersal import Dispersal
 from jaxgibbs.initialize.lanes import Lanes
-from jaxgibbs.initialize.least_squares import Curves
-from jaxgibbs.initialize.prior_location import Centres, Tilt
+from jaxgibbs.initialize.least_squares import LeastSquares
+from jaxgibbs.initialize.prior_location import PriorLocations, Tilt
 from jaxgibbs.initialize.repair import Repair, ramp
-from jaxgibbs.initialize.shrink import tame
+from jaxgibbs.initialize.shrink import shrink
 from jaxgibbs.initialize.totals import meet_total
 from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.library.discrete import CATEGORICAL
@@ -45,7 +45,7 @@ class Starter:
     """
 
     def __init__(self, joint: FactorGraph, numbers: np.ndarray | None = None, priors: bool = True) -> None:
-        self.joint, self._numbers, self._centres = joint, numbers, Centres(joint)
+        self.joint, self._numbers, self._centres = joint, numbers, PriorLocations(joint)
         movable = [latent for latent in joint.latents if not latent.tied and latent.space != "fixed_sum"]
         self._coordinates = {latent: Coordinates([latent]) for latent in movable if dimension(latent)}
         self._factors = [factor for factor in joint.factors if factor.checked.leaves]
@@ -55,7 +55,7 @@ class Starter:
                 self._readers[leaf].append(factor)
         counts = [latent for latent in joint.latents if latent.space == "fixed_sum"]
         self._repair = Repair(self._factors, self._coordinates, joint.sums, counts)
-        self._curves = Curves(self._factors, self._centres)
+        self._curves = LeastSquares(self._factors, self._centres)
         self._anchors = Anchors(joint.latents, self._factors)
         spread = [] if are_concave([factor.checked for factor in self._factors]) else self._centres.order
         self._dispersal = Dispersal(spread, self._coordinates, self._readers, priors)
@@ -90,7 +90,7 @@ class Starter:
             self._anchor(lanes, dispersed)
             self._dispersal.begin(lanes, dispersed, self._anchors.data)
             self._fit_curves(lanes)
-            tame(lanes, self._factors, self._coordinates)
+            shrink(lanes, self._factors, self._coordinates)
             for latent in (latent for latent in self._centres.order if latent in self._coordinates):
                 if latent.discrete:
                     self._scatter_whole(lanes, latent, dispersed)
@@ -98,7 +98,7 @@ class Starter:
                     failures = self._singular(lanes, latent, stuck) | failures
             if dispersed.any():
                 self._dispersal.finish(lanes, dispersed)
-                tame(lanes, self._factors, self._coordinates)
+                shrink(lanes, self._factors, self._coordinates)
         return {p: lanes.values[p.leaf].reshape(len(datasets), chains, -1) for p in self.joint.latents}, failures
 
     def _recentre(self, lanes: Lanes, factors: list[Factor], limit: np.ndarray, tilt: Tilt, thorough: bool) -> None:
@@ -190,10 +190,10 @@ class Starter:
         here, best = ev(coordinates.inverse), lanes.values[latent.leaf]
         before = sum((ev(term).sum(axis=-1) for term in terms), np.zeros(len(best)))
         pending = lanes.free[latent].any(axis=-1) & np.isfinite(before)
-        for shrink in _SHRINKING:
+        for scale in _SHRINKING:
             if not pending.any():
                 break
-            x = lanes.moved(latent, coordinates, here + shrink * jitter)
+            x = lanes.moved(latent, coordinates, here + scale * jitter)
             moved = ev.given({latent.leaf: x})
             after = sum((moved(term).sum(axis=-1) for term in terms), np.zeros(len(best)))
             good = pending & np.isfinite(after) & (after > before - 2 * np.abs(before) - 50)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxgibbs.compiler.plates import Axis, Plate, Plates, order_matters
-from jaxgibbs.errors import DataError, ModelWarning
+from jaxgibbs.errors import DataError, warn
 from jaxgibbs.io.cells import as_label, as_numbers
 from jaxgibbs.io.data import Data
 from jaxgibbs.io.labelled import Labelled, is_key, is_text
@@ -166,7 +165,7 @@ class Aligner:
                 return found, other
             if is_key(order.index) and is_key(other.index) and order.index.names == other.index.names:
                 text = f"{order.name} and {other.name} have different indexes, and are matched by position."
-                warnings.warn(f"{text} If that is meant, drop the indexes with .to_numpy().", ModelWarning, 6)
+                warn(f"{text} If that is meant, drop the indexes with .to_numpy().")
                 break
         return None
 
@@ -221,7 +220,7 @@ class Aligner:
         if unlabelled:
             index = next(order.index for (name, _), (_, order) in moves.items() if name == moved[0])
             text = f"{moved[0]} is put in the order {listed(index)} by its labels. {unlabelled[0]} has none, and is"
-            warnings.warn(f"{text} taken to be in that order already. Label it too, to be sure.", ModelWarning, 6)
+            warn(f"{text} taken to be in that order already. Label it too, to be sure.")
 
 
 def _following(plate: Plate, order: Order, coded: Collection[Levels]) -> tuple[np.ndarray, Order] | None:

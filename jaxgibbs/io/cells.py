@@ -7,14 +7,13 @@ import math
 import re
 import sys
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxgibbs.errors import DataError, ModelWarning
+from jaxgibbs.errors import DataError, warn
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
@@ -121,7 +120,7 @@ def warn_of_twins(labels: Iterable[str], place: Callable[[str], str]) -> None:
     seen: dict[str, str] = {}
     for label in labels:
         if (twin := seen.setdefault(spelling(label), label)) != label:
-            warnings.warn(f"{place(label)}: '{label}' and '{twin}' count as different labels", ModelWarning, 3)
+            warn(f"{place(label)}: '{label}' and '{twin}' count as different labels")
 
 
 def as_numbers(labels: Iterable[str]) -> np.ndarray | None:

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from jaxgibbs.compiler.labels import Labels, axis_labels
 from jaxgibbs.compiler.plates import Axis, Plate, Plates, find_plates
 from jaxgibbs.compiler.uses import Kind, find_series, find_uses
-from jaxgibbs.errors import DataError, ModelWarning
+from jaxgibbs.errors import DataError, warn
 from jaxgibbs.io.aligning import Aligner, Order, as_levels, positions, text_index
 from jaxgibbs.io.cells import Coded, Value, alphabetical, spelling, warn_of_twins
 from jaxgibbs.io.data import Data, merge, read_parts
@@ -150,7 +149,7 @@ class _Coder:
                 old, levels = (), self._first_levels(plate, columns, orders)
             elif levels not in (old, alphabetical(levels)) and (plain := self._aligner.unlabelled(plate, orders)):
                 text = f"{plain[0]} has no labels, and is taken to be in the order {listed(levels)}, new labels last."
-                warnings.warn(f"{text} Label it, to be sure.", ModelWarning, 6)
+                warn(f"{text} Label it, to be sure.")
         self._check_room(plate, levels, old, in_use, orders)
         for name in plate.codes:
             if name in columns or (name in self._kept and name in self._fitted.levels):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxgibbs.errors import DataError, ModelWarning
+from jaxgibbs.errors import DataError, warn
 from jaxgibbs.io.arrays import check_size, convert
 from jaxgibbs.io.cells import DateError, Value, interpret, is_number, tidy
 from jaxgibbs.io.labelled import with_row_names
@@ -102,11 +102,11 @@ def read_workbook(content: bytes, name: str, needed: Needed) -> dict[str, Value]
     if len(filled) > 1:
         name = f"{name}, sheet '{chosen}'"
         others = ", ".join(f"'{title}'" for title in filled if title != chosen)
-        warnings.warn(f"only {name} is read, as the largest, and not {others}", ModelWarning, stacklevel=2)
+        warn(f"only {name} is read, as the largest, and not {others}")
     grid = sheets[chosen].to_numpy(dtype=object, copy=True)
     if len(errors := np.argwhere(pd.isna(grid))):  # empty cells are "", so these are #N/A, #DIV/0! and the like
         message = f"{name}: spreadsheet errors are read as NA, the first in cell {_cell(*errors[0])}"
-        warnings.warn(message, ModelWarning, stacklevel=2)
+        warn(message)
     return _read_grid(grid, name, needed, None)
 
 
@@ -236,5 +236,5 @@ def _collect(readers: dict[str, Any], needed: Needed) -> dict[str, Value]:
         except DataError as fault:
             if name.partition("[")[0] in needed if needed is not None else not isinstance(fault, DateError):
                 raise
-            warnings.warn(f"column {name} is left out: {fault.problem}", ModelWarning, stacklevel=2)
+            warn(f"column {name} is left out: {fault.problem}")
     return values

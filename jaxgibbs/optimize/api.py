@@ -15,7 +15,7 @@ from jaxgibbs.compiled.fixing import holding, read_fixed
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.unread import unread_in_batch
-from jaxgibbs.errors import ForkError, ModelError, ModelWarning
+from jaxgibbs.errors import ForkError, ModelError, warn
 from jaxgibbs.initialize.inits import given_values
 from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.optimize.multistart import Multistart, affordable
@@ -25,7 +25,6 @@ from jaxgibbs.optimize.problem import Problem
 from jaxgibbs.optimize.report import Report
 from jaxgibbs.optimize.result import Estimate, merged, only
 from jaxgibbs.optimize.table import Table
-from jaxgibbs.results.convergence import warn
 
 Monitor = str | Iterable[str] | None
 
@@ -60,7 +59,7 @@ def optimize_batch(
 
     batch = split_batch(compiled, data, prepare)
     for text in unread_in_batch(compiled.program, compiled.relations, [(g.numbers, g.relations) for g in batch.groups]):
-        warn(text, ModelWarning)
+        warn(text)
     parts, failures = [], dict(batch.rejected)
     for group in batch.groups:
         found, failed = tasks.pop(group.numbers.tobytes()).solve(seed)

@@ -122,6 +122,6 @@ def _padded(parts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], size: 
         found[name] = np.full((size, *shape), np.nan)
         for at, x in own:
             whole = x.reshape(x.shape + (1,) * (len(shape) + 1 - x.ndim))
-            corner = tuple(slice(extent) for extent in whole.shape[1:])
+            corner: list[slice] = list(map(slice, whole.shape[1:]))
             found[name][(slice(None), *corner)][at] = whole
     return found

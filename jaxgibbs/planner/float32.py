@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgibbs.analysis.dependent_bounds import TetheredCoordinates
+from jaxgibbs.analysis.dependent_bounds import BoundRelativeCoordinates
 from jaxgibbs.backend.compile import cast, compiled
 from jaxgibbs.compiler.build import deep_recursion
 from jaxgibbs.compiler.latent import Latent
@@ -142,7 +142,7 @@ class Audit:
     def _coordinates(self, latents: Sequence[Latent]) -> Finding:
         """The least step of an unconstrained coordinate, such as the log of the distance to a far bound."""
         with deep_recursion():
-            transform, density = TetheredCoordinates(latents), self._density(latents)
+            transform, density = BoundRelativeCoordinates(latents), self._density(latents)
             inverse = transform.inverse
         steps = []
         for point in self._points[:_CURVATURES]:

@@ -50,7 +50,7 @@ def _by_cell(joint: FactorGraph, parts: Iterable[tuple[str, np.ndarray, np.ndarr
 
 
 def _unnamed_values(joint: FactorGraph, saved: UnnamedChains, rows: np.ndarray) -> Values:
-    """Format 1 put the values last among the floats, in the order of the latents. The last draw tells if they still fit.
+    """Format 1 put the values last among the floats, in the order of the latents. The last draw tells if they fit.
 
     They need not where today's latents differ, as in a batch that is now grouped. That draw then gives the values.
     """
@@ -92,7 +92,7 @@ def _recompute(
 ) -> None:
     """Refuses a draw whose computed and observed cells do not follow from its unknowns and the present data."""
     lacking = {own.leaf: np.ones(own.leaf.size, bool) for own in joint.simulations}
-    lacking |= {latent.leaf: np.isnan(x).any(axis=(0, 1)) for latent, x in values.items()}
+    lacking |= {latent.leaf: np.asarray(np.isnan(x).any(axis=(0, 1))) for latent, x in values.items()}
     ev = _evaluator({latent: np.nan_to_num(x, nan=1) for latent, x in values.items()}, rows)
     ev = ev.given({own.leaf: np.ones(own.leaf.size) for own in joint.simulations})
     for name in last.keys() & joint.arrays.keys():

@@ -112,7 +112,7 @@ def next_variant(
     failing = not leader.mixed or leader.sweeps_per_ess > BEYOND_THINNING
     if not failing and ahead < 2 * COMPILATION:
         return None
-    slow = next(trial.slow for trial in trials if trial.variant == DEFAULT) if failing else ()
+    slow = next(trial.slow for trial in trials if trial.variant == DEFAULT)
     for variant in (own for own in _alternatives(default, slow) if own not in tried):
         plan = planned(variant)
         if [(u.name, u.latents) for u in plan.updates] == [(u.name, u.latents) for u in default.updates]:

@@ -56,7 +56,8 @@ class Cases:
         self._changes: dict[Plate, dict[str, np.ndarray]] = defaultdict(dict)
         for name, cells in self._read_by_densities(self._changed_cells()).items():
             for axis, plate in self._described(name) if cells.any() else ():
-                self._changes[plate][name] = np.moveaxis(cells, axis, 0).reshape(cells.shape[axis], -1).any(axis=1)
+                by_case = np.moveaxis(cells, axis, 0).reshape(cells.shape[axis], -1)
+                self._changes[plate][name] = np.asarray(by_case.any(axis=1))
 
     def _changed_cells(self) -> dict[str, np.ndarray]:
         """An observation that is only filled in or blanked out is of the same case."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from jaxgibbs.compiled.draws import Source, map_draws
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.layout import Array, fill
 from jaxgibbs.compiler.unfolding import unfold
-from jaxgibbs.errors import DataError, ModelError, ModelWarning
+from jaxgibbs.errors import DataError, ModelError, warn
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import recursion
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
@@ -85,4 +84,4 @@ def _warn_of_invalid(array: Array, x: np.ndarray) -> None:
     cells = np.concatenate([np.zeros(0, int), *(statement.cells for statement in array.statements)])
     if count := int(np.isnan(x)[:, cells].any(axis=1).sum()):
         text = f"{array.name} is NaN in {count} of {len(x)} draws, in which the values above it are invalid or extreme."
-        warnings.warn(f"{text} Very vague priors do that: tighten them, or fix those nodes.", ModelWarning, 6)
+        warn(f"{text} Very vague priors do that: tighten them, or fix those nodes.")

@@ -6,14 +6,13 @@ say which cases and groups are the fitted ones.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from jaxgibbs.compiled.model import Compiled, building
-from jaxgibbs.errors import DataError, ModelWarning
+from jaxgibbs.errors import DataError, warn
 from jaxgibbs.io.coding import labels_of
 from jaxgibbs.predict.as_fitted import AS_FITTED
 from jaxgibbs.predict.cases import Choice, UnclearCases
@@ -76,4 +75,4 @@ class HeldOut:
             raise self._doubt
         if effects:
             text = f"The rows of the data are taken to be the fitted rows, each with its draws of {effects[0].text}."
-            warnings.warn(f'{text} Label the rows in both, or pass cases="same" or cases="new".', ModelWarning, 6)
+            warn(f'{text} Label the rows in both, or pass cases="same" or cases="new".')

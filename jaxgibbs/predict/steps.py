@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxgibbs.compiled.draws import extent, read_draws
 from jaxgibbs.compiled.model import Compiled, building
-from jaxgibbs.errors import DataError, ModelError, ModelWarning, closest
+from jaxgibbs.errors import DataError, ModelError, closest, warn
 from jaxgibbs.io.coding import read_further
 from jaxgibbs.io.data import Data
 from jaxgibbs.language import walk
@@ -31,7 +30,7 @@ def read_new(fitted: FittedModel, source: Any) -> Data:
         twins = "".join(
             f" The model has {near}." for name in unused if (near := closest(name, used - set(given.values)))
         )
-        warnings.warn(f"The model does not use the new data {', '.join(unused)}.{twins}", ModelWarning, 4)
+        warn(f"The model does not use the new data {', '.join(unused)}.{twins}")
     return given.only(used)
 
 
@@ -77,7 +76,7 @@ def _forward(model: PredictionModel, names: Sequence[str], held: Collection[str]
         text = (
             f"The fit has no draws of {', '.join(unpaired)}, so fresh ones are used, which do not pair with the fit's."
         )
-        warnings.warn(f"{text} To compare draw by draw, sample with {', '.join(unpaired)} in monitor.", ModelWarning, 5)
+        warn(f"{text} To compare draw by draw, sample with {', '.join(unpaired)} in monitor.")
     return forward
 
 

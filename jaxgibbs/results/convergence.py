@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +9,7 @@ import numpy as np
 
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.latent import Latent
-from jaxgibbs.errors import ConvergenceWarning
+from jaxgibbs.errors import ConvergenceWarning, warn
 from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
 from jaxgibbs.results.frozen import STATES, frozen_cells, still_cells
 from jaxgibbs.results.mixing import Screen, rank_diagnostics, screen
@@ -39,14 +37,6 @@ def check(fit: Fit, improper: Sequence[str] = ()) -> None:
             )
         text = "\n".join(["the draws may not represent the posterior.", *(f"- {problem}" for problem in found)])
         warn(text, ConvergenceWarning)
-
-
-def warn(text: str, category: type[Warning]) -> None:
-    """A warning that points at the user's call, however deep in the package it arises."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("jaxgibbs.", "contextlib")):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(text, category, stacklevel=level)
 
 
 def problems(fit: Fit) -> list[str]:

@@ -35,7 +35,7 @@ Cells = dict[Latent, np.ndarray]
 def frozen_cells(joint: FactorGraph, still: Cells, states: Cells, draws: int) -> Cells:
     """Which of the `still` cells should have moved in so many draws. Both have the axes (data set, cell).
 
-    `states` are a few draws of the latents, with the axes (draw, data set, cell). A density that reads a latent which is
+    `states` are draws of the latents, with the axes (draw, data set, cell). A density that reads a latent which is
     not among them cannot be computed, so the discrete cells in it pass.
     """
     still = {latent: mask if latent.active is None else mask & latent.active for latent, mask in still.items()}
@@ -166,7 +166,7 @@ class _Search:
 
     def _blocks(self, suspects: np.ndarray) -> Iterator[np.ndarray]:
         """Small sets of suspects that rows join, each around one that no earlier set has."""
-        rng, usable = np.random.default_rng(0), suspects.any(axis=0)
+        rng, usable = np.random.default_rng(0), np.asarray(suspects.any(axis=0))
         waiting, columns = (suspects & self._watched).any(axis=0), self._reads.tocsc()
         for _ in range(_BLOCKS):
             if not waiting.any():

@@ -6,7 +6,7 @@ Those checks pair `observed_data`, `posterior_predictive` and `log_likelihood` c
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -54,7 +54,8 @@ def only_cells(variable: xr.DataArray, kept: np.ndarray) -> xr.DataArray:
     subscripts = zip(*(variable[axis].values[place] for axis, place in zip(axes, places, strict=True)), strict=True)
     labels = np.array([f"{model_name(variable)}[{','.join(map(str, own))}]" for own in subscripts], object)
     coordinates = {axis: variable[axis] for axis in leading} | {str(axes[0]): labels}
-    return xr.DataArray(variable.values[(..., *places)], coordinates, list(coordinates), variable.name, variable.attrs)
+    at: tuple[Any, ...] = (..., *places)
+    return xr.DataArray(variable.values[at], coordinates, list(coordinates), variable.name, variable.attrs)
 
 
 def on_cells(

@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxgibbs.engine.result import Result
 from jaxgibbs.engine.settings import Settings
-from jaxgibbs.errors import ConvergenceWarning, ModelError, ModelWarning
+from jaxgibbs.errors import ConvergenceWarning, ModelError, warn
 from jaxgibbs.planner.stored_values import value_names
 from jaxgibbs.results import convergence
-from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling.fits import as_fit
 from jaxgibbs.sampling.job import Job
@@ -61,21 +60,21 @@ def _keeping_the_fit(step: str, remedy: str) -> Iterator[None]:
     except Warning:
         raise
     except KeyboardInterrupt:
-        warn(f"{step} was interrupted. The fit has all its draws. {remedy}", ModelWarning)
+        warn(f"{step} was interrupted. The fit has all its draws. {remedy}")
     except Exception as error:
         why = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-        warn(f"{step} failed. The fit has all its draws. {remedy}\n{why}", ModelWarning)
+        warn(f"{step} failed. The fit has all its draws. {remedy}\n{why}")
 
 
 def report(job: Job, settings: Settings, result: Result) -> None:
     """Warns of whatever makes a fit less than was asked for."""
     for notice in result.notices:
-        warn(notice, ModelWarning)
+        warn(notice)
     if result.stopped == "interrupted":
         kept = "its finished data sets" if result.snapshot is None else f"{result.draws:,} draws per chain"
         resume = " model.extend(fit, draws) continues it." if result.snapshot is not None else ""
         resume = " The same call resumes from the checkpoint." if settings.checkpoint else resume
-        warn(f"The run was interrupted, and the fit has {kept}.{resume}", ModelWarning)
+        warn(f"The run was interrupted, and the fit has {kept}.{resume}")
     if result.stopped == "cap_reached":
         text = f"The run stopped at its cap, with {result.draws:,} draws per chain, before every node had an ESS of "
         text += (
@@ -87,4 +86,4 @@ def report(job: Job, settings: Settings, result: Result) -> None:
         listed = ", ".join(map(str, failed[:_NAMED])) + ", ..." * (len(failed) > _NAMED)
         text = f"{len(failed):,} of {job.datasets:,} data sets failed, and their results are NaN: {listed} "
         text += f"(counted from 1). jaxgibbs.failures(fit) has every reason.\nData set {failed[0]}: "
-        warn(text + str(result.failures[failed[0] - 1]), ModelWarning)
+        warn(text + str(result.failures[failed[0] - 1]))

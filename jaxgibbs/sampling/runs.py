@@ -19,9 +19,8 @@ from jaxgibbs.engine.run import Settings, Snapshot, fresh_seed
 from jaxgibbs.engine.saved import UnnamedChains
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.engine.statistics import STATISTICS
-from jaxgibbs.errors import ModelError, ModelWarning
+from jaxgibbs.errors import ModelError, ModelWarning, warn
 from jaxgibbs.io.cells import Coded
-from jaxgibbs.results.convergence import warn
 from jaxgibbs.results.fit import Draws, Fit, draws_of, group_names
 from jaxgibbs.sampling import format_1
 from jaxgibbs.sampling.finishing import finish
@@ -89,7 +88,7 @@ def sample_batch(model: Compiled, data: Any, settings: Settings, monitor: Names,
     batch = (format_1.split_with_one_stream if one_stream else split_batch)(model, data, prepare)
     format_1.check_meaning(model, batch, header, f"the checkpoint {settings.checkpoint}")
     for text in unread_in_batch(model.program, model.relations, [(own.numbers, own.relations) for own in batch.groups]):
-        warn(text, ModelWarning)
+        warn(text)
     held = len(STATISTICS) if settings.summary_only else settings.draws * settings.chains
     job = Job(model, monitored_names(batch.groups, monitor, held * batch.size), given, batch)
     job.identity[format_1.ONE_STREAM] = one_stream

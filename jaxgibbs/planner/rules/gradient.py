@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.analysis.cost import GRADIENT, operations
-from jaxgibbs.analysis.dependent_bounds import TetheredCoordinates
+from jaxgibbs.analysis.dependent_bounds import BoundRelativeCoordinates
 from jaxgibbs.analysis.discrete import Tables
 from jaxgibbs.analysis.edges import all_hold
 from jaxgibbs.analysis.latents import leaves_of
@@ -59,7 +59,7 @@ class Gradient(Update):
             [p for p in latents if p.leaf not in bounding], leaves_of(hidden), most_dense
         )
         ordinary = [latent for latent in latents if not effects or latent not in effects.latents]
-        self._parts = parts = [TetheredCoordinates(ordinary), *([effects.own] if effects else [])]
+        self._parts = parts = [BoundRelativeCoordinates(ordinary), *([effects.own] if effects else [])]
         self._values = {leaf: node for part in parts for leaf, node in part.values.items()}
         self._moving = [part.leaf for part in parts] + ([effects.probed] if effects else [])
         own, seen = (

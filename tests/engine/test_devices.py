@@ -52,7 +52,7 @@ def launch(folder, processes, address=""):
         workers = []
         for process in range(processes):
             command = [sys.executable, "-c", WORKER, folder, str(process), address]
-            worker = subprocess.Popen(command, cwd=Path(__file__).parent, env=environment)
+            worker = subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment)
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
         assert [worker.wait(timeout=120) for worker in workers] == [0] * processes

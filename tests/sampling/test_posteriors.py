@@ -10,7 +10,7 @@ from moments import LIMIT, assert_mean, assert_moments, by_quadrature, draws, me
 
 import jaxgibbs as jg
 
-CASES = sorted(path.parent for path in (Path(__file__).parent / "cases").glob("*/reference.json"))
+CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/reference.json"))
 
 
 def sample(code, data, plain=False):

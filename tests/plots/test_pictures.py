@@ -146,7 +146,7 @@ assert dict(dict.items(matplotlib.rcParams)) == before
 from matplotlib import pyplot
 assert not pyplot.get_fignums()
 """
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
@@ -198,7 +198,7 @@ def test_numbers_keep_four_digits(value, text):
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[1] / "docs" / "pictures.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "pictures.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert {path.name for path in tmp_path.iterdir()} == {"stacks.svg", "trace.png", "report.html"}
     assert "Probability that outlier is 1" in Page(tmp_path / "report.html").text

@@ -74,7 +74,7 @@ def steps(monkeypatch):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_killed_run_resumes_to_the_same_draws(path, steps):
     assert not stored_header(path)
-    killed = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parent, check=False)
+    killed = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parents[1], check=False)
     assert killed.returncode == -signal.SIGKILL
     resumed = run(CHAIN, settings(seed=stored_header(path)["seed"], checkpoint=path))
     assert steps[0] == 40

@@ -12,7 +12,7 @@ from jaxgibbs.results.fit import as_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgibbs.ModelWarning")
 
-STORED = Path(__file__).parent / "stored" / "1"
+STORED = Path(__file__).parents[1] / "stored" / "1"
 QUIET = {"progress": False, "check_convergence": False}
 
 

@@ -10,7 +10,7 @@ from model_generator import RESPONSES, generate
 
 import jaxgibbs as jg
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "random_models.py"))
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "random_models.py"))
 
 
 @pytest.mark.parametrize("seed", range(2 * len(RESPONSES)))

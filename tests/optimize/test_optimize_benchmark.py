@@ -10,7 +10,7 @@ pytest.importorskip("statsmodels")
 pytest.importorskip("sklearn")
 
 _spec = importlib.util.spec_from_file_location(
-    "benchmark_closed_form", Path(__file__).parents[1] / "scripts" / "benchmark_closed_form.py"
+    "benchmark_closed_form", Path(__file__).parents[2] / "scripts" / "benchmark_closed_form.py"
 )
 benchmark = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(benchmark)

@@ -14,7 +14,7 @@ from jaxgibbs.planner.update import Update
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgibbs.ModelWarning")
 
-FIRST = Path(__file__).parent / "stored" / "1"
+FIRST = Path(__file__).parents[1] / "stored" / "1"
 RELEASED = pytest.mark.parametrize("folder", sorted(FIRST.parent.iterdir()), ids=lambda folder: folder.name)
 PLANS = pytest.mark.parametrize("plain", [False, True], ids=["default", "plain"])
 MODELS = {plain: jg.Model(CODE, DATA, plain=plain) for plain in (False, True)}

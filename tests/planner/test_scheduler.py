@@ -1,16 +1,13 @@
 """Rules stand alone, and the scheduler refuses a sweep that would not keep the posterior."""
 
-import ast
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxgibbs as jg
 from jaxgibbs.analysis.view import ModelView
-from jaxgibbs.planner import rules
 from jaxgibbs.planner.rules.gradient import GradientBlock
 from jaxgibbs.planner.scheduler import UnsoundPlan, schedule, verify
 
@@ -26,23 +23,6 @@ def plan():
 def by_name(plan):
     chosen = {candidate.update.name: candidate for candidate in plan.selection.chosen}
     return chosen["hmc"], chosen["collapse"], chosen["slice"]
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, "imports are absolute"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("path", sorted(Path(rules.__file__).parent.glob("*.py")), ids=lambda path: path.stem)
-def test_a_rule_imports_no_other_rule_nor_the_policy(path):
-    assert {name.split(".")[2] for name in imports(path) if name.startswith("jaxgibbs.planner.")} <= {
-        "candidate",
-        "update",
-    }
 
 
 def test_a_rule_proposes_the_same_when_asked_again(plan):

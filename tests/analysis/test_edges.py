@@ -5,8 +5,8 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from moments import assert_posterior_mean
 from scipy import special, stats
-from test_modes import assert_mean
 
 import jaxgibbs as jg
 from jaxgibbs.graph.evaluate import Evaluator
@@ -27,13 +27,13 @@ def test_a_switch_keeps_the_mass_that_rounds_to_one():
     """A third of this prior lies above the last float below 1."""
     on = np.exp(special.betaln(3.01, 0.01) - special.betaln(0.01, 0.01))
     code = "model { z ~ dbern(0.5)  p ~ dbeta(0.01, 0.01)  y ~ dbin(ifelse(z, p, 0.5), 3) }"
-    assert_mean(code, {"y": 3}, "z", on / (on + 0.5**3))
+    assert_posterior_mean(code, {"y": 3}, "z", on / (on + 0.5**3))
 
 
 def test_a_truncated_plateau_keeps_its_peak():
     k, mass = vague_gamma()
     mass = mass * (k < 50) * stats.poisson.pmf(24, 10 + k)
-    assert_mean(f"model {{ y ~ dpois(10 + k)  k ~ {VAGUE} T(, 50) }}", {"y": 24}, "k", mass @ k / mass.sum())
+    assert_posterior_mean(f"model {{ y ~ dpois(10 + k)  k ~ {VAGUE} T(, 50) }}", {"y": 24}, "k", mass @ k / mass.sum())
 
 
 def test_a_cell_on_an_edge_does_not_stop_the_slices_of_its_neighbours():
@@ -41,7 +41,7 @@ def test_a_cell_on_an_edge_does_not_stop_the_slices_of_its_neighbours():
     for z in itertools.product((0, 1), repeat=2):
         evidence[z] = mass @ stats.poisson.pmf(7, 2 + z[0] * k[:, None] + 2 * z[1] * k) @ mass
     code = f"model {{ for (j in 1:2) {{ z[j] ~ dbern(0.5)  b[j] ~ {VAGUE} }}  y ~ dpois(2 + inprod(c(1, 2), z * b)) }}"
-    assert_mean(code, {"y": 7}, "z", (evidence[1, 0] + evidence[1, 1]) / sum(evidence.values()))
+    assert_posterior_mean(code, {"y": 7}, "z", (evidence[1, 0] + evidence[1, 1]) / sum(evidence.values()))
 
 
 def moved(code, data, name, values):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from moments import assert_posterior_mean
 from scipy import special, stats
 
 import jaxgibbs as jg
@@ -83,18 +84,10 @@ def test_a_cut_point_on_counts_is_sliced(row):
     assert updates("c ~ dunif(0, 8)", row)["c"] == {"slice"}
 
 
-def assert_mean(code, data, name, exact):
-    """Within 4.5 standard errors, of a run that mixes well enough for that to say something."""
-    fit = jg.Model(code, data).sample(2000, 500, thin=1, seed=1, progress=False, check_convergence=False)
-    row = jg.summary(fit, name).iloc[0]
-    assert row["ess_bulk"] > 400
-    assert abs(row["mean"] - exact) < 4.5 * row["mcse"]
-
-
 def test_the_probability_of_inclusion_under_a_vague_prior():
     odds = stats.norm.logpdf(0.5, 0, (1e6 + 0.02) ** 0.5) - stats.norm.logpdf(0.5, 0, 0.02**0.5)
     code = "model { z ~ dbern(0.5)  b ~ dnorm(0, 1.0E-6)  y ~ dnorm(z * b, 50) }"
-    assert_mean(code, {"y": 0.5}, "z", special.expit(odds))
+    assert_posterior_mean(code, {"y": 0.5}, "z", special.expit(odds))
 
 
 def test_a_plateau_keeps_the_mass_that_underflows():
@@ -103,12 +96,12 @@ def test_a_plateau_keeps_the_mass_that_underflows():
     prior = stats.gamma(0.001, scale=1000)
     mass = prior.pdf(k) * k * step * stats.poisson.pmf(24, 10 + k)
     exact = mass @ k / (mass.sum() + prior.cdf(k[0]) * stats.poisson.pmf(24, 10))
-    assert_mean("model { y ~ dpois(10 + k)  k ~ dgamma(0.001, 0.001) }", {"y": 24}, "k", exact)
+    assert_posterior_mean("model { y ~ dpois(10 + k)  k ~ dgamma(0.001, 0.001) }", {"y": 24}, "k", exact)
 
 
 def test_many_walls_do_not_freeze_a_gradient_block():
     code = "model { for (j in 1:20) { m[j] ~ dnorm(0, 1)  y[j] ~ dpois(m[j]) } }"
-    assert_mean(code, {"y": np.zeros(20)}, "m", stats.truncnorm(1, np.inf, -1).mean())
+    assert_posterior_mean(code, {"y": np.zeros(20)}, "m", stats.truncnorm(1, np.inf, -1).mean())
 
 
 def test_a_count_of_zero_does_not_stop_the_other_counts_from_moving_together():

@@ -14,7 +14,7 @@ from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler import masking
 from jaxgibbs.graph.evaluate import Evaluator
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "random_batches.py"))
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "random_batches.py"))
 NA, INF = np.nan, np.inf
 RUN = {"draws": 1000, "warmup": 300, "chains": 2, "seed": 1, "progress": False, "check_convergence": False}
 

@@ -19,7 +19,7 @@ from jaxgibbs import cli
 from jaxgibbs.cli import arguments
 from jaxgibbs.results.fit import make_fit
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 LINE = "line/model.bug --data line/data.csv"
 
 
