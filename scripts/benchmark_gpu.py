@@ -29,10 +29,10 @@ SWEEPS, BLOCK = 200, 25
 QUIET: dict[str, Any] = {"seed": 1, "thin": 1, "progress": False, "check_convergence": False}
 # The data sets of a batch, the rows of each, and the rows of the large fit.
 SIZES = {
-    "stacks_f": (20_000, 21, 100_000),
-    "logit_glmm": (2_000, 500, 200_000),
-    "occupancy": (5_000, 200, 200_000),
-    "hidden_markov": (2_000, 200, 2_000),
+    "stacks_f": (10_000, 21, 20_000),
+    "logit_glmm": (500, 500, 20_000),
+    "occupancy": (2_000, 200, 20_000),
+    "hidden_markov": (500, 200, 500),
 }
 SMALLER_ON_A_CPU = 50
 
