@@ -125,7 +125,8 @@ def test_new_values_never_recompile(model, fit, compilations):
     model.with_data({"y": YS[0]}).sample(**RUN)
     compilations.clear()
     model.sample_batch({"y": 3 - 2 * YS}, **RUN)
-    model.sample_batch({"y": np.tile(YS, (3, 1))}, 7, 3, chains=2, thin=2, summary_only=True, **QUIET)
+    if jax.default_backend() == "cpu":  # an accelerator's program is as wide as its chains
+        model.sample_batch({"y": np.tile(YS, (3, 1))}, 7, 3, chains=2, thin=2, summary_only=True, **QUIET)
     model.with_data({"y": 5 * YS[1], "x": X + 1}).sample(**RUN)
     jg.Model(CODE, {"N": 12, "x": 2 * X, "y": YS[2]}).sample(**RUN)
     assert compilations == []
