@@ -36,6 +36,7 @@ from jaxgibbs.library.discrete import CATEGORICAL
 
 _SHRINKING = (1.0, 0.1, 1e-2, 1e-4, 1e-7, 1e-10)
 _RESTARTS = 8
+_FAR_OUT = 50  # below the log density at a prior's centre: ten standard deviations of a normal one
 
 
 class Starter:
@@ -59,6 +60,7 @@ class Starter:
         self._anchors = Anchors(joint.latents, self._factors)
         spread = [] if are_concave([factor.checked for factor in self._factors]) else self._centres.order
         self._dispersal = Dispersal(spread, self._coordinates, self._readers, priors)
+        self._fixed_priors = [p.prior.checked for p in spread if priors and p.prior.checked.leaves == {p.leaf}]
 
     def __call__(
         self, given: Sequence[dict[Latent, np.ndarray]], datasets: np.ndarray, seed: int, central: int = 0
@@ -87,6 +89,7 @@ class Starter:
                 if (dataset := int(lanes.datasets[lane])) not in failures:
                     error = _no_start(factor, row, values, lanes, lane)
                     failures[dataset] = self._naming_infinities(error, factor, dataset)
+            at_centres = [lanes.ev(prior) for prior in self._fixed_priors]
             self._anchor(lanes, dispersed)
             self._dispersal.begin(lanes, dispersed, self._anchors.data)
             self._fit_curves(lanes)
@@ -99,7 +102,24 @@ class Starter:
             if dispersed.any():
                 self._dispersal.finish(lanes, dispersed)
                 shrink(lanes, self._factors, self._coordinates)
+            falls = (before - lanes.ev(prior) for prior, before in zip(self._fixed_priors, at_centres, strict=True))
+            far = np.any([np.zeros(lanes.count, bool), *((fall > _FAR_OUT).any(axis=-1) for fall in falls)], axis=0)
+            if (far := far & dispersed).any():
+                self._recall(lanes, far, self(given, datasets[far.reshape(-1, chains).any(axis=1)], seed, chains)[0])
         return {p: lanes.values[p.leaf].reshape(len(datasets), chains, -1) for p in self.joint.latents}, failures
+
+    def _recall(self, lanes: Lanes, far: np.ndarray, central: dict[Latent, np.ndarray]) -> None:
+        """Starts that are `far` out in a prior give way to the `central` ones of their data sets, if those are denser.
+
+        Where the likelihood saturates, as with binary data, effects run off and drag their prior's parameters along.
+        """
+        before, heights = dict(lanes.values), _log_density(lanes, self._factors)
+        replaced = np.isin(lanes.datasets, lanes.datasets[far])
+        for latent, x in central.items():
+            values = np.array(before[latent.leaf])
+            values[replaced] = x.reshape(-1, x.shape[-1])
+            lanes.set(latent, values)
+        lanes.keep(far & (_log_density(lanes, self._factors) > heights), before)
 
     def _recentre(self, lanes: Lanes, factors: list[Factor], limit: np.ndarray, tilt: Tilt, thorough: bool) -> None:
         """Each lane takes other centres if they leave fewer impossible rows than its limit."""
@@ -219,6 +239,10 @@ class Starter:
                 break
             x = np.where(blamed, old, x)
         lanes.set(latent, np.where(blamed.any(axis=-1, keepdims=True), old, x))
+
+
+def _log_density(lanes: Lanes, factors: list[Factor]) -> np.ndarray:
+    return sum((lanes.ev(factor.checked).sum(axis=-1) for factor in factors), np.zeros(lanes.count))
 
 
 def _faults(lanes: Lanes, factors: Sequence[Factor]) -> np.ndarray:

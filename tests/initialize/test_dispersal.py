@@ -54,3 +54,11 @@ def test_a_change_point_starts_all_over_the_series():
 def test_initial_values_stay_and_equal_effects_do_not_collapse_their_variance():
     found = starts(GROUPS, {"y": GROUPED}, {"u": [100] * 7 + [np.nan], "m": 100})
     assert (found["u"][:, :7] == 100).all() and (found["m"] == 100).all() and found["s"].min() > 0.05
+
+
+def test_effects_under_a_saturating_likelihood_do_not_drag_their_parameters_out_of_the_prior():
+    code = """model { m ~ dnorm(0, 2)  tau ~ dgamma(4, 1)
+      for (i in 1:2) { u[i] ~ dnorm(m, tau)  r[i] ~ dgamma(2, 2)  y[i] ~ dbin(ilogit(r[i] * u[i]), 5) } }"""
+    states = jg.Model(code, {"y": [0, 0]}).chains(200, seed=1).state()
+    means = np.array([state["m"] for state in states])
+    assert np.abs(means).max() < 7.5 and means.std() > 0.1
