@@ -74,6 +74,9 @@ def calibrate(model: jg.Model, data: Any, options: argparse.Namespace, while_fit
     simulated = model.simulate(count, monitor=list(arrays), seed=options.seed)
     groups = [simulated[name] for name in ("prior", "prior_predictive") if hasattr(simulated, name)]
     truth = {name: np.asarray(x).reshape(count, -1) for group in groups for name, x in group.data_vars.items()}
+    # The model has no density where its parameters are invalid, so such draws are none of its replicates.
+    valid = np.all([np.isfinite(truth[name][:, arrays[name].always_given]).all(axis=1) for name in arrays], axis=0)
+    truth, count = {name: x[valid] for name, x in truth.items()}, int(valid.sum())
     batch = {
         name: np.where(arrays[name].always_given, truth[name], np.nan).reshape(count, *arrays[name].shape)
         for name in arrays.keys() & given.keys()
