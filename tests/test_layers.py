@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,8 @@ def test_no_modules_import_each_other_in_a_cycle():
 def test_a_rule_imports_no_other_rule_nor_the_policy():
     found = {other for name in MODULES if name.startswith("planner.rules.") for other in IMPORTS[name]}
     assert {name for name in found if name.startswith("planner.")} == {"planner.candidate", "planner.update"}
+
+
+def test_every_module_imports():
+    for name in MODULES.keys() - {"__main__"}:
+        assert importlib.import_module(f"jaxgibbs.{name}".removesuffix(".__init__")).__name__.startswith("jaxgibbs")

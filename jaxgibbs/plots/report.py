@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxgibbs.errors import ModelError
-from jaxgibbs.figures.diagram import model_graph
-from jaxgibbs.figures.panels import Picture
-from jaxgibbs.figures.selection import Selection, select, single
 from jaxgibbs.io.atomic import check_writable, write_text
 from jaxgibbs.io.text import FilePath
 from jaxgibbs.plots import figures
+from jaxgibbs.plots.diagram import model_graph
+from jaxgibbs.plots.panels import Picture
+from jaxgibbs.plots.selection import Selection, select, single
 from jaxgibbs.results import convergence, tables
 from jaxgibbs.results.fit import Fit, make_fit
 from jaxgibbs.results.summary import summary

@@ -11,7 +11,8 @@ import pytest
 from matplotlib.text import Text
 
 import jaxgibbs as jg
-from jaxgibbs.plots import figures, report
+from jaxgibbs import plots
+from jaxgibbs.plots import report
 from jaxgibbs.results import tables
 from jaxgibbs.results.fit import make_fit
 
@@ -39,13 +40,13 @@ def fit():
     return fit_of(labels={("u", 0): LABELS}, a=a, u=normal(2, 300, 3) + np.multiply.outer(a, [1, -1, 0]))
 
 
-@pytest.mark.parametrize("plot", [figures.trace, figures.density, figures.forest, figures.pair])
+@pytest.mark.parametrize("plot", [plots.trace, plots.density, plots.forest, plots.pair])
 def test_labels_stay_text(fit, plot):
     assert {f"u[{label}]" for label in LABELS} <= set(words(plot(fit, "u")))
 
 
 def test_a_trace_holds_each_chains_draws_and_density(fit):
-    left, right = figures.trace(fit, "a").axes
+    left, right = plots.trace(fit, "a").axes
     np.testing.assert_array_equal([line.get_ydata() for line in right.lines], fit["posterior"]["a"])
     assert right.lines[0].get_xdata()[0] == 1
     areas = [np.trapezoid(line.get_ydata(), line.get_xdata()) for line in left.lines]
@@ -55,25 +56,25 @@ def test_a_trace_holds_each_chains_draws_and_density(fit):
 def test_a_pair_plot_prints_the_correlations(fit):
     names = ["a", f"u[{LABELS[1]}]"]
     expected = np.corrcoef(fit["posterior"]["a"].values.ravel(), fit["posterior"]["u"].values[..., 1].ravel())
-    np.testing.assert_allclose(figures.correlations(fit, names), expected)
-    assert f"{expected[0, 1]:.2f}" in words(figures.pair(fit, names))
+    np.testing.assert_allclose(plots.correlations(fit, names), expected)
+    assert f"{expected[0, 1]:.2f}" in words(plots.pair(fit, names))
 
 
 def test_several_fits_share_panels_even_if_one_lacks_a_variable(fit):
     fits = {"_first $x^$": fit, "second": fit_of(a=normal(2, 50) + 10)}
-    figure = figures.density(fits, ["a", f"u[{LABELS[2]}]"])
+    figure = plots.density(fits, ["a", f"u[{LABELS[2]}]"])
     assert [len(ax.lines) for ax in figure.axes] == [2, 1]
     assert set(fits) <= set(words(figure))
-    medians = [line.get_xdata()[0] for line in figures.forest(fits, "a").axes[0].lines[:2]]
+    medians = [line.get_xdata()[0] for line in plots.forest(fits, "a").axes[0].lines[:2]]
     np.testing.assert_allclose(medians, [np.median(own["posterior"]["a"]) for own in fits.values()])
 
 
 def test_means_of_indicators_are_probabilities():
     flags = 1.0 * (normal(2, 100, 3) > [9, 0, -1])
-    figure = figures.means({"one": fit_of(z=flags), "two": fit_of(z=1 - flags, labels={("z", 0): LABELS})}, "z")
+    figure = plots.means({"one": fit_of(z=flags), "two": fit_of(z=1 - flags, labels={("z", 0): LABELS})}, "z")
     np.testing.assert_allclose(figure.axes[0].lines[0].get_ydata(), flags.mean(axis=(0, 1)))
     assert set(LABELS) <= set(words(figure))
-    stems = figures.density(fit_of(z=flags), "z[2]").axes[0].lines[0]
+    stems = plots.density(fit_of(z=flags), "z[2]").axes[0].lines[0]
     np.testing.assert_allclose(stems.get_xydata(), [[0, 1 - flags[..., 1].mean()], [1, flags[..., 1].mean()]])
 
 
@@ -81,7 +82,7 @@ def test_means_of_indicators_are_probabilities():
 def test_boxes_follow_the_subscripts_and_skip_the_reference(along):
     b = normal(2, 200, 3, 2) * [0, 1] + np.multiply.outer([0, 10, 20], [0, 1])
     b, labels = (b, [LABELS, ["fish", "bird"]]) if along == 1 else (b.swapaxes(2, 3), [["fish", "bird"], LABELS])
-    figure = figures.boxes(fit_of(b=b), "b", labels=labels, along=along)
+    figure = plots.boxes(fit_of(b=b), "b", labels=labels, along=along)
     (ax,) = figure.axes
     assert ax.get_title() == ("b[,bird]" if along == 1 else "b[bird,]")
     assert set(LABELS) <= set(words(figure))
@@ -90,23 +91,23 @@ def test_boxes_follow_the_subscripts_and_skip_the_reference(along):
 
 def test_huge_fits_are_capped_and_say_so():
     huge = fit_of(x=normal(10, 20, 5000), sigma=normal(10, 20))
-    shown = words(figures.trace(huge, most=2))
+    shown = words(plots.trace(huge, most=2))
     assert {"x[1]", "sigma", "Showing 2 of 5,001 nodes. Showing 8 of 10 chains."} <= set(shown)
-    assert any("Showing 60 of 5,000 nodes." in text for text in words(figures.boxes(huge, "x")))
+    assert any("Showing 60 of 5,000 nodes." in text for text in words(plots.boxes(huge, "x")))
 
 
 def test_extreme_draws_spoil_neither_a_density_nor_a_correlation():
     x = normal(2, 200)
-    assert figures.correlations(fit_of(a=x * 1e-200, b=x[::-1] * 1e200)).iloc[0, 1] == pytest.approx(0, abs=0.2)
+    assert plots.correlations(fit_of(a=x * 1e-200, b=x[::-1] * 1e200)).iloc[0, 1] == pytest.approx(0, abs=0.2)
     x[0, 0] = 1e6
-    figure = figures.density(fit_of(x=x))
+    figure = plots.density(fit_of(x=x))
     assert "central 98%" in words(figure) and figure.axes[0].get_xlim()[1] < 5
 
 
 def test_holes_constants_and_infinite_draws_are_left_out():
     x = normal(1, 50, 4) * [1, np.nan, 0, 1]
     x[0, 3, 3] = np.inf
-    figure = figures.density(fit_of(x=x))
+    figure = plots.density(fit_of(x=x))
     assert [ax.get_title() for ax in figure.axes] == ["x[1]"]
     assert "Left out for infinite or undefined draws: x[4]." in words(figure)
 
@@ -114,18 +115,18 @@ def test_holes_constants_and_infinite_draws_are_left_out():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda fit: figures.trace(fit, "A"), "Did you mean a"),
-        (lambda fit: figures.density({"one": fit}, "zz"), "no variable zz"),
-        (lambda fit: figures.forest(fit, "u[4]"), r"no node u\[4\]"),
-        (lambda fit: figures.pair(fit, most=0), "most must be"),
-        (lambda fit: figures.boxes(fit, "a"), "no subscripts"),
-        (lambda fit: figures.boxes(fit, "u", labels=[["one"]]), "labels must hold"),
-        (lambda fit: figures.boxes(fit, "u", along=2), "along must be"),
-        (lambda fit: figures.density({}), "from 1 to 8 fits"),
-        (lambda fit: figures.density([fit]), "expected a fit"),
-        (lambda fit: figures.trace(fit_of(a=np.ones((2, 9)))), "no node varies"),
-        (lambda fit: figures.trace(fit_of(True, a=normal(2, 9, 3))), "not a batch"),
-        (lambda fit: figures.forest(fit).save("forest.docx"), "not an image format"),
+        (lambda fit: plots.trace(fit, "A"), "Did you mean a"),
+        (lambda fit: plots.density({"one": fit}, "zz"), "no variable zz"),
+        (lambda fit: plots.forest(fit, "u[4]"), r"no node u\[4\]"),
+        (lambda fit: plots.pair(fit, most=0), "most must be"),
+        (lambda fit: plots.boxes(fit, "a"), "no subscripts"),
+        (lambda fit: plots.boxes(fit, "u", labels=[["one"]]), "labels must hold"),
+        (lambda fit: plots.boxes(fit, "u", along=2), "along must be"),
+        (lambda fit: plots.density({}), "from 1 to 8 fits"),
+        (lambda fit: plots.density([fit]), "expected a fit"),
+        (lambda fit: plots.trace(fit_of(a=np.ones((2, 9)))), "no node varies"),
+        (lambda fit: plots.trace(fit_of(True, a=normal(2, 9, 3))), "not a batch"),
+        (lambda fit: plots.forest(fit).save("forest.docx"), "not an image format"),
     ],
 )
 def test_a_wrong_request_gets_a_message(fit, call, message):
@@ -140,7 +141,7 @@ from jaxgibbs.results.fit import make_fit
 before = dict(dict.items(matplotlib.rcParams))
 from jaxgibbs import plots
 fit = make_fit({"posterior/a": numpy.random.default_rng(0).normal(size=(2, 50, 2))}, {})
-for plot in (figures.trace, figures.density, figures.forest, figures.pair):
+for plot in (plots.trace, plots.density, plots.forest, plots.pair):
     assert plot(fit)._repr_png_().startswith(b"\\x89PNG")
 assert dict(dict.items(matplotlib.rcParams)) == before
 from matplotlib import pyplot

@@ -10,7 +10,7 @@ MODEL = jg.Model("model { for (i in 1:3) { y[i] ~ dnorm(m, 1) }  m ~ dnorm(0, 1)
 
 
 @pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt, jg.ModelError("no room")])
-@pytest.mark.parametrize("step", ["comparison.add_log_likelihood", "results.convergence.check"])
+@pytest.mark.parametrize("step", ["predict.scores.add_log_likelihood", "results.convergence.check"])
 def test_a_step_that_fails_leaves_the_fit(step, fault, monkeypatch):
     def failing(*arguments, **options):
         raise fault
