@@ -7,7 +7,22 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
+
+Listener = Callable[[str, int, int], None]  # takes the stage of a run, the sweeps done and their total
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Runs in this scope report their progress to a caller that draws a bar of its own."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class Bar(contextlib.AbstractContextManager):
@@ -18,6 +33,8 @@ class Bar(contextlib.AbstractContextManager):
         self._bar: Any = None
 
     def show(self, label: str, done: int, total: int) -> None:
+        if listener := _listener.get():
+            listener(label, done, total)
         if not self._wanted:
             return
         if self._bar is None:

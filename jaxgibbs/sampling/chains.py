@@ -32,7 +32,7 @@ _WARMUP = 1000  # as in `Model.sample`
 class Chains:
     """Markov chains that keep their state between calls. `Model.chains` makes them, for one thread at a time.
 
-    `source` gives the compiled model. It can be pickled, which that cannot.
+    `source` gives the compiled model. It can be pickled, which that cannot. Warm-up judges a plan by `monitor`.
     """
 
     def __init__(
@@ -43,13 +43,14 @@ class Chains:
         inits: Any,
         progress: bool,
         precision: Precision | None,
+        monitor: Names = None,
     ) -> None:
         seed = fresh_seed() if seed is None else seed
         model = source()
         self._source, self._model, self._adapted = source, model, False
         self._settings = Settings(0, 0, chains, 1, seed, progress, precision or default_precision())
         self._inits = given_inits(model, inits, self._settings.chains)  # each new tuning asks which were given
-        self._job = Job(model, monitored_names([model], None, DEFAULT_DRAWS * self._settings.chains), self._inits)
+        self._job = Job(model, monitored_names([model], monitor, DEFAULT_DRAWS * self._settings.chains), self._inits)
         self._snapshot = self._started()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,12 +110,7 @@ class Chains:
     ) -> Fit:
         """The next draws, as a fit of their own. Chains that have not adapted do that first."""
         asked = dataclasses.replace(self._settings, draws=whole_number("draws", draws, 1), thin=thin)
-        job = Job(self._model, recorded_names(self._model, monitor, asked, log_likelihood), self._inits)
-        burn_in = self._after_warm_up()
-        settings = dataclasses.replace(asked, warmup=self._settings.warmup, burn_in=burn_in)
-        self._job = as_stored(job, self._snapshot.metadata)
-        result = self._job.run(settings, self._snapshot)
-        self._snapshot = result.snapshot or self._snapshot
+        settings, result = self._draw(recorded_names(self._model, monitor, asked, log_likelihood), asked)
         return finish(self._job, settings, result, check_convergence, log_likelihood)
 
     @guarded
@@ -162,6 +158,15 @@ class Chains:
             for latent, name in value_names(joint.latents).items():
                 named[name][0] = [own[latent] for own in wanted]
             self._snapshot = Snapshot([part], self._snapshot.metadata)
+
+    def _draw(self, names: list[str], asked: Settings) -> tuple[Settings, Result]:
+        job = Job(self._model, names, self._inits)
+        burn_in = self._after_warm_up()
+        settings = dataclasses.replace(asked, warmup=self._settings.warmup, burn_in=burn_in)
+        self._job = as_stored(job, self._snapshot.metadata)
+        result = self._job.run(settings, self._snapshot)
+        self._snapshot = result.snapshot or self._snapshot
+        return settings, result
 
     def _started(self) -> Snapshot:
         sweep, settings = self._job.samplers[0], self._settings
