@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgibbs.results import ranks
+from jaxgibbs.results.statistics import statistics
 
 _PROBES = 63  # draws from which a cell's quantiles are guessed
 _BATCHES = 32  # over all chains, for the batch-means ESS
@@ -74,9 +74,5 @@ def _indicator(flags: np.ndarray, superchains: int) -> tuple[np.ndarray, np.ndar
 
 def rank_diagnostics(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Rank-normalised split R-hat, and the lesser of the bulk and tail ESS."""
-    cells = np.moveaxis(values, 2, 0)
-    split = ranks.halves(cells)
-    with np.errstate(all="ignore"):
-        scores = ranks.normal_scores(split)
-        tails = [ranks.ess(1.0 * (split <= cut)) for cut in np.quantile(cells, [0.05, 0.95], (1, 2), keepdims=True)]
-        return ranks.r_hat(split, scores, np.median(split, axis=(1, 2))), np.fmin(ranks.ess(scores), np.fmin(*tails))
+    rhat, bulk, tail = statistics(values, ("r_hat", "ess_bulk", "ess_tail"))
+    return rhat, np.fmin(bulk, tail)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxgibbs.backend.machine import cores
 from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
 from jaxgibbs.results.observed import observed_cells
+from jaxgibbs.results.statistics import statistics_of_each
 
 if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = ("mean", "sd", "median", "2.5%", "97.5%", "mcse", "ess_bulk", "ess_tail", "r_hat")
 STORED_COLUMNS = ("mean", "sd", "median", "2.5%", "25%", "75%", "97.5%", "mcse", "ess_bulk", "r_hat")
-_BLOCK = 2**22  # values summarised at once, which bounds the working memory
 
 
 def summary(
@@ -34,7 +35,7 @@ def summary(
         names = fit[SUMMARY]["statistic"].values.tolist()
         columns, parts = STORED_COLUMNS, [(own, _stored(own, names)) for own in statistics_of(fit, variables)]
     else:
-        columns, parts = COLUMNS, [(own, _computed(own)) for own in draws_of(fit, variables, group) if own.values.size]
+        columns, parts = COLUMNS, list(_computed([own for own in draws_of(fit, variables, group) if own.values.size]))
     nodes: list[str] = []
     tables, shown = [], []
     hides = not observed and group in (None, "posterior", SUMMARY) and {"posterior", SUMMARY} & set(group_names(fit))
@@ -54,48 +55,21 @@ def summary(
 
 
 def _stored(statistics: Draws, names: list[str]) -> np.ndarray:
-    """As `_computed`, from the statistics that a summary-only run kept."""
+    """A table as from `_computed`, of the statistics that a summary-only run kept."""
     kept = dict(zip(names, statistics.values[0], strict=True))
     kept |= {f"{name[1:]}%": x for name, x in kept.items() if name.startswith("q")}
     kept["mcse"] = kept["sd"] / np.sqrt(kept["ess_bulk"])
     return np.stack([*(kept[name] for name in STORED_COLUMNS), ~np.isnan(kept["median"])], axis=-1, dtype=np.float64)
 
 
-def _computed(draws: Draws) -> np.ndarray:
-    """`_rows` with the axes (data set, cell, column)."""
-    chains, length, sets, cells = draws.values.shape
-    flat = draws.values.reshape(chains, length, sets * cells)
-    step = max(1, _BLOCK // (chains * length))
-    rows = np.concatenate([_rows(flat[:, :, i : i + step]) for i in range(0, sets * cells, step)])
-    return rows.reshape(sets, cells, -1)
-
-
-def _rows(block: np.ndarray) -> np.ndarray:
-    """The columns for each cell of a (chain, draw, cell) block, and a last one that is 0 for holes."""
-    from arviz_stats.base import array_stats
-
-    values = np.ascontiguousarray(np.moveaxis(block, 2, 0), dtype=np.float64)
-    cells, chains, length = values.shape
-    pooled = values.reshape(cells, -1)
-    rows = np.full((cells, len(COLUMNS) + 1), np.nan)
-    rows[:, -1] = ~np.isnan(pooled).all(axis=1)
-    constant = (pooled == pooled[:, :1]).all(axis=1)
-    with np.errstate(all="ignore"):
-        rows[:, 0] = pooled.mean(axis=1)
-        if chains * length > 1:
-            rows[:, 1] = pooled.std(axis=1, ddof=1)
-        rows[:, 2:5] = np.quantile(pooled, [0.5, 0.025, 0.975], axis=1).T
-        rows[constant, :5] = pooled[constant, :1]
-        rows[constant, 1] = 0.0
-        varies = ~constant & np.isfinite(pooled).all(axis=1)
-        if length >= 4 and varies.any():
-            moving = values[varies]
-            # ArviZ takes a range below 1e-15 for a constant, so tiny quantities are rescaled by a power of two.
-            scale = 2.0 ** np.floor(np.log2(np.abs(moving).max(axis=(1, 2))))
-            moving /= scale[:, None, None]
-            rows[varies, 5] = array_stats.mcse(moving) * scale
-            rows[varies, 6] = array_stats.ess(moving, method="bulk")
-            rows[varies, 7] = array_stats.ess(moving, method="tail", prob=(0.05, 0.95))
-            if chains > 1:
-                rows[varies, 8] = array_stats.rhat(moving)
-    return rows
+def _computed(variables: Sequence[Draws]) -> Iterator[tuple[Draws, np.ndarray]]:
+    """Each variable with its table (data set, cell, column), whose extra last column is 0 for holes."""
+    names = [f"q{column[:-1]}" if column.endswith("%") else column for column in COLUMNS]
+    tables = statistics_of_each([np.moveaxis(draws.values, 2, 0) for draws in variables], names, cores())
+    for draws, table in zip(variables, tables, strict=True):
+        if len(draws.values) == 1:
+            table[:, :, names.index("r_hat")] = np.nan
+        present = ~np.isnan(table[:, :, 0])
+        if not present.all():
+            present = ~np.isnan(np.fmax.reduce(draws.values, axis=(0, 1)))
+        yield draws, np.dstack([table, present])
