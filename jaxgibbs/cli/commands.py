@@ -228,6 +228,18 @@ def example(
     print(shlex.join(["jaxgibbs", "sample", models[0].as_posix(), *options, "--report", "report.html"]))
 
 
+@app.command("install-r")
+def install_r(
+    library: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="By default, where R installs packages.", readable=False)
+    ] = None,
+) -> None:
+    """Install the R package that runs rjags scripts on jaxgibbs."""
+    from jaxgibbs.clients.r.install import install
+
+    note(f"Installed the R package in {install(library)}. Begin a script with: jaxgibbs::use_jaxgibbs()")
+
+
 def _summarise(steps: Steps, fit: object, variables: list[str] | None, csv: bool, coda: Path | None) -> None:
     with steps.step("print the summary"):
         show(jg.summary(fit, variables), csv)

@@ -156,6 +156,8 @@ class Session:
             warn("The draws may not represent the posterior: " + "\nAlso, ".join(faults.values()), ConvergenceWarning)
 
     def _warm_up(self, names: list[str]) -> None:
+        if self.progress and not self._chains.is_adapted:
+            self.progress("warm-up", 0)  # compiling comes first
         with self._reporting("warm-up", 0, 1):
             self._chains.warm_up(max(self._owed, WARM_UP, POOLED_WARM_UP // self.chains), names)
 

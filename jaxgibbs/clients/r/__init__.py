@@ -1,0 +1,1 @@
+"""The R package, in `package/`, and the process that answers its calls."""
