@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from jaxgibbs.results.collapse import collapsing_spreads, has_collapsed
 from jaxgibbs.results.fit import SUMMARY, Draws, Fit, draws_of, group_names, statistics_of
 from jaxgibbs.results.frozen import STATES, frozen_cells, still_cells
 from jaxgibbs.results.mixing import Screen, rank_diagnostics, screen
+from jaxgibbs.results.nodes import NAMED, Nodes
 
 RHAT = 1.01
 RHAT_AMONG_MANY = 1.02  # the largest of thousands of R-hats passes 1.01 by chance
@@ -24,7 +24,6 @@ DRIFT = 6.0  # standard errors
 _FROZEN = "frozen"  # the attribute that names the unknowns which should have moved and did not
 _COLLAPSED = "collapsed"  # the one that names the spreads whose posterior goes on below their draws
 _SUPERCHAINS = 4
-_NAMED = 5  # nodes or data sets that a sentence names
 _SCREENED = 2**20  # values screened at once
 _CONFIRMED = 2**18  # values that get the exact diagnostics, the most suspect cells first
 
@@ -50,7 +49,7 @@ def problems(fit: Fit) -> list[str]:
     if SUMMARY in groups:
         return noted + _summarised(fit)
     variables = [draws for draws in draws_of(fit) if draws.values.size] if "posterior" in groups else []
-    found = noted + (_mixing(_Nodes(variables)) if variables else [])
+    found = noted + (_mixing(Nodes(variables)) if variables else [])
     if "sample_stats" in groups and "diverging" in fit["sample_stats"].data_vars:
         diverging = next(draws_of(fit, "diverging", "sample_stats"))
         counts = (diverging.values > 0).any(axis=3).sum(axis=(0, 1))
@@ -68,7 +67,7 @@ def note_frozen(fit: Fit, groups: Iterable[tuple[FactorGraph, np.ndarray, Mappin
     chains, length, summarised = fit.attrs["chains"], fit.attrs["draws"], SUMMARY in group_names(fit)
     if length < 4:
         return
-    nodes = _Nodes(list(statistics_of(fit) if summarised else draws_of(fit)))
+    nodes = Nodes.of(fit)
     held = {draws.name: (draws.values, start) for draws, start in zip(nodes.variables, nodes.starts, strict=False)}
     shapes = {draws.name: draws.shape for draws in nodes.variables}  # only whole variables are judged
     bad = np.zeros((nodes.variables[0].values.shape[2], nodes.starts[-1]), bool)
@@ -99,6 +98,13 @@ def note_frozen(fit: Fit, groups: Iterable[tuple[FactorGraph, np.ndarray, Mappin
             fit.attrs[key] = nodes.describe(found, found, lambda *_: "")
 
 
+def note_unmonitored(fit: Fit, variables: Sequence[Draws]) -> None:
+    """Adds unknowns that never moved and of which the fit has no draws. Each has one draw, which marks its cells."""
+    found = np.concatenate([marks.values[0, 0] for marks in variables], axis=1)
+    named = Nodes(variables).describe(found, found, lambda *_: " (not monitored)")
+    fit.attrs[_FROZEN] = f"{fit.attrs[_FROZEN]}, {named}" if _FROZEN in fit.attrs else named
+
+
 def _cut_off(nodes: str) -> str:
     return (
         f"The posterior of {nodes} has mass nearer to 0 than random effects can be computed, and the draws miss it. "
@@ -115,7 +121,7 @@ def _never_moved(nodes: str) -> str:
 
 def _summarised(fit: Fit) -> list[str]:
     """The problems that the statistics of a summary-only fit show."""
-    nodes, names = _Nodes(list(statistics_of(fit))), fit[SUMMARY]["statistic"].values.tolist()
+    nodes, names = Nodes.of(fit), fit[SUMMARY]["statistic"].values.tolist()
     mean, median, rhat, ess = (
         np.concatenate([own.values[0, names.index(name)] for own in nodes.variables], axis=1)
         for name in ("mean", "median", "r_hat", "ess_bulk")
@@ -134,45 +140,7 @@ def _summarised(fit: Fit) -> list[str]:
     return found
 
 
-@dataclass
-class _Nodes:
-    """All cells of all variables in one row, a data set to each row."""
-
-    variables: Sequence[Draws]
-
-    def __post_init__(self) -> None:
-        self.starts = np.cumsum([0, *(draws.values.shape[3] for draws in self.variables)])
-
-    def locate(self, node: int) -> tuple[Draws, int]:
-        k = int(np.searchsorted(self.starts, node, side="right")) - 1
-        return self.variables[k], node - int(self.starts[k])
-
-    def values(self, dataset: int, node: int) -> np.ndarray:
-        draws, cell = self.locate(node)
-        return draws.values[:, :, dataset, cell]
-
-    def describe(self, bad: np.ndarray, badness: np.ndarray, note: Callable[[int, int], str]) -> str:
-        """The worst of the bad nodes. In a batch, the worst data sets, each with its worst node."""
-        score = np.where(bad, badness, -np.inf)
-        datasets = self.variables[0].datasets
-        if datasets is None:
-            count = int(bad.sum())
-            worst = [(0, int(node)) for node in np.argsort(-score[0], kind="stable")[: min(count, _NAMED)]]
-        else:
-            count = int(bad.any(axis=1).sum())
-            rows = np.argsort(-score.max(axis=1), kind="stable")[: min(count, _NAMED)]
-            worst = [(int(row), int(score[row].argmax())) for row in rows]
-        named = []
-        for row, node in worst:
-            draws, cell = self.locate(node)
-            named.append(
-                draws.node(cell) + note(row, node) + ("" if datasets is None else f" in data set {datasets[row]}")
-            )
-        rest = "other nodes" if datasets is None else f"nodes in {count - _NAMED} more of the {len(datasets)} data sets"
-        return ", ".join(named) + (f" and {rest}" if count > _NAMED else "")
-
-
-def _mixing(nodes: _Nodes) -> list[str]:
+def _mixing(nodes: Nodes) -> list[str]:
     chains, length = nodes.variables[0].values.shape[:2]
     # Split R-hat needs each chain to mix by itself, which many short chains are not meant to do.
     nested = chains >= 4 * _SUPERCHAINS and length <= 500
@@ -192,7 +160,7 @@ def _too_short(length: int) -> str:
     return f"Convergence cannot be judged from chains of length {length}. Raise draws."
 
 
-def _undefined(nodes: _Nodes, broken: np.ndarray) -> list[str]:
+def _undefined(nodes: Nodes, broken: np.ndarray) -> list[str]:
     if not broken.any():
         return []
     return [
@@ -201,7 +169,7 @@ def _undefined(nodes: _Nodes, broken: np.ndarray) -> list[str]:
     ]
 
 
-def _disagreement(nodes: _Nodes, rhat: np.ndarray, limit: float, name: str) -> list[str]:
+def _disagreement(nodes: Nodes, rhat: np.ndarray, limit: float, name: str) -> list[str]:
     if not (bad := rhat > limit).any():
         return []
     worst = nodes.describe(bad, rhat, lambda *at: f" ({rhat[at]:.3f})" if rhat[at] < 1e6 else " (stuck)")
@@ -211,7 +179,7 @@ def _disagreement(nodes: _Nodes, rhat: np.ndarray, limit: float, name: str) -> l
     ]
 
 
-def _imprecision(nodes: _Nodes, ess: np.ndarray) -> list[str]:
+def _imprecision(nodes: Nodes, ess: np.ndarray) -> list[str]:
     if not (bad := ess < ESS).any():
         return []
     worst = nodes.describe(bad, -ess, lambda *at: f" ({int(ess[at])})")
@@ -221,7 +189,7 @@ def _imprecision(nodes: _Nodes, ess: np.ndarray) -> list[str]:
     ]
 
 
-def _screen(nodes: _Nodes, superchains: int) -> Screen:
+def _screen(nodes: Nodes, superchains: int) -> Screen:
     parts = []
     for draws in nodes.variables:
         chains, length, sets, cells = draws.values.shape
@@ -234,17 +202,20 @@ def _screen(nodes: _Nodes, superchains: int) -> Screen:
     return rough
 
 
-def _confirm(nodes: _Nodes, rough: Screen, limit: float) -> tuple[np.ndarray, np.ndarray]:
+def _confirm(nodes: Nodes, rough: Screen, limit: float) -> tuple[np.ndarray, np.ndarray]:
     """R-hat and ESS as `summary` gives them, for the cells that come anywhere near a limit. NaN for the rest."""
     chains, length = nodes.variables[0].values.shape[:2]
     rhat, ess = np.full(rough.rhat.shape, np.nan), np.full(rough.rhat.shape, np.nan)
     if length < 4:
         return rhat, ess
     suspicion = np.maximum((rough.rhat - 1) / (0.3 * (limit - 1)), 3 * ESS / rough.ess)
-    budget = max(2 * _NAMED, _CONFIRMED // (chains * length))
+    budget = max(2 * NAMED, _CONFIRMED // (chains * length))
     chosen = np.zeros(suspicion.shape, bool)
     chosen.flat[np.argsort(-suspicion, axis=None, kind="stable")[:budget]] = True
-    chosen[np.arange(len(chosen)), suspicion.argmax(axis=1)] = True  # every data set has its say
+    # Every data set has its say, and so have the nodes that a sentence would name before thousands of labels.
+    chosen[np.arange(len(chosen)), suspicion.argmax(axis=1)] = True
+    for row, node in nodes.foremost(suspicion > 1, suspicion, budget // 2):
+        chosen[row, node] = True
     rows, columns = np.nonzero(chosen & (suspicion > 1))
     for start in range(0, len(rows), budget):
         at = rows[start : start + budget], columns[start : start + budget]
@@ -258,7 +229,7 @@ def _divergences(counts: np.ndarray, draws: int, datasets: np.ndarray | None) ->
         return []
     where = f"{counts[0]} of {draws} draws"
     if datasets is not None:
-        worst = [row for row in np.argsort(-counts, kind="stable")[:_NAMED] if counts[row]]
+        worst = [row for row in np.argsort(-counts, kind="stable")[:NAMED] if counts[row]]
         named = ", ".join(f"{counts[row]} draws in data set {datasets[row]}" for row in worst)
         where = f"{np.count_nonzero(counts)} of {len(counts)} data sets ({named})"
     return [

@@ -99,4 +99,4 @@ def _on_device(series: jax.Array) -> Ranking:
     last = jax.lax.cummin(jnp.where(jnp.pad(differs, ((0, 0), (0, 1))), places, size - 1), axis=1, reverse=True)
     in_order = jnp.asarray(_score_table(size), series.dtype)[first + last]
     scores = jnp.zeros_like(series).at[jnp.arange(count)[:, None], order].set(in_order, unique_indices=True)
-    return Ranking(lambda ranks: ordered[:, ranks], scores)  # type: ignore[arg-type]
+    return Ranking(lambda ranks: ordered[:, ranks], scores)  # type: ignore[arg-type, return-value]

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import numpy as np
-
 from jaxgibbs.engine.result import Result
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.errors import ConvergenceWarning, ModelError, warn
-from jaxgibbs.planner.stored_values import value_names
 from jaxgibbs.results import convergence
 from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling.fits import as_fit
 from jaxgibbs.sampling.job import Job
+from jaxgibbs.sampling.unmonitored import frozen_unmonitored, last_values
 
 _NAMED = 10  # failed data sets that a warning lists
 
@@ -31,7 +29,7 @@ def finish(job: Job, settings: Settings, result: Result, check: bool, log_likeli
                 fit = add_log_likelihood(job.model, fit)
         if result.draws:  # whatever `check` is: the command and the report judge the fit later, without the model
             with _keeping_the_fit("The convergence check", "Look at jaxgibbs.summary(fit) before you trust it."):
-                _note_frozen(job, result, fit)
+                _note_frozen(job, settings, result, fit)
         if result.draws and check:
             latents = (latent for group in job.groups for latent in group.joint.latents)
             improper = dict.fromkeys(latent.name for latent in latents if latent.prior.law.distribution.draw is None)
@@ -43,14 +41,11 @@ def finish(job: Job, settings: Settings, result: Result, check: bool, log_likeli
     return fit
 
 
-def _note_frozen(job: Job, result: Result, fit: Fit) -> None:
-    groups = []
-    for group in job.groups:
-        parts = [p.named() for p in result.snapshot.parts if p.numbers[0] in group.numbers] if result.snapshot else []
-        names = value_names(group.joint.latents) if parts else {}
-        last = {latent: np.concatenate([part[name] for part in parts]) for latent, name in names.items()}
-        groups.append((group.joint, group.numbers, last))
-    convergence.note_frozen(fit, groups)
+def _note_frozen(job: Job, settings: Settings, result: Result, fit: Fit) -> None:
+    last = [last_values(group, result.snapshot) for group in job.groups]
+    convergence.note_frozen(fit, [(g.joint, g.numbers, own) for g, own in zip(job.groups, last, strict=True)])
+    if hidden := frozen_unmonitored(job, settings, result, last):
+        convergence.note_unmonitored(fit, hidden)
 
 
 @contextlib.contextmanager

@@ -143,6 +143,18 @@ def test_only_the_worst_nodes_are_named():
     assert text.count("x[") == 5 and "x[30]" in text and "other nodes" in text
 
 
+@pytest.mark.parametrize("batch", [False, True])
+def test_parameters_are_named_before_the_labels_of_a_mixture(batch):
+    apart = np.arange(4)[:, None, None]
+    z, mu, k = np.zeros((4, 1000, 400)) + apart % 2, noise(4, 1000, 8) + apart, np.round(noise(4, 1000, 1) + apart / 2)
+    arrays = {"z": z, "mu": mu, "k": k[:, :, 0], "sound": noise(4, 1000)}
+    found = problems(posterior(batch=batch, **{name: x[:, :, None] if batch else x for name, x in arrays.items()}))
+    assert len(found) == 2
+    for text in found:
+        assert " for mu[" in text and "z[" not in text and "sound" not in text and (batch or ", k (" in text)
+    assert "z[4] (stuck) and other nodes" in problems(posterior(z=z, k=arrays["k"]))[0]
+
+
 def test_each_data_set_is_judged_alone():
     x = noise(4, 500, 3, 2) + 10 * np.arange(3)[:, None]
     x[0, :, 1, 0] += 2
