@@ -23,7 +23,7 @@ from jaxgibbs.analysis.marginalization import Marginalization, Tables
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.index import Index, gather
+from jaxgibbs.graph.index import Index, gather, ranks_within
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.library.records import Array
 from jaxgibbs.numerics import forward
@@ -32,13 +32,6 @@ from jaxgibbs.numerics.random_stream import RandomStream
 
 _EXPONENTIAL = 4  # operations
 _SPARE = 256  # entries of padding that a level may always have
-
-
-def _ranks(groups: np.ndarray) -> np.ndarray:
-    """How many earlier positions are in the same group."""
-    order, ranks = np.argsort(groups, kind="stable"), np.empty(groups.size, int)
-    ranks[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
-    return ranks
 
 
 def _log_sum(table: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -58,8 +51,8 @@ class _Layout:
     def __init__(self, graph: AndOrGraph) -> None:
         self.graph, count = graph, graph.edge_cell.size
         self.edges = edges = np.flatnonzero(graph.possible & graph.represents[graph.edge_context])
-        self.level, self.branch = graph.level[graph.edge_cell[edges]], _ranks(graph.edge_context[edges])
-        self.place = _ranks(graph.level)
+        self.level, self.branch = graph.level[graph.edge_cell[edges]], ranks_within(graph.edge_context[edges])
+        self.place = ranks_within(graph.level)
         links = (np.ones(graph.link_edge.size), (graph.link_edge, graph.node[graph.link_context]))
         self.children = sparse.csr_array(links, shape=(count, max(graph.nodes.max(), 1)))
         self.sizes = np.ones((graph.nodes.size, 4), int)  # branches, nodes, lookups of an edge, cells

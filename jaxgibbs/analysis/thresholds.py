@@ -12,8 +12,6 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgibbs.analysis.discrete import DiscreteSum
-from jaxgibbs.analysis.elimination import Elimination
 from jaxgibbs.analysis.latents import Declined, cell_numbers, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization, Tables
 from jaxgibbs.compiler.latent import Latent
@@ -121,7 +119,7 @@ class SideSum(Marginalization):
 
     verb = "integrated out"
 
-    def __init__(self, sides: Sides, states: DiscreteSum | Elimination) -> None:
+    def __init__(self, sides: Sides, states: Marginalization) -> None:
         self.latents, self.states, self._sides, self.couples_states = (
             sides.latents,
             states,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph.nodes import Apply, Node, ordered
+from jaxgibbs.graph.nodes import Node, Reduce, Segment, ordered
+from jaxgibbs.graph.products import LEAST_CELLS, LineSums, Tabulation, as_matrix_products, sums_lines, work_with_lookups
 from jaxgibbs.graph.rewrites import PRODUCTS, parts_of
 
 _LEAST_ROWS = 100
@@ -38,14 +41,35 @@ def _fused(node: Node) -> Node:
     return g.add_all([g.reduce("sum", g.apply("product", matrix, vector), len(scalars)), *others])
 
 
-def fuse_predictors(roots: list[Node]) -> list[Node]:
-    nodes = ordered(roots, lambda node: node.children)
-    sums = {node for node in nodes if isinstance(node, Apply) and node.name in ("+", "-") and node.size >= _LEAST_ROWS}
-    outermost = sums & {*roots, *(child for node in nodes if node not in sums for child in node.children)}
+def _rewritten(roots: list[Node], rule: Callable[[Node, Node], Node]) -> list[Node]:
+    """The rule is given each node, children first, and its copy with the new children."""
     done: dict[Node, Node] = {}
-    for node in nodes:
+    for node in ordered(roots, lambda node: node.children):
         children = [done[child] for child in node.children]
-        done[node] = node if children == list(node.children) else g.rebuild(node, children)
-        if node in outermost:
-            done[node] = _fused(done[node])
+        done[node] = rule(node, node if children == list(node.children) else g.rebuild(node, children))
     return [done[root] for root in roots]
+
+
+def _with_products(roots: list[Node]) -> list[Node]:
+    nodes = ordered(roots, lambda node: node.children)
+    sums = {node for node in nodes if parts_of(node, "+", "-") and node.size >= _LEAST_ROWS}
+    inner_products = {node for node in nodes if isinstance(node, Reduce) and node.size >= LEAST_CELLS}
+    read = {*roots, *(child for node in nodes if node not in sums for child in node.children)}
+    outermost = (sums | inner_products) & read
+
+    def rule(node: Node, new: Node) -> Node:
+        if isinstance(new, Segment) and sums_lines(new):
+            return LineSums(new.source, new.size)
+        if node not in outermost:
+            return new
+        return (new.size >= LEAST_CELLS and as_matrix_products(_summands(new), new.size)) or _fused(new)
+
+    return _rewritten(roots, rule)
+
+
+def fuse_predictors(roots: list[Node]) -> list[Node]:
+    """Equal nodes that are quicker to evaluate and to differentiate, and can no longer be analysed."""
+    tabulate = Tabulation()
+    tabulated = _rewritten(roots, lambda _, node: tabulate(node))
+    ways = [_with_products(list(way)) for way in dict.fromkeys([tuple(roots), tuple(tabulated)])]
+    return min(ways, key=work_with_lookups)

@@ -85,6 +85,13 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
+def ranks_within(groups: np.ndarray) -> np.ndarray:
+    """For each position, how many earlier ones are in the same group."""
+    order, ranks = np.argsort(groups, kind="stable"), np.empty(groups.size, np.int64)
+    ranks[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
+    return ranks
+
+
 def gather(xp: Backend, x: Array, positions: Array) -> Array:
     if not xp.is_jax:
         return np.take(x, positions, axis=-1)

@@ -13,6 +13,7 @@ import jaxgibbs as jg
 from jaxgibbs.analysis.and_or_graph import AndOrGraph, Limits
 from jaxgibbs.analysis.elimination import Elimination
 from jaxgibbs.analysis.latents import Declined, cell_numbers
+from jaxgibbs.analysis.nested_sums import NestedSum
 from jaxgibbs.analysis.thresholds import SideSum
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.backend.compile import precision_scope
@@ -73,6 +74,31 @@ MODELS = {name: (ENTRY.format(memory), SEEN) for name, memory in MEMORIES.items(
         {"y": [0, 1, 0, 2, 1, 1, 3, 2, 5, 2, 4]},
     ),
 }
+NESTED = {
+    "three layers, partly known": (
+        """for (i in 1:3) {
+          w[i] ~ dbern(a)
+          for (j in 1:2) {
+            z[i, j] ~ dbern(w[i] * ilogit(b + j))
+            for (k in 1:n[j]) { u[i, j, k] ~ dbern(z[i, j] * c); y[i, j, k] ~ dpois(u[i, j, k] * exp(a * k)) }
+          }
+        }""",
+        {
+            "n": [2, 1],
+            "w": [1, np.nan, np.nan],
+            "z": [[1, np.nan], *[[np.nan] * 2] * 2],
+            "y": [[[2, 0], [0, np.nan]], [[0, 0], [0, np.nan]], [[0, 1], [0, np.nan]]],
+        },
+    ),
+    "categories, of which one has invalid parameters": (
+        """law[1, 1:3] <- c(a, 1 - a, 0); law[2, 1:3] <- c(b, b, 1)
+        for (i in 1:2) {
+          w[i] ~ dbern(a)
+          for (j in 1:3) { z[i, j] ~ dcat(law[w[i] + 1, ]); y[i, j] ~ dbin(1.5 * c * z[i, j], 2) }
+        }""",
+        {"y": [[0, 1, 2], [1, 0, 0]]},
+    ),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -127,10 +153,11 @@ def quickly(function, *arguments):
     return jax.jit(function).lower(*arguments).compile({"xla_backend_optimization_level": 0})(*arguments)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *NESTED])
 def test_the_sum_its_gradient_and_its_draws_agree_with_all_joint_values(name):
-    states, terms, leaves = states_of(*MODELS[name])
-    total, point = Elimination(states, terms, LIMITS), np.array([0.6, 0.45, 0.3])[: len(leaves)]
+    states, terms, leaves = states_of(*(MODELS | NESTED)[name])
+    total = NestedSum(states, terms, 8) if name in NESTED else Elimination(states, terms, LIMITS)
+    point = np.array([0.6, 0.45, 0.3])[: len(leaves)]
 
     def exact(x):
         return brute_force(states, terms, {leaf: x[k : k + 1] for k, leaf in enumerate(leaves)})
@@ -228,6 +255,18 @@ def test_a_slack_constraint_is_not_worth_a_sum_but_a_tight_one_needs_it(coupling
     code = f"model {{ {PRIORS}; for (i in 1:14) {{ z[i] ~ dbern(a); y[i] ~ dnorm(b * z[i], c) }}; one ~ {coupling} }}"
     chosen = jg.Model(code, {"y": np.linspace(-1, 1, 14), "one": 1}).plan().selection.chosen
     assert any(candidate.redraws for candidate in chosen) == summed
+
+
+@pytest.mark.parametrize(("covariate", "kind"), [("x[j]", NestedSum), ("0", Elimination)])
+def test_sites_below_flags_are_written_out_unless_they_can_share_their_work(covariate, kind):
+    code = f"""model {{ {PRIORS}
+      for (k in 1:20) {{
+        w[k] ~ dbern(a); e[k] ~ dnorm(0, 1)
+        for (j in 1:100) {{ z[k, j] ~ dbern(w[k] * ilogit(e[k] + b * {covariate})); y[k, j] ~ dbin(z[k, j] * c, 3) }}
+      }} }}"""
+    rng = np.random.default_rng(0)
+    chosen = jg.Model(code, {"y": rng.binomial(3, 0.1, (20, 100)), "x": rng.normal(size=100)}).plan().selection.chosen
+    assert [type(own.redraws) for own in chosen if own.redraws] == [kind]
 
 
 def test_histories_that_never_merge_are_declined():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from geweke_models.tools import awkward, choose, model, pick, planted, wrap
-from jaxgibbs.analysis import discrete, elimination, partial_evaluation, thresholds
+from jaxgibbs.analysis import discrete, elimination, nested_sums, partial_evaluation, thresholds
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.numerics import forward
@@ -93,6 +93,21 @@ def memory(rng, n):
 
 
 @model(
+    """exists ~ dbeta(3, 2); level ~ dnorm(0, 1); p ~ dbeta(3, 2)
+    for (k in 1:4) {
+      w[k] ~ dbern(exists)
+      for (i in 1:3) { z[k, i] ~ dbern(w[k] * ilogit(level + i - 2)); y[k, i] ~ dbin(z[k, i] * p, 2) }
+    }""",
+    ["with z, w summed out", "after the flags above it"],
+)
+def community(rng, n):
+    exists, level, p = rng.beta(3, 2, (n, 1)), rng.normal(size=(n, 1)), rng.beta(3, 2, (n, 1))
+    w = rng.binomial(1, exists, (n, 4))
+    z = rng.binomial(1, w[..., None] / (1 + np.exp(-level - np.arange(-1, 2)))[:, None])
+    return {}, {"exists": exists, "level": level, "p": p, "w": w, "z": z}, {"y": rng.binomial(2, z * p[..., None])}
+
+
+@model(
     """m ~ dnorm(0, 1); tau ~ dgamma(4, 4); p ~ dbeta(3, 2)
     for (i in 1:4) {
       u[i, 1] ~ dnorm(m, tau); u[i, 2] ~ dnorm(m + 2 * (u[i, 1] > cut[i]) - 1, 1)
@@ -158,6 +173,7 @@ planted("sum over paths", "chains", "Hamiltonian", wrap(forward, "sum_out_chains
 planted("draw of states", "occupancy", "among 2", wrap(forward, "draw_states", lambda f, noise, t: f(noise, 0.5 * t)))
 planted("draw of paths", "chains", "filtering", wrap(forward, "draw_chains", lambda f, noise, t: f(noise, 0.5 * t)))
 planted("partial sums", "groups", "Hamiltonian", wrap(elimination, "_log_sum", lambda f, table: f(0.6 * table)))
+planted("nested sums", "community", "Hamiltonian", wrap(nested_sums, "_log_add", lambda f, xp, a, b: f(xp, a - 1, b)))
 planted("unlike data shared", "memory", "Hamiltonian", wrap(partial_evaluation, "hash_columns", lambda f, t: f(0 * t)))
 planted("normal tail", "thresholded", "truncated", wrap(thresholds, "normal_inverse", lambda f, *a: 0.7 * f(*a)))
 planted("enumeration on a wrong sum", "nested", "3 values", wrap(discrete, "_log_sum", lambda f, *a: 0.5 * f(*a)))

@@ -12,6 +12,7 @@ from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.discrete import CountSum, DiscreteSum, states
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization
+from jaxgibbs.analysis.nested_sums import NestedSum
 from jaxgibbs.analysis.paths import reads
 from jaxgibbs.analysis.thresholds import SideSum, is_plain_normal, thresholds
 from jaxgibbs.analysis.view import ModelView
@@ -34,6 +35,7 @@ MOST_EVALUATIONS_IF_SLACK, SLACK_PROBES = 4, 64
 # some for any model, more for each operation of the density, and no more than fit in memory.
 MOST_JOINT_VALUES, LEAST_PLANNING, PLANNING_PER_OPERATION, MOST_PLANNING = 2048, 1e7, 400, 1e8
 MOST_UNROLLED = 30  # levels of a recursion through both states and other unknowns; each is compiled on its own
+MOST_COPIES = 8  # of the terms, one for each joint value of a cell and the flags above it; each is compiled on its own
 # A full table needs no lookups, and its program serves any data of one shape. So an elimination takes its place only if
 # the table is dear enough to matter, small enough to list, and costs this many times more.
 SHARING_RANGE, SHARING_GAIN = (10_000, 5_000_000), 1.5
@@ -44,9 +46,11 @@ def _states_of(total: Marginalization | None) -> Marginalization | None:
 
 
 def _cost(model: ModelView, candidate: Candidate) -> float:
+    """Of its sum, and of what it leaves of the terms, which one way of summing computes twice and another once."""
     total = candidate.redraws
     assert total
-    return total.cost(total.tables(model.terms(total.latents), frozenset()))
+    tables = total.tables(model.terms(total.latents), frozenset())
+    return total.cost(tables) + operations(tables.rest)
 
 
 def _is_slack(model: ModelView, latents: Sequence[Latent]) -> bool:
@@ -94,6 +98,8 @@ def _may_share(model: ModelView, candidate: Candidate) -> bool:
     A discrete neighbour that is left out needs the full table, with which its own draw sums these states out.
     """
     total, around = _states_of(candidate.redraws), model.blanket(candidate.writes) - leaves_of(candidate.writes)
+    if isinstance(total, NestedSum):
+        return _cost(model, candidate) >= SHARING_RANGE[0]
     if type(total) is not DiscreteSum or total.lanes <= total.steps or any(leaf.range.whole for leaf in around):
         return False
     return SHARING_RANGE[0] <= _cost(model, candidate) <= SHARING_RANGE[1]
@@ -103,17 +109,17 @@ def _best_sum(model: ModelView, latents: Sequence[Latent]) -> Candidate | str:
     """The cheapest sum over all the latents together, or why there is none."""
     planning = min(LEAST_PLANNING + PLANNING_PER_OPERATION * operations(model.terms(latents)), MOST_PLANNING)
     best, objections = None, []
-    for proposal in Summing(COUNT_BLOCK, Limits(MOST_JOINT_VALUES, planning, MOST_UNROLLED)).propose(model, latents):
+    rule = Summing(COUNT_BLOCK, MOST_COPIES, Limits(MOST_JOINT_VALUES, planning, MOST_UNROLLED))
+    for proposal in rule.propose(model, latents):
         if isinstance(proposal, Declined):
             objections.append(str(proposal))
         elif objection := _objection(model, proposal):
             objections.append(objection)
-        elif best:
-            return proposal if SHARING_GAIN * _cost(model, proposal) < _cost(model, best) else best
-        elif _may_share(model, proposal):
-            best = proposal
         else:
-            return proposal
+            if not best or SHARING_GAIN * _cost(model, proposal) < _cost(model, best):
+                best = proposal
+            if not _may_share(model, best):
+                break
     return best or objections[0]
 
 

@@ -6,6 +6,7 @@ summed over the block of integers that it is in, and slice sampling takes it fro
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from jaxgibbs.analysis.and_or_graph import Limits
 from jaxgibbs.analysis.discrete import CountSum, DiscreteSum
 from jaxgibbs.analysis.elimination import Elimination
 from jaxgibbs.analysis.latents import Declined
+from jaxgibbs.analysis.marginalization import Marginalization
+from jaxgibbs.analysis.nested_sums import NestedSum
 from jaxgibbs.analysis.paths import find_paths
 from jaxgibbs.analysis.thresholds import Sides, SideSum
 from jaxgibbs.analysis.view import ModelView
@@ -75,6 +78,7 @@ class Summing:
     """
 
     block: int  # of integers, over which a count is summed
+    copies: int  # of the terms, that a sum may spell out
     limits: Limits
     name = "summing out"
 
@@ -88,7 +92,7 @@ class Summing:
                 return
             latents, terms = sides.states, sides.rewritten(terms)
 
-        def exact(states: DiscreteSum | Elimination) -> Candidate:
+        def exact(states: Marginalization) -> Candidate:
             total = SideSum(sides, states) if sides else states
             return Candidate(free, functools.partial(Redraw, model, total), redraws=total)
 
@@ -102,6 +106,8 @@ class Summing:
             if paths.shape[0] == 1 and not sides:
                 counts = CountSum(free, paths.lane, self.block)
                 yield Candidate(free, functools.partial(RedrawCounts, model, counts), redraws=counts, assists=free)
+        with contextlib.suppress(Declined):
+            yield exact(NestedSum(latents, terms, self.copies))
         try:
             yield exact(Elimination(latents, terms, self.limits))
         except Declined as reason:
