@@ -49,16 +49,24 @@ def _is_impossible(weight: Node) -> bool:
     return not weight.leaves and weight.range.upper == -np.inf
 
 
-def _simplified(node: Node) -> Node:
-    """Knows that minus infinity absorbs a sum, and is no part of a sum of exponentials."""
-    if isinstance(node, Constant) and node.range.lower == node.range.upper:
-        return g.literal(node.range.lower, node.size)
+def _uniform(node: Node) -> Node:
+    """A table of equal numbers as a literal, which the algebra can simplify with."""
+    is_uniform = isinstance(node, Constant) and node.range.lower == node.range.upper
+    return g.literal(node.range.lower, node.size) if is_uniform else node
+
+
+def _either(a: Node, b: Node) -> Node:
+    """The log of the sum of two weights, from their logs."""
+    possible = [x for x in (a, b) if not _is_impossible(x)] or [a]
+    return g.apply(_LOG_ADD, a, b) if len(possible) == 2 else g.spread(possible[0], max(a.size, b.size))
+
+
+def _rebuilt(node: Node, children: list[Node]) -> Node:
+    """Knows that minus infinity absorbs a sum."""
     if isinstance(node, Apply) and node.function is _LOG_ADD:
-        for own, other in (node.children, node.children[::-1]):
-            if _is_impossible(own):
-                return g.spread(other, node.size)
-    added = parts_of(node, "+") or parts_of(node, "-")[:1]
-    return g.literal(-np.inf, node.size) if any(map(_is_impossible, added)) else node
+        return _either(*children)
+    added = children if parts_of(node, "+") else children[:1] if parts_of(node, "-") else []
+    return g.literal(-np.inf, node.size) if any(map(_is_impossible, added)) else _uniform(g.rebuild(node, children))
 
 
 def _at_value(roots: Sequence[Node], leaves: frozenset[Leaf], value: float) -> list[Node]:
@@ -66,16 +74,16 @@ def _at_value(roots: Sequence[Node], leaves: frozenset[Leaf], value: float) -> l
     done: dict[Node, Node] = {leaf: g.literal(value, leaf.size) for leaf in leaves}
     for node in dependants(roots, leaves):
         if node not in done:
-            done[node] = _simplified(g.rebuild(node, [done.get(child, child) for child in node.children]))
+            done[node] = _rebuilt(node, [done.get(child, child) for child in node.children])
     return [done.get(root, root) for root in roots]
 
 
 def _total(parts: Sequence[linear.Part], size: int) -> Node:
     """With like terms collected, so that a Bernoulli row is `y * eta - softplus(eta)`."""
     varying, fixed = linear.split(parts, frozenset().union(*(part.node.leaves for part in parts)))
-    if _is_impossible(constant := _simplified(linear.add_up(fixed, size))):
+    if _is_impossible(constant := _uniform(linear.add_up(fixed, size))):
         return constant
-    varying = [dataclasses.replace(part, weight=_simplified(part.weight)) for part in varying]
+    varying = [dataclasses.replace(part, weight=_uniform(part.weight)) for part in varying]
     return g.apply("+", constant, linear.add_up(varying, size))
 
 
@@ -96,7 +104,7 @@ class _Layer:
         self.weights = [
             _total(list(map(linear.Part.whole, _at_value(inside, leaves, value), cells)), self.size) for value in values
         ]
-        self.marginal = functools.reduce(lambda a, b: _simplified(g.apply(_LOG_ADD, a, b)), self.weights)
+        self.marginal = functools.reduce(_either, self.weights)
 
 
 class NestedSum(Marginalization):

@@ -62,7 +62,7 @@ def _with_products(roots: list[Node]) -> list[Node]:
             return LineSums(new.source, new.size)
         if node not in outermost:
             return new
-        return (new.size >= LEAST_CELLS and as_matrix_products(_summands(new), new.size)) or _fused(new)
+        return (new.size >= LEAST_CELLS and as_matrix_products(_summands(new))) or _fused(new)
 
     return _rewritten(roots, rule)
 

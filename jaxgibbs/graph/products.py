@@ -11,13 +11,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.fingerprints import fingerprints
 from jaxgibbs.graph.hashing import classes
 from jaxgibbs.graph.index import Index, elements_of, ranks_within
 from jaxgibbs.graph.nodes import Apply, Constant, Evaluation, Node, Reduce, Segment, Take, ordered
 from jaxgibbs.graph.rewrites import PRODUCTS, parts_of
 from jaxgibbs.library.records import Array
 
-LEAST_CELLS = 2000  # of a table; below that the start of a matrix product costs more than it saves
+LEAST_CELLS = 1000  # of a table; below that the start of a matrix product costs more than it saves
 _LEAST_SIDE = 8  # of a table, for its lines to vectorise
 _MOST_PADDING = 1.5  # cells of a table for each row that it holds
 _LOOKUP = 4  # operations
@@ -65,60 +66,64 @@ def sums_lines(node: Segment) -> bool:
     return node.source.size >= LEAST_CELLS and width > _LEAST_SIDE and node.index.grid == (1, node.size, width)
 
 
-def _without(axis: int, node: Node, shape: Shape) -> Node | None:
-    """The entries of a node that is the same all along an axis of the tables."""
-    node, count = g.single(node), shape[0] * shape[3 - axis]
-    if node.size == 1:
-        return g.spread(node, count)
-    if not isinstance(node, Take | Constant):
-        return None
-    table = node.index.array if isinstance(node, Take) else node.value
-    table = table.reshape(-1, *shape)
-    if not (table == table.take([0], axis + 1)).all():
-        return None
-    return g.take(node, np.arange(node.size).reshape(shape).take(0, axis).ravel())
+class _Factor:
+    """A node, with a code for each element that is equal only where their formulas are."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = g.single(node)
+        self.codes = fingerprints(self.node)
+
+    def without(self, axis: int, shape: Shape) -> Node | None:
+        """Its entries, if it is the same all along an axis of the tables."""
+        if self.node.size == 1:
+            return g.spread(self.node, shape[0] * shape[3 - axis])
+        table = self.codes.reshape(shape)
+        if not (table == table.take([0], axis)).all():
+            return None
+        return g.take(self.node, np.arange(table.size).reshape(shape).take(0, axis).ravel())
+
+    def shape(self) -> Shape | None:
+        """The tables in which it is the same along each line, or down each column."""
+        grid = Index.of(classes(self.codes)[1]).grid
+        return grid and (grid if grid[2] > 1 else (1, grid[0], grid[1]))
 
 
-def _factors(node: Node, weight: Node) -> list[Node]:
-    return [*(parts_of(node, *PRODUCTS) or [node]), weight]
-
-
-def _sides(factors: Sequence[Node], shape: Shape) -> tuple[Node, Node] | None:
+def _sides(factors: Sequence[_Factor], shape: Shape) -> tuple[Node, Node] | None:
     """A product as one factor for each line and one for each column."""
     sides = [g.literal(1, shape[0] * shape[1]), g.literal(1, shape[0] * shape[2])]
     for factor in factors:
-        found = ((side, own) for side in (0, 1) if (own := _without(2 - side, factor, shape)))
-        if not factor.stays_finite or not (first := next(found, None)):
+        found = ((side, own) for side in (0, 1) if (own := factor.without(2 - side, shape)))
+        if not factor.node.stays_finite or not (first := next(found, None)):
             return None
         sides[first[0]] = g.apply("*", sides[first[0]], first[1])
     return sides[0], sides[1]
 
 
-def _shapes(factors: Iterable[Node], size: int) -> list[Shape]:
-    """The tables in which some lookup is the same along each line, or down each column."""
-    shapes = []
-    for index in dict.fromkeys(x.index for x in factors if isinstance(x, Take) and x.leaves and x.size == size):
-        if grid := index.grid or Index.of(classes(index.array)[1]).grid:
-            shapes.append(grid if grid[2] > 1 else (1, *grid[:2]))
-    return [shape for shape in dict.fromkeys(shapes) if min(shape[1:]) >= _LEAST_SIDE]
+def _is_looked_up(node: Node) -> bool:
+    return isinstance(node, Take | Constant) or node.size == 1
 
 
-def _spelled_out(node: Node, weight: Node) -> list[Summand]:
-    """The terms of an inner product of lookups, one by one."""
+def _products(node: Node, weight: Node) -> list[list[_Factor]]:
+    """A summand as a sum of products of lookups, which has several terms if it is an inner product; else nothing."""
+    terms = [node]
     if isinstance(node, Reduce) and node.operation == "sum" and node.inputs == node.children:
         factors = parts_of(node.source, *PRODUCTS)
-        if factors and all(isinstance(x, Take | Constant) for x in factors) and node.width**2 <= node.size:
-            rows = np.arange(node.size)
-            return [(g.take(node.source, k * node.size + rows), weight) for k in range(node.width)]
-    return [(node, weight)]
+        if factors and all(map(_is_looked_up, factors)) and node.width**2 <= node.size:
+            terms = [g.take(node.source, k * node.size + np.arange(node.size)) for k in range(node.width)]
+    products = [[*(parts_of(term, *PRODUCTS) or [term]), weight] for term in terms]
+    return (
+        [list(map(_Factor, own)) for own in products] if all(_is_looked_up(x) for own in products for x in own) else []
+    )
 
 
-def as_matrix_products(summands: Sequence[Summand], size: int) -> Node | None:
+def as_matrix_products(summands: Sequence[Summand]) -> Node | None:
     """A sum with as many terms as possible in one product, if two look something up and one varies both ways."""
-    terms = {own: [_factors(*term) for term in _spelled_out(*own)] for own in summands if own[0].leaves}
+    terms = {own: products for own in summands if own[0].leaves and (products := _products(*own))}
+    lookups = {x.node: x for own in terms.values() for factors in own for x in factors if x.node.leaves}
+    shapes = dict.fromkeys(filter(None, (x.shape() for x in lookups.values())))
     best: dict[Summand, list[tuple[Node, Node]]] = {}
     chosen, most = None, 1
-    for shape in _shapes((x for own in terms.values() for factors in own for x in factors), size):
+    for shape in (shape for shape in shapes if min(shape[1:]) >= _LEAST_SIDE):
         found = {own: [_sides(factors, shape) for factors in products] for own, products in terms.items()}
         whole = {own: list(filter(None, pairs)) for own, pairs in found.items() if all(pairs)}
         long = [pair for own, pairs in whole.items() if own[0].size > 1 for pair in pairs]
