@@ -123,7 +123,7 @@ class NestedSum(Marginalization):
             self._layers.append(layer := _Layer(variable, left))
             left = [*layer.rest, layer.marginal]
         self._marginals = left
-        self.needs = fuse_predictors([weight for layer in self._layers for weight in layer.weights])
+        self.needs = self._weights = fuse_predictors([weight for layer in self._layers for weight in layer.weights])
         self.couples_states = len(variables) > 1
         self.words = f"exact draw among {len(self._layers[0].weights)} values"
         self.words += ", after the flags above it" * self.couples_states
@@ -157,7 +157,7 @@ class NestedSum(Marginalization):
     def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream) -> dict[Leaf, Array]:
         """From the top down. A cell whose weights have all rounded to nothing keeps its value."""
         values: dict[Leaf, Array] = {}
-        weights = list(self.needs)
+        weights = self._weights
         for layer in reversed(self._layers):
             weights, own = weights[: -len(layer.weights)], weights[-len(layer.weights) :]
             chosen, possible = forward.draw_states(noise, jnp.stack([ev(weight) for weight in own]))

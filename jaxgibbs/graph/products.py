@@ -181,8 +181,7 @@ class Tabulation:
         rows, filled = np.zeros((width, node.size), int), np.zeros((width, node.size))
         places, every = (ranks_within(groups), groups), np.arange(groups.size)
         rows[places], filled[places] = every, 1
-        rows = np.where(filled, rows, rows[0]).ravel()
-        table = _at_rows(node.source, rows, self._done.setdefault(node.index, {}))
+        table = _at_rows(node.source, np.where(filled, rows, rows[0]).ravel(), self._done.setdefault(node.index, {}))
         return g.reduce("sum", table if filled.all() else g.apply("*", g.constant(filled), table), width)
 
 
