@@ -21,7 +21,7 @@ DIAGNOSTICS = ("mcse", "ess_bulk", "ess_tail", "r_hat")
 LEAST_DRAWS = 4  # per chain, for the diagnostics
 
 _TAILS = (0.05, 0.95)
-_PIECE = 2**17  # values at a time on the host: enough to hide Python's share, and few enough to stay in cache
+_PIECE = 2**18  # values at a time on the host: enough to hide Python's share, and few enough to stay in cache
 
 _Part = tuple[np.ndarray, np.ndarray]  # draws (data set, cell, chain, draw), and their table (data set, cell, name)
 
@@ -47,7 +47,7 @@ def statistics_of_each(arrays: Sequence[np.ndarray], names: Sequence[str], threa
     tables = [np.empty((len(x), x.shape[3], len(names))) for x in arrays]
     pieces = list(_pieces([(x.transpose(0, 3, 1, 2), table) for x, table in zip(arrays, tables, strict=True)]))
     # Once it has freed a block of this size, glibc keeps the pieces' memory. Fresh pages would double their cost.
-    np.empty(16 * _PIECE)
+    np.empty(12 * _PIECE)
     if min(threads, len(pieces) // 4) > 1:
         with ThreadPoolExecutor(min(threads, len(pieces) // 4)) as pool:
             list(pool.map(lambda piece: _fill(piece, names), pieces))

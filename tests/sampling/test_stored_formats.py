@@ -37,6 +37,8 @@ def starts(monkeypatch):
         advance(block, *arguments)
 
     monkeypatch.setattr(Block, "advance", logged)
+    # The check of the unmonitored `z` steps a copy of the chains, which is no part of the run.
+    monkeypatch.setattr("jaxgibbs.sampling.finishing.frozen_unmonitored", lambda *_: [])
     return log
 
 

@@ -41,3 +41,9 @@ def test_continuous_unknowns_that_each_chain_holds_at_its_own_start():
     model = jg.Model(code, {"ok": 1, "y": 1}, plain=True)
     fit = model.sample(seed=1, monitor=["a[3]"], inits=inits, progress=False, check_convergence=False)
     assert fit.attrs["frozen"] == "a[1] (not monitored), a[2] (not monitored)"
+
+
+def test_a_finished_checkpoint_is_judged_again_and_stays_as_it_is(tmp_path):
+    run = RUN | {"checkpoint": tmp_path / "run", "check_convergence": False}
+    fit, stored = MODEL.sample(**run), run["checkpoint"].read_bytes()
+    assert MODEL.sample(**run).attrs["frozen"] == fit.attrs["frozen"] and run["checkpoint"].read_bytes() == stored
