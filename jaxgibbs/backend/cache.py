@@ -1,7 +1,6 @@
 """The folder of compiled programs that later processes reuse.
 
-JAX's own store writes in place, keeps a damaged entry for ever and warns about it on every run. This one stands in for
-it while one of our programs compiles, so the user's JAX configuration never changes.
+JAX's own store writes in place, keeps a damaged entry for ever, and is only reached once a program has been lowered.
 """
 
 from __future__ import annotations
@@ -9,21 +8,15 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import stat
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import jax
-
+VARIABLE = "JAXGIBBS_CACHE_DIR"
 MOST_BYTES = 512 * 2**20
 _SUFFIX = ".jaxgibbs"  # only files named so are ever deleted
 _DIGEST = hashlib.sha256().digest_size
-
-_lock = threading.Lock()
-_users = 0
 
 
 class Folder:
@@ -35,7 +28,8 @@ class Folder:
     def get(self, key: str) -> bytes | None:
         entry = self._path / (key + _SUFFIX)
         try:
-            stored = entry.read_bytes()
+            with open(entry, "rb", opener=_without_detours) as file:
+                stored = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
         except OSError:
             return None
         if _checksum(key, stored[_DIGEST:]) != stored[:_DIGEST]:
@@ -68,13 +62,25 @@ class Folder:
                 entry.unlink(missing_ok=True)
 
 
+def _without_detours(path: str, flags: int) -> int:
+    """Follows no link, and waits for no pipe."""
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """Loading an entry runs its code, so nobody but this user or the administrator may be able to write it."""
+    if sys.platform == "win32":
+        return True
+    return stat.S_ISREG(status.st_mode) and status.st_uid in (os.getuid(), 0) and not status.st_mode & 0o022
+
+
 def _checksum(key: str, value: bytes) -> bytes:
     return hashlib.sha256(key.encode() + value).digest()
 
 
 def folder() -> Path | None:
     """The cache folder, created if need be; None if it is turned off or cannot be used."""
-    chosen = os.environ.get("JAXGIBBS_CACHE_DIR")
+    chosen = os.environ.get(VARIABLE)
     if chosen == "":
         return None
     try:
@@ -91,33 +97,3 @@ def folder() -> Path | None:
     except (OSError, RuntimeError):
         return None
     return path
-
-
-@contextlib.contextmanager
-def persistent() -> Iterator[None]:
-    """Compilations in this scope, however short, go through the user's JAX cache or else through ours."""
-    with contextlib.ExitStack() as stack:
-        # These are private to JAX. Should they move, programs still compile, only uncached.
-        with contextlib.suppress(ImportError, AttributeError, TypeError):
-            from jax._src import compilation_cache, config
-
-            stack.enter_context(config.persistent_cache_min_compile_time_secs(0))
-            if not jax.config.jax_compilation_cache_dir and (path := folder()):  # type: ignore[attr-defined]
-                stack.enter_context(_standing_in(compilation_cache, Folder(path)))
-        yield
-
-
-@contextlib.contextmanager
-def _standing_in(module: Any, store: Folder) -> Iterator[None]:
-    global _users
-    with _lock:
-        if module._cache is None:
-            module._cache = store
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users and isinstance(module._cache, Folder):
-                module._cache = None

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -15,8 +13,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgibbs.backend import cache, one_kernel, padding
+from jaxgibbs.backend import one_kernel, padding, waiting
 from jaxgibbs.backend.forks import refuse_fork
+from jaxgibbs.backend.programs import Program, Store
 
 Precision = Literal["float64", "float32"]
 
@@ -30,12 +29,8 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
 }
 _REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
-_MOST_KEPT = 32
 
 Rules = Any  # pairs of a primitive and its lowering rule, whose types are private to JAX
-
-_executables: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
-_lock = threading.Lock()
 
 
 def devices() -> list[Any]:
@@ -80,25 +75,48 @@ def compiled(
 ) -> Callable[..., Any]:
     """`function` compiled for arguments shaped like the examples. Call both inside one `precision_scope`.
 
-    A program that this process or an earlier one has compiled is only traced. `while_compiling` runs on another thread
-    while XLA works, and not at all if this process has the program already. A call consumes the device
-    arrays at the positions in `donate`.
+    It must have no side effects, as it is not even traced if an earlier process has compiled a function with the same
+    fingerprint. If only the lowered text is the same, it is traced but not compiled. `while_compiling` runs on another
+    thread while XLA works. A call consumes the device arrays at the positions in `donate`.
     """
     on_cpu = devices()[0].platform == "cpu"
     options = dict({"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(devices()[0].platform, {}))
+    store = Store(devices(), options, example_args)
+    structure = store.structure((function, donate, _lowerings))
+    if program := store.by_structure(structure):
+        return program
+    with waiting.for_compiler():
+        for lowered, text, has_witness in _lowerings(function, example_args, donate, on_cpu):
+            key = store.key(lowered, text)
+            if program := store.get(key):
+                break
+            # XLA may find another operation that does not fit in one kernel.
+            with contextlib.suppress(*[jax.errors.JaxRuntimeError] * has_witness):
+                executable = _compile_beside(lowered, text, options, while_compiling)
+                program = Program(executable, has_witness, uses_lapack="lapack_" in text)
+                store.put(key, program)
+                break
+    assert program
+    store.link(structure, key)
+    return program
+
+
+def _lowerings(
+    function: Callable[..., Any], example_args: tuple[Any, ...], donate: tuple[int, ...], on_cpu: bool
+) -> Iterator[tuple[Any, str, bool]]:
+    """The lowered program, its text and whether it has the extra result of `one_kernel`, the fastest form first."""
 
     def lowering(function: Callable[..., Any], rules: Rules = ()) -> Any:
-        traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)
-        return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad)) if on_cpu else rules)
+        with waiting.without_collections():
+            traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)
+            return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad)) if on_cpu else rules)
 
     if on_cpu and one_kernel.NEEDED and len(devices()) == 1:
         function = jax.jit(function)  # so that both lowerings share one trace
         if found := one_kernel.lower(lowering, function, example_args):
-            with contextlib.suppress(jax.errors.JaxRuntimeError):  # XLA found another operation that does not fit
-                executable = _executable(*found, options, while_compiling)
-                return lambda *args: executable(*args)[0]
+            yield *found, True
     lowered = lowering(function)
-    return _executable(lowered, lowered.as_text(), options, while_compiling)
+    yield lowered, lowered.as_text(), False
 
 
 def _lower(traced: Any, rules: Rules) -> Any:
@@ -158,35 +176,21 @@ def _is_known(name: str, value: Any) -> bool:
     return True
 
 
-def _executable(lowered: Any, text: str, options: dict[str, Any], meanwhile: Callable[[], None] | None) -> Any:
-    digest = hashlib.sha256(text.encode()).digest()
-    key = (digest, lowered.in_tree, lowered.out_tree, tuple(devices()), tuple(options.items()))
-    # The text leaves out which Python functions are called back, and the values of arrays that a function closes over
-    # if JAX passes them as hidden arguments.
-    calls_back = "callback" in text
-    reusable = not calls_back and "jax.const" not in text
-    if calls_back:
+def _compile_beside(lowered: Any, text: str, options: dict[str, Any], task: Callable[[], None] | None) -> Any:
+    if "callback" in text:
         _scope_callbacks(lowered)
-    with _lock:
-        if key in _executables:
-            _executables.move_to_end(key)
-            return _executables[key]
-    with _beside(meanwhile), cache.persistent():
+    thread = threading.Thread(target=task, name="jaxgibbs-while-compiling")
+    thread.start()
+    with _however_short():
         executable = _compile(lowered, options)
-    if reusable:
-        with _lock:
-            _executables[key] = executable
-            if len(_executables) > _MOST_KEPT:
-                _executables.popitem(last=False)
+    thread.join()
     return executable
 
 
-@contextlib.contextmanager
-def _beside(task: Callable[[], None] | None) -> Iterator[None]:
-    if task is None:
-        yield
-        return
-    thread = threading.Thread(target=task, name="jaxgibbs-while-compiling")
-    thread.start()
-    yield
-    thread.join()
+def _however_short() -> contextlib.AbstractContextManager[object]:
+    """JAX's own cache, if the user has set one, otherwise leaves out what compiles within a second."""
+    try:
+        from jax._src.config import persistent_cache_min_compile_time_secs  # private to JAX, and may move
+    except ImportError:
+        return contextlib.nullcontext()
+    return persistent_cache_min_compile_time_secs(0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgibbs.backend import cache, one_kernel
+from jaxgibbs.backend import cache, one_kernel, programs, waiting
 from jaxgibbs.backend import compile as compiling
 from jaxgibbs.backend.compile import _lower, compiled, precision_scope
 
@@ -31,14 +31,14 @@ assert dict(jax.config.values) == before
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXGIBBS_CACHE_DIR", str(tmp_path / "cache"))
-    compiling._executables.clear()
+    programs.recent.programs.clear()
     with precision_scope("float64"):
         yield tmp_path / "cache"
 
 
 def as_a_new_process():
     """Compiles and calls one program with nothing left in memory."""
-    compiling._executables.clear()
+    programs.recent.programs.clear()
     np.testing.assert_array_equal(compiled(lambda x: x * 3 + 1, X)(X), [1, 4, 7])
 
 
@@ -164,3 +164,38 @@ def test_the_users_own_cache_is_kept(folder, tmp_path):
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "own")}
     subprocess.run([sys.executable, "-c", USERS_CACHE], env=environment, check=True)
     assert list((tmp_path / "own").iterdir()) and not folder.exists()
+
+
+def test_a_long_compilation_is_announced_and_a_short_one_is_not(monkeypatch):
+    told, heard = [], threading.Event()
+
+    def tell(compiling):
+        told.append(compiling)
+        heard.set()
+
+    with waiting.listening(tell):
+        monkeypatch.setattr(waiting, "PATIENCE", 3600)
+        compiled(lambda x: x - 1, X)
+        assert told == []
+        monkeypatch.setattr(waiting, "PATIENCE", 0)
+        compiled(lambda x: x - heard.wait(60) - 1, X)
+    assert told == [True, False]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_no_entry_is_read_that_another_user_could_have_written(tmp_path, monkeypatch):
+    store, entry = cache.Folder(tmp_path), tmp_path / "key.jaxgibbs"
+    store.put("key", b"code")
+    assert store.get("key") == b"code"
+    for mode in (0o620, 0o602):
+        entry.chmod(mode)
+        assert store.get("key") is None
+    entry.chmod(0o600)
+    entry.rename(tmp_path / "other.jaxgibbs")
+    assert store.get("other") is None
+    entry.symlink_to(tmp_path / "other.jaxgibbs")
+    assert store.get("key") is None
+    entry.unlink()
+    os.mkfifo(entry)
+    assert store.get("key") is None
+    assert not cache._is_trusted(os.stat_result((0o100600, 0, 0, 1, os.getuid() + 1, 0, 0, 0, 0, 0)))

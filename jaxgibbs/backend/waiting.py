@@ -1,0 +1,61 @@
+"""The wait before a first answer: shortening it, and saying what it is for."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
+
+from jaxgibbs.backend.memo import Memo
+
+PATIENCE = 1.5  # seconds
+
+
+class _Listener(threading.local, Memo):
+    tell: Callable[[bool], None] | None = None
+
+
+_listener = _Listener()
+
+
+@contextlib.contextmanager
+def listening(tell: Callable[[bool], None]) -> Iterator[None]:
+    """`tell(True)` is called once a compilation on this thread has taken a while, and `tell(False)` when it ends."""
+    before, _listener.tell = _listener.tell, tell
+    try:
+        yield
+    finally:
+        _listener.tell = before
+
+
+@contextlib.contextmanager
+def for_compiler() -> Iterator[None]:
+    """Tells the listener of this thread if the scope lasts long."""
+    tell, over = _listener.tell, threading.Event()
+
+    def watch() -> None:
+        if tell and not over.wait(PATIENCE):
+            tell(True)
+            over.wait()
+            tell(False)
+
+    thread = threading.Thread(target=watch, name="jaxgibbs-waiting", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Importing and tracing make many lasting objects, and each search for garbage would go through all of JAX's."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
