@@ -113,7 +113,7 @@ def has_jags() -> bool:
     return bool(shutil.which("Rscript")) and not subprocess.run(command, capture_output=True, check=False).returncode
 
 
-def _r_dump(values: Mapping[str, Any]) -> str:
+def r_dump(values: Mapping[str, Any]) -> str:
     lines = []
     for name, value in values.items():
         array = np.asarray(value, float)
@@ -127,9 +127,9 @@ def run_jags(case: Case, datasets: list[Data], module: str, **job: float) -> lis
     """One R process. For each data set: (chain, draw, cell) values, and the seconds before and during the draws."""
     with tempfile.TemporaryDirectory() as folder:
         files = {"run.R": _JAGS, "model.bug": case.code, "monitor": "\n".join(case.monitor), "module": module}
-        files["job.R"] = _r_dump({"datasets": len(datasets), "seconds": 0, "most": 0} | job)
-        files |= {f"{k}.R": _r_dump(data) for k, data in enumerate(datasets, 1)}
-        files |= {"inits.R": _r_dump(case.inits)} if case.inits else {}
+        files["job.R"] = r_dump({"datasets": len(datasets), "seconds": 0, "most": 0} | job)
+        files |= {f"{k}.R": r_dump(data) for k, data in enumerate(datasets, 1)}
+        files |= {"inits.R": r_dump(case.inits)} if case.inits else {}
         for name, text in files.items():
             Path(folder, name).write_text(text + "\n")
         subprocess.run(["Rscript", "run.R"], cwd=folder, check=True)

@@ -2,6 +2,7 @@
 
 R writes `request` in the private folder and sends `r` down standard input, then waits for `reply` to appear. Other
 bytes only test that the pipe is alive. The process ends at `q`, at the end of its input, or when R has gone.
+It is not R's child, so it leaves its own number in `pid`.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ def _show(folder: Path, stage: str, share: float) -> None:
 
 def serve(folder: Path, pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C to both, and R decides what follows
+    (folder / "pid").write_text(f"{os.getpid()}\n")
     requests, calls = threading.Semaphore(0), Calls(functools.partial(_show, folder))
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     if os.name == "posix":

@@ -21,7 +21,8 @@ pipe_is_open <- function() {
     identical(attr(getConnection(server$pipe), "conn_id"), attr(server$pipe, "conn_id"))
 }
 
-start_server <- function() {
+need_server <- function() {
+  if (identical(server$pid, Sys.getpid()) && pipe_is_open() && dir.exists(server$folder)) return()
   stop_server()
   folder <- tempfile("jaxgibbs", tempdir(check = TRUE))
   command <- paste(shQuote(python()), "-P -m jaxgibbs.clients.r.server", shQuote(folder), Sys.getpid(),
@@ -65,7 +66,7 @@ report_death <- function() {
 
 # An interrupt or a failure ends the process, which holds nothing that R does not have.
 exchange <- function(request, progress) {
-  if (!(identical(server$pid, Sys.getpid()) && pipe_is_open() && dir.exists(server$folder))) start_server()
+  need_server()
   path <- function(name) file.path(server$folder, name)
   bar <- progress_bar(if (progress) path("progress"))
   answered <- FALSE

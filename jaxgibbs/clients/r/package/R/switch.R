@@ -1,17 +1,17 @@
 # Redirects rjags, by replacing its functions wherever R holds a copy of them.
 
-switched <- list2env(list(on = FALSE, hooked = FALSE, originals = list()))
+switched <- list2env(list(on = FALSE, changes = 0, originals = list()))
 
 use_jaxgibbs <- function(on = TRUE, quiet = FALSE) {
   if (!isTRUE(on) && !isFALSE(on)) fail("model", "on must be TRUE or FALSE.")
   before <- switched$on
   if (on) {
-    python()
     if (!requireNamespace("rjags", quietly = TRUE)) {
       fail("model", "rjags cannot be loaded, so there is nothing to redirect.\n",
            "Install JAGS and rjags, or write library(jaxgibbs) in place of library(rjags).")
     }
     if (!is_known_rjags()) fail("model", UNKNOWN_RJAGS)
+    need_server()  # now, as future complains of a connection that a task leaves open
   }
   set_switch(on)
   if (!quiet) message("New rjags models run on ", if (on) "jaxgibbs. use_jaxgibbs(FALSE) goes back to JAGS." else "JAGS.")
@@ -26,8 +26,8 @@ is_known_rjags <- function() startsWith(getNamespaceVersion("rjags"), "4")
 set_switch <- function(on) {
   if (on == switched$on) return(invisible())
   switched$on <- on
-  if (!switched$hooked) {
-    switched$hooked <- TRUE
+  switched$changes <- switched$changes + 1
+  if (switched$changes == 1) {
     for (package in c("rjags", "R2jags")) setHook(packageEvent(package, "onLoad"), function(...) rebind())
     follow_into_workers()
   }

@@ -15,7 +15,7 @@ follow_into_workers <- function() {
   # A cluster may be older than the switch, or on other machines. So each task that it is sent sets the switch.
   wrap("parallel", "postNode", function(post) function(con, type, value = NULL, tag = NULL) {
     if (type == "EXEC") {
-      value$args <- list(value$fun, value$args, switched$on, own_library())
+      value$args <- list(value$fun, value$args, switched$on, switched$changes, own_library())
       value$fun <- run_task
     }
     post(con, type, value, tag)
@@ -37,13 +37,19 @@ wrap <- function(package, name, change) {
   if (isNamespaceLoaded(package)) apply_change()
 }
 
+# A worker follows each change once, so that its own call of use_jaxgibbs() then holds.
+follow <- function(on, change) {
+  if (!identical(change, switched$followed)) set_switch(on)
+  switched$followed <- change
+}
+
 # It runs in a worker, which may not have found this package yet.
-run_task <- function(fun, args, on, folder) {
+run_task <- function(fun, args, on, change, folder) {
   if (on && !requireNamespace("jaxgibbs", lib.loc = c(folder, .libPaths()), quietly = TRUE)) {
     stop("this worker lacks the R package jaxgibbs, and would run JAGS in its place.\n",
          "Run `jaxgibbs install-r` on its machine, or call jaxgibbs::use_jaxgibbs(FALSE).", call. = FALSE)
   }
-  if (isNamespaceLoaded("jaxgibbs")) asNamespace("jaxgibbs")$set_switch(on)
+  if (isNamespaceLoaded("jaxgibbs")) asNamespace("jaxgibbs")$follow(on, change)
   do.call(fun, args, quote = TRUE)
 }
 environment(run_task) <- baseenv()
