@@ -22,7 +22,7 @@ from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import recursion
 from jaxgibbs.graph.index import elements_of
-from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.graph.nodes import Head, Leaf, Node, ordered
 from jaxgibbs.graph.symbolic import Value, describe, make
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Deterministic, Loop, Relation, Stochastic, Variable
@@ -250,7 +250,7 @@ class Relations:
     def _value(self, statement: Statement) -> Node:
         """A statement that is met while it is being compiled is recursive, and a head stands in for it."""
         if statement in self._open:
-            return self._heads.setdefault(statement, Leaf(statement.array.name, statement.cells.size, finite=False))
+            return self._heads.setdefault(statement, Head(statement.array.name, statement.cells.size, finite=False))
         if statement not in self.values:
             self._open[statement] = None
             if self._depth >= _NESTED:

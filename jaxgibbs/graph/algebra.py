@@ -22,6 +22,7 @@ from jaxgibbs.graph.nodes import (
     Apply,
     Concat,
     Constant,
+    Head,
     Leaf,
     Node,
     Pick,
@@ -45,6 +46,7 @@ class Rules(NamedTuple):
     simplify: Callable[[Function, list[Node]], Node | None]
     simplify_sum: Callable[[Node, int], Node | None]
     shortcut: Callable[[str, Node, int], Node | None]
+    reordered_once: Callable[[Node, Index], Node | None]
     only_chooses: Callable[[Node], bool]
     operands: Callable[..., list[Node]]
     show_ties: Collection[str]
@@ -107,7 +109,7 @@ def select(node: Node, index: Index) -> Node:
     """A selection that is not pushed down."""
     if index.is_identity(node.size):
         return node
-    return _once(("select", node.id, index.key), lambda: Take(node, index))
+    return _once(("select", node.id, index.key), lambda: Take(node, index, rules.reordered_once(node, index)))
 
 
 def take(node: Node, positions: Any) -> Node:
@@ -204,11 +206,24 @@ def _apply(function: Function, nodes: list[Node]) -> Node:
     if repeats and all(isinstance(node, Take) and node.tables == wide[0].tables for node in wide):
         inner = apply(function, *(node.children[0] if node.size > 1 else node for node in nodes))
         return take(inner, wide[0].tables[0])
-    if BY_NAME.get(function.name) is function:
+    if BY_NAME.get(function.name) is function and not is_steered(function, nodes):
         if (simpler := rules.simplify(function, nodes)) is not None:
             return spread(simpler, size)
         nodes = rules.operands(function.name, *nodes) if function.name in rules.show_ties else nodes
     return as_written(function, nodes)
+
+
+def is_steered(function: Function, nodes: Sequence[Node]) -> bool:
+    """Whether this is an `ifelse` in a recursion, of which data take now one branch and now the other.
+
+    Elsewhere such a choice computes only the branches taken. Here it is left whole, for `recursion.py` to decide.
+    """
+    if function.name != "ifelse" or nodes[0].leaves:
+        return False
+    if not any(isinstance(leaf, Head) for node in nodes for leaf in node.leaves):
+        return False
+    taken = value_of(nodes[0]) != 0
+    return taken.ndim == 1 and bool(taken.any()) and not taken.all()
 
 
 def as_written(function: Function, nodes: Sequence[Node]) -> Node:

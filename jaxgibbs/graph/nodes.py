@@ -162,31 +162,28 @@ class Leaf(Node):
         raise KeyError(f"no value for {self.name}")
 
 
+class Head(Leaf):
+    """Stands for the value of a recursive definition, inside that definition."""
+
+
 class Take(Node):
-    def __init__(self, source: Node, index: Index) -> None:
+    """Some elements of the source. A `shortcut` is an equal node that costs less."""
+
+    def __init__(self, source: Node, index: Index, shortcut: Node | None = None) -> None:
         super().__init__(index.size, source)
-        self.source, self.index, self.tables = source, index, (index,)
+        self.source, self.index, self.tables, self.shortcut = source, index, (index,), shortcut
         self.range, self.finite = source.range, source.finite
 
-    @cached_property
-    def inputs(self) -> tuple[Node, ...]:  # type: ignore[override]
-        """The source; or for a series joined to its first values, an equal node that reorders it once and not twice."""
-
-        def reorders(part: Node) -> bool:
-            return isinstance(part, Take) and isinstance(part.source, Recurrence) and part.index.is_stored
-
-        if not isinstance(self.source, Concat) or not any(map(reorders, parts := self.source.children)):
-            return self.children
-        whole = Concat(tuple(part.children[0] if reorders(part) else part for part in parts))
-        places = [part.tables[0].array if reorders(part) else np.arange(part.size) for part in parts]
-        return (Take(whole, Index.of(np.concatenate([*map(np.add, places, whole.offsets)])[self.index.array])),)
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return (self.shortcut or self.source,)
 
     @property
     def work(self) -> int:
-        return self.size * (self.inputs == self.children)
+        return 0 if self.shortcut else self.size
 
     def compute(self, ev: Evaluation, *inputs: Array) -> Array:
-        return ev.take(inputs[0], self.index) if self.inputs == self.children else inputs[0]
+        return inputs[0] if self.shortcut else ev.take(inputs[0], self.index)
 
     def links(self) -> list[Link]:
         return [Link(self.source, self.source.size, own_group=self.index.array)]

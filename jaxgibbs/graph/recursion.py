@@ -7,11 +7,23 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import scipy.sparse as sparse
 
-from jaxgibbs.graph import algebra as g
+import jaxgibbs.graph.algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.depends import element_graph
 from jaxgibbs.graph.index import Index, ranges
-from jaxgibbs.graph.nodes import Leaf, Node, Recurrence, dependants, is_drawn, ordered
+from jaxgibbs.graph.nodes import (
+    OVERHEAD,
+    Apply,
+    Concat,
+    Head,
+    Leaf,
+    Node,
+    Recurrence,
+    Take,
+    dependants,
+    is_drawn,
+    ordered,
+)
 from jaxgibbs.graph.ranges import within
 from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, REAL
 
@@ -19,6 +31,7 @@ from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, REAL
 # more when the unknowns are discrete and move one colour at a time.
 _UNROLLED, _UNROLLED_DISCRETE = 120, 600
 _REPEATED = 2  # times as many, counting the selections of what the levels read besides each other
+_MASKED = 2  # what a slot costs if masks pick its branch, against one that computes both
 
 
 class Cycle(Exception):
@@ -94,33 +107,98 @@ def _is_nonlinear_process(heads: Sequence[Leaf], bodies: Sequence[Node], others:
     return not all(isinstance(part.node, Leaf) for part in parts)
 
 
+class _Levelled:
+    """Definitions, with the level of each cell and the length of its series."""
+
+    def __init__(self, heads: Sequence[Leaf], bodies: Sequence[Node]) -> None:
+        self.heads, self.bodies = heads, bodies
+        self.levels, self.lengths = levels_of(list(zip(heads, bodies, strict=True)))
+        self.depth = max(int(level.max()) for level in self.levels) + 1
+
+    @property
+    def slots(self) -> int:
+        """What a loop computes, with each level padded to the widest."""
+        return self.depth * sum(int(np.bincount(level).max()) + OVERHEAD for level in self.levels)
+
+
 def solve(definitions: Sequence[tuple[Leaf, Node]]) -> dict[Leaf, Node]:
     """Values for leaves, each of which equals a body that may read any of them."""
-    heads, bodies = tuple(leaf for leaf, _ in definitions), [body for _, body in definitions]
-    levels, lengths = levels_of(definitions)
-    depth = max(int(level.max()) for level in levels) + 1
+    heads, bodies = [leaf for leaf, _ in definitions], [body for _, body in definitions]
     others = frozenset().union(*(body.leaves for body in bodies)) - set(heads)
+    inside = dependants(bodies, frozenset(heads))
+    if not any(isinstance(node, Apply) and g.is_steered(node.function, node.children) for node in inside):
+        exact = _Levelled(heads, bodies)
+        return dict(zip(heads, _short(exact, others) or _looped(exact), strict=True))
+    # With plain leaves for heads, each cell reads only the branch that its data take.
+    plain = {head: Leaf(head.name, head.size, head.range, finite=head.finite) for head in heads}
+    try:
+        exact = _Levelled([*plain.values()], [*map(g.Substitution(plain), bodies)])
+    except Cycle as cycle:
+        original = dict(zip(plain.values(), heads, strict=True))
+        raise Cycle([(original[leaf], cell) for leaf, cell in cycle.cells]) from None
+    return dict(zip(heads, _short(exact, others) or _looped(_cheaper(exact, heads, bodies, others)), strict=True))
+
+
+def _cheaper(exact: _Levelled, heads: Sequence[Leaf], bodies: Sequence[Node], others: frozenset[Leaf]) -> _Levelled:
+    """The definitions with only the branches that their data take, or with both.
+
+    Both keep the levels alike, as in a learning rule that updates the chosen option and lets the others decay. But
+    where a branch starts a new series, as in data with one row for each subject and trial, they make one long series.
+    Discrete unknowns need to know exactly what each cell reads.
+    """
+    if any(leaf.range.whole for leaf in others):
+        return exact
+    try:
+        both = _Levelled(heads, bodies)
+    except Cycle:
+        return exact
+    return both if both.slots <= _MASKED * exact.slots else exact
+
+
+def _short(own: _Levelled, others: frozenset[Leaf]) -> list[Node] | None:
+    """The values of the heads written out level by level, unless that takes too many nodes."""
+    heads, bodies, depth = own.heads, own.bodies, own.depth
     budget = _UNROLLED_DISCRETE if any(leaf.range.whole for leaf in others) else _UNROLLED
     small = depth * len(dependants(bodies, frozenset(heads))) <= budget
     short = depth <= 3 or (small and not _is_nonlinear_process(heads, bodies, others))
-    if short and not any(map(is_drawn, bodies)):
-        values = _unroll(heads, bodies, levels, depth)
-        # Where series end on different levels, each level selects from all the earlier ones again, at a quadratic cost.
-        size = len(dependants(values.values(), others)) - len(dependants(bodies, others))
-        if depth <= 3 or budget == _UNROLLED_DISCRETE or size <= _REPEATED * budget:
-            return values
-    # Cells are renumbered level by level, so that the algebra lays the data out as the loop reads it. The longest
-    # series come first, so that each keeps its place in the level when others end.
+    if not short or any(map(is_drawn, bodies)):
+        return None
+    values = list(_unroll(heads, bodies, own.levels, depth).values())
+    # Where series end on different levels, each level selects from all the earlier ones again, at a quadratic cost.
+    size = len(dependants(values, others)) - len(dependants(bodies, others))
+    return values if depth <= 3 or budget == _UNROLLED_DISCRETE or size <= _REPEATED * budget else None
+
+
+def _looped(own: _Levelled) -> list[Node]:
+    """The values of the heads, as selections from one loop.
+
+    Cells are renumbered level by level, so that the algebra lays the data out as the loop reads it. The longest
+    series come first, so that each keeps its place in the level when others end.
+    """
     orders = [
         np.arange(body.size) if is_drawn(body) else np.lexsort((-length, level))
-        for body, level, length in zip(bodies, levels, lengths, strict=True)
+        for body, level, length in zip(own.bodies, own.levels, own.lengths, strict=True)
     ]
     places = [np.argsort(order) for order in orders]
-    renumbered, bodies = _renumbered(heads, [*map(g.take, bodies, orders)], places)
-    schedules = tuple(_schedule(*own, depth) for own in zip(bodies, map(np.take, levels, orders), strict=True))
-    whole = g.recurrence(renumbered, bodies, schedules, depth)
+    heads, bodies = _renumbered(own.heads, [*map(g.take, own.bodies, orders)], places)
+    levels = map(np.take, own.levels, orders)
+    schedules = tuple(_schedule(body, level, own.depth) for body, level in zip(bodies, levels, strict=True))
+    whole = g.recurrence(heads, bodies, schedules, own.depth)
     offsets = np.cumsum([0] + [head.size for head in heads])
-    return {head: g.take(whole, offset + at) for head, offset, at in zip(heads, offsets, places, strict=False)}
+    return [g.take(whole, offset + at) for offset, at in zip(offsets, places, strict=False)]
+
+
+def reordered_once(source: Node, index: Index) -> Node | None:
+    """For a selection from a series joined to its first values, an equal one that reads the loop's result directly."""
+
+    def reorders(part: Node) -> bool:
+        return isinstance(part, Take) and isinstance(part.source, Recurrence) and part.index.is_stored
+
+    if not isinstance(source, Concat) or not any(map(reorders, source.children)):
+        return None
+    whole = Concat(tuple(part.children[0] if reorders(part) else part for part in source.children))
+    places = [part.tables[0].array if reorders(part) else np.arange(part.size) for part in source.children]
+    return Take(whole, Index.of(np.concatenate([*map(np.add, places, whole.offsets)])[index.array]))
 
 
 def _renumbered(
@@ -138,13 +216,13 @@ def _renumbered(
 
     if not any(map(is_drawn, bodies)) and not any(head.finite for head in heads):
         for values in (POSITIVE, NONNEGATIVE, REAL):
-            assumed = tuple(Leaf(head.name, head.size, values) for head in heads)
+            assumed = tuple(Head(head.name, head.size, values) for head in heads)
             for head in assumed:
                 head.regular, head.compounds = False, True
             found = attempt(assumed)
             if all(body.finite and within(body.range, values) for body in found[1]):
                 return found
-    return attempt(tuple(Leaf(head.name, head.size, head.range, finite=head.finite) for head in heads))
+    return attempt(tuple(Head(head.name, head.size, head.range, finite=head.finite) for head in heads))
 
 
 def unrolled(node: Recurrence, bodies: Sequence[Node]) -> Node:

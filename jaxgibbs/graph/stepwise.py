@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -25,6 +26,7 @@ from jaxgibbs.graph.nodes import Apply, Concat, Evaluation, Node, Pick, Recurren
 from jaxgibbs.library.records import Array
 
 _LONGEST_WINDOW = 64  # levels; beyond that, writing into one array of all levels is cheaper than shifting
+_RECOMPUTED_WINDOW = 4  # levels of history that a gradient may store for each level, in place of all its arithmetic
 
 
 class _Feed(NamedTuple):
@@ -268,7 +270,10 @@ def run_levels(ev: Evaluation, node: Recurrence, fixed: dict[Node, Array]) -> Ar
 
     by_level = [xp.moveaxis(fed[feed].reshape(*fed[feed].shape[:-1], levels, -1), -2, 0) for feed in varying]
     empty = [xp.zeros((*lead, window * n), ev.dtype) for window, n in zip(loop.windows, loop.widths, strict=True)]
-    stacks = xp.scan(advance, empty, [xp.arange(levels, dtype=np.int32), *by_level])
+    # Computing a level again for its gradient costs far less than writing each of its masks and products to an array.
+    is_recomputed = xp.is_jax and max(loop.windows) <= _RECOMPUTED_WINDOW
+    turn = jax.checkpoint(advance, prevent_cse=False) if is_recomputed else advance
+    stacks = xp.scan(turn, empty, [xp.arange(levels, dtype=np.int32), *by_level])
     pairs = zip(stacks, loop.results, strict=True)
     return _joined(ev, [ev.take(xp.moveaxis(stack, 0, -2).reshape(*lead, -1), places) for stack, places in pairs])
 
