@@ -261,6 +261,14 @@ def _inverted(m: Value) -> Value | None:
     return None
 
 
+def covariance_behind(precision: Value) -> Value | None:
+    """The unknown matrix of which a large precision matrix is written as the inverse, perhaps times a number."""
+    if scaled := _unscaled(precision):
+        covariance = covariance_behind(scaled[1])
+        return covariance and _divided(covariance, scaled[0])
+    return _inverted(precision)
+
+
 def _with_root(m: Value) -> list[Value]:
     """A matrix and its Cholesky factor, which is one node however many read it."""
     return [m, opaque("cholesky", matrices.checked_root, [m], m.shape)]

@@ -148,14 +148,18 @@ def _integral(selection: Selection, model: ModelView, law: NormalConditional) ->
 def _slices_are_dear(selection: Selection, latents: Sequence[Latent], below: NormalConditional | None) -> bool:
     """Whether a few parameters cost more to slice, for how they then mix, than to move by their gradient.
 
-    As a rule their slices work on sufficient statistics. Those of a covariance function factorise a matrix every time.
+    As a rule their slices work on sufficient statistics. Those of a covariance function factorise a matrix every time,
+    and a gradient that integrates out the process below them costs little more than that.
     """
     model, moving = selection.model, leaves_of(latents)
     slices = sum(own.cost for group in blocks(model, latents) for own in selection.ask(Slicing(), group))
     density: float = operations([linear.varying_sum(model.terms(latents), moving)], moving)
-    if below and model.blanket(below.latents) & moving:
-        density += below.cost
-    return SLICE_SWEEPS * slices > GRADIENT_OVERHEAD + TRAJECTORY * GRADIENT * density
+    affordable = (SLICE_SWEEPS * slices - GRADIENT_OVERHEAD) / (TRAJECTORY * GRADIENT)
+    if not below or model.blanket(below.latents).isdisjoint(moving):
+        return density < affordable
+    return density + below.cost < affordable or (
+        density < affordable and _integral(selection, model, below) is not None
+    )
 
 
 def gradient_block(selection: Selection) -> None:

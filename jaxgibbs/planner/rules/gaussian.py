@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
+from jaxgibbs.analysis.covariance_integral import CovarianceIntegral
 from jaxgibbs.analysis.gaussian import NormalConditional, normal_factors
 from jaxgibbs.analysis.latents import Declined, by_variable
 from jaxgibbs.analysis.normal_integral import NormalIntegral
@@ -15,6 +18,7 @@ from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.mcmc.schedule import Clock
 from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
+from jaxgibbs.planner.redraw import Redraw
 from jaxgibbs.planner.update import Move, Tuning, Update, all_finite
 
 
@@ -76,6 +80,26 @@ class GaussianBlock:
             yield from _factorised(model, block)
 
 
+class Kriging(Redraw):
+    """The draw of a Gaussian process that has been integrated out."""
+
+    name, method = "kriging", Gaussian.method
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
+        """It rests where the covariance matrix is singular to working precision, as any normal block does."""
+        values = super().step(ev, tuning, noise, clock).values
+        return Move({leaf: jnp.where(all_finite(values), x, ev(leaf)) for leaf, x in values.items()})
+
+
+def _by_covariance(model: ModelView, law: NormalConditional) -> Candidate | None:
+    """Where it applies, this factorises two matrices, and the precision matrix takes the work of six."""
+    try:
+        integral = CovarianceIntegral(law)
+    except Declined:
+        return None
+    return Candidate(law.latents, functools.partial(Kriging, model, integral), redraws=integral)
+
+
 class Integration:
     """Proposes that other updates integrate out the free latents, a normal block, which is then drawn afresh."""
 
@@ -84,6 +108,8 @@ class Integration:
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         try:
             law = model.normal_conditional(free)
-            yield Candidate(free, functools.partial(Gaussian, law), redraws=NormalIntegral(law))
+            yield _by_covariance(model, law) or Candidate(
+                free, functools.partial(Gaussian, law), redraws=NormalIntegral(law)
+            )
         except Declined as reason:
             yield Declined(reason, free)
