@@ -9,12 +9,15 @@ the information is a matrix.
 An effect for each row, whose mean adds up crossed effects, would make that law dear to factorise. Such *residuals* are
 whitened by the formula above, after the effects in their means. Those see each residual as an observation h / i with
 the precision t i / (t + i), in groups that are cheap to factorise, each with the other groups at their typical values.
+
+Where data see only the sum of many effects and a few other unknowns, as in `avg + dev[i]`, the stand-ins observe that
+sum. The effects then follow those unknowns, which could otherwise hardly move.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +25,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.confounding import confounded_part
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.effect_priors import NearNormal, jointly_normal, near_normal
 from jaxgibbs.analysis.gaussian import NormalSystem, Quadratic, quadratic
@@ -44,6 +48,7 @@ from jaxgibbs.numerics.random_stream import RandomStream
 FIRST_INFORMATION = 1e4  # enough for the centred form, which is the safe one far from equilibrium
 _PROBE = 0.01  # in standard deviations
 _WIDEST_VECTOR = 10  # for which a window has enough probes to measure a matrix
+_MANY = 160  # effects, above which the preconditioner no longer learns how each moves with the other unknowns
 _LEAST_EIGENVALUE = 1e-4  # of a measured correlation matrix
 
 
@@ -84,11 +89,23 @@ def _is_affordable(plan: SparseCholesky, latents: Sequence[Latent], most_work: f
     return plan.dense.size <= dense.SMALL or plan.cost <= most_work * operations(p.prior.density for p in latents)
 
 
-def choose_effects(latents: Sequence[Latent], hidden: frozenset[Leaf], most_work: float) -> Effects | None:
+def _added(effects: Collection[Latent], others: frozenset[Leaf], terms: Sequence[Node]) -> tuple[Latent, Node] | None:
+    """The most numerous effects, and what some other unknowns add to each. Two sets would both make up for that."""
+    most = max(effects, key=lambda latent: latent.leaf.size)
+    if most.leaf.size <= _MANY or Coordinates([most]).logarithmic.any():
+        return None
+    added = confounded_part([term for term in terms if term not in most.prior.terms], most.leaf, others)
+    return (most, added) if added else None
+
+
+def choose_effects(
+    latents: Sequence[Latent], hidden: frozenset[Leaf], most_work: float, terms: Sequence[Node] = ()
+) -> Effects | None:
     """Those whose prior has an unknown scale, and the normal unknowns in their means. None may read a `hidden` leaf.
 
     Each gradient factorises their precision, which may cost `most_work` evaluations of their priors. If it would cost
-    more, the residuals are set apart, and failing that the level with the dearest prior stays centred.
+    more, the residuals are set apart, and failing that the level with the dearest prior stays centred. The `terms` of
+    the density show which other latents are added to the effects.
     """
     priors = {p: prior for p in latents if not p.prior.leaves & hidden and (prior := near_normal(p))}
     scaled = jointly_normal({latent: prior for latent, prior in priors.items() if prior.precision.leaves})
@@ -100,7 +117,8 @@ def choose_effects(latents: Sequence[Latent], hidden: frozenset[Leaf], most_work
             wider = jointly_normal({p: own for p, own in priors.items() if p in scaled or p in above})
             for chosen in (wider, scaled) if scaled.keys() < wider.keys() else (scaled,):
                 with contextlib.suppress(Declined):
-                    effects = Effects(chosen, residuals)
+                    others = leaves_of(latents) - hidden - leaves_of(chosen)
+                    effects = Effects(chosen, residuals, None if residuals else _added(chosen, others, terms))
                     if _is_affordable(effects.system.cholesky, effects.latents, 0 if chosen is wider else most_work):
                         return effects
         del scaled[max(scaled, key=lambda latent: operations([latent.prior.density]))]
@@ -143,7 +161,12 @@ class Effects:
     The slope of the log density in `probed` is then that of the likelihood alone.
     """
 
-    def __init__(self, priors: Mapping[Latent, NearNormal], residuals: Sequence[Latent] = ()) -> None:
+    def __init__(
+        self,
+        priors: Mapping[Latent, NearNormal],
+        residuals: Sequence[Latent] = (),
+        added: tuple[Latent, Node] | None = None,
+    ) -> None:
         above = Coordinates([latent for latent in priors if latent not in residuals])
         self.latents, self.leaves, self._priors = [*above.latents, *residuals], leaves_of(priors), priors
         self.own, self.seen = Coordinates(self.latents), Coordinates(self.latents)
@@ -162,6 +185,8 @@ class Effects:
             Leaf("typical effect", self.size),
             Leaf("typical precision", self.size, POSITIVE),
         )
+        # What the stand-ins observe besides each effect.
+        self._added = g.segment(added[1], self.own.places[added[0]], self.size) if added else g.literal(0, self.size)
         placed, forms = g.Substitution(above.values), self._stand_in_forms(above)
         for latent, at in above.places.items():
             residual = g.apply("-", g.take(above.leaf, at), placed(priors[latent].mean))
@@ -172,21 +197,25 @@ class Effects:
         shift = g.apply("+", system.shift, g.take(self._leaves.pull, np.arange(above.leaf.size)))
         self.system = Roots(system.cholesky, [*system.matrix, *self._residual_laws(residuals)], shift)
         self._precisions = g.concat([_diagonal(latent, priors[latent].precision) for latent in self.latents])
-        self.needs: list[Node | Index] = [self._precisions, *system.cholesky.tables]
+        self.needs: list[Node | Index] = [self._precisions, self._added, *system.cholesky.tables]
 
     def _stand_in_forms(self, above: Coordinates) -> list[Quadratic]:
         """Their pull is added to the shift apart, as a singular information matrix has no centre."""
         information, forms, first = self._leaves.information, [], 0
+
+        def observed(at: np.ndarray) -> Node:
+            return g.apply("+", g.take(above.leaf, at), g.take(self._added, at))
+
         if scalars := [at for latent, at in above.places.items() if latent not in self._vectors]:
             at = np.concatenate(scalars)
-            forms.append(quadratic(g.take(above.leaf, at), g.take(information, at), at.size, above.leaf.leaves))
+            forms.append(quadratic(observed(at), g.take(information, at), at.size, above.leaf.leaves))
         for latent, cells in self._vectors.items():
             (rows, width), root = cells.shape, g.apply("sqrt", information)
             a, b, row = np.indices((width, width, rows))
             stored = first + (row * width + np.maximum(a, b)) * width + np.minimum(a, b)
             unit = g.apply("ifelse", g.constant(a == b), 1, g.take(self._leaves.correlations, stored))
             matrix = g.apply("*", unit, g.apply("*", g.take(root, cells[row, a]), g.take(root, cells[row, b])))
-            forms.append(quadratic(g.take(above.leaf, above.places[latent]), matrix, rows, above.leaf.leaves))
+            forms.append(quadratic(observed(above.places[latent]), matrix, rows, above.leaf.leaves))
             first += stored.size
         return forms
 
@@ -259,7 +288,7 @@ class Effects:
         """The signs cancel the other effects' part in the change of each slope (Hutchinson 1989)."""
         fall, step = slopes[0] - slopes[1], probe[1]
         pairs = self._ratios(fall, step), self._ratios(step, step)
-        seen = Probes(effect, slopes[0], fall / step, jnp.log(ev(self._precisions)), *pairs, 1.0)
+        seen = Probes(effect + ev(self._added), slopes[0], fall / step, jnp.log(ev(self._precisions)), *pairs, 1.0)
         usable = probe[0] & jnp.all(jnp.isfinite(seen.curvature))
         return Probes(*(total + jnp.where(usable, x, 0.0) for total, x in zip(sums, seen, strict=True)))
 
