@@ -1,9 +1,9 @@
 """A latent Gaussian process under normal noise, integrated out by its covariance matrix, which is never inverted.
 
-The process x has the mean m and the covariance C. If each observation reads one cell, the data are worth one observation
-c of each cell with the precision r^2, which is 0 for a cell that none reads. With B = I + r C r and z = r (c - m), the
-integral over x is the likelihood at c times exp(-z' inverse(B) z / 2) / sqrt(det B). No eigenvalue of B is below 1, so
-it factorises safely (Rasmussen and Williams 2006, section 3.4).
+The process x has the mean m and the covariance C. If each observation reads one cell, the data are worth one
+observation c of each cell with the precision r^2, which is 0 for a cell that none reads. With B = I + r C r and z = r
+(c - m), the integral over x is the likelihood at c times exp(-z' inverse(B) z / 2) / sqrt(det B). No eigenvalue of B is
+below 1, so it factorises safely (Rasmussen and Williams 2006, section 3.4).
 
 The block's other unknowns b, such as the coefficients of a trend, enter c and m linearly. So that integral is normal in
 them, and they are integrated out after x. A *design* is the matrix whose product with (b, 1) gives such a vector.
@@ -184,7 +184,7 @@ class CovarianceIntegral(Marginalization):
         return self._rows * each + columns**2 * sum(rows for rows, _ in self._forms)
 
     def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream) -> dict[Leaf, Array]:
-        """Given b, x is a draw from its prior plus the kriged gap between the data and data simulated from that draw."""
+        """Given b, x is a draw from its prior plus the kriged gap between the data and that draw's simulated data."""
         own, normal = self._process(ev, tables), noise.normal((2, self._rows, self._width))
         b, _ = own.coefficients(noise.normal((self._count,)) if self._count else normal[0, 0, :0])
         x = JAX.total(own.mean * b) + JAX.total(own.prior_root * normal[0, :, None, :])

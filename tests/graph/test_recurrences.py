@@ -49,6 +49,9 @@ LOOPS = {
         for (t in 2:12) { h[t, 1:3] <- sort(h[t - 1, 1:3] * y[1:3, t] + a[t]); z[t] ~ dnorm(h[t, 1], 1) }""",
     "a choice": """h[1, 1:2] <- a[1:2]; for (t in 2:12) { z[t] ~ dnorm(h[t, 1], 1)
         for (k in 1:2) { h[t, k] <- h[t - 1, 1 + step(h[t - 1, k] - 0.1)] * y[k, t] + a[t] } }""",
+    "a learning rule": """for (k in 1:2) { h[1, k] <- 1; for (t in 2:12) {
+        h[t, k] <- ifelse(t == 4 * k, p[1] / (t == 4 * k), h[t - 1, k] / (1 + p[2] + log(t != 4 * k) * a[3]))
+        z[12 * k + t] ~ dnorm(h[t, k], 1) } }""",
     "all the past": "h[1] <- a[1]; for (t in 2:12) { h[t] <- a[t] + mean(h[1:(t - 1)]); z[t] ~ dnorm(h[t], 1) }",
 }
 RANGES = {
@@ -134,6 +137,22 @@ def test_a_series_that_stays_positive_needs_no_check(first, later, proved):
     code = f"model {{ {PRIORS}; h[1] <- {first}; for (t in 2:80) {{ h[t] <- {later}; z[t] ~ dnorm(0, 1 / h[t]) }} }}"
     (factor,) = (f for f in jg.Model(code, DATA)._compiled.joint.factors if f.observed)
     assert (not factor.checks) == proved
+
+
+@pytest.mark.parametrize(("restarts", "levels"), [("on[t] == 1", 39), ("t / 4 == round(t / 4)", 4)])
+def test_a_loop_keeps_both_branches_only_where_that_pads_its_levels_less(restarts, levels, monkeypatch):
+    """A run of restarts leaves one long series among many short ones. Regular ones make equal series."""
+    monkeypatch.setattr(recursion, "_UNROLLED", 0)
+    code = f"""model {{ a ~ dnorm(0, 1); h[1] <- 1; for (t in 2:40) {{
+        h[t] <- ifelse({restarts} && on[1] == 0, a, sin(h[t - 1])); z[t] ~ dnorm(h[t], 1) }} }}"""
+    model = jg.Model(code, {"on": np.r_[0, np.ones(15), np.zeros(24)], "z": np.zeros(40)})
+    assert [node.levels for node in nodes_of(model) if isinstance(node, Recurrence)] == [levels]
+
+
+def test_a_branch_that_is_not_taken_may_read_its_own_cell():
+    code = """model { a ~ dnorm(0, 1)
+        for (t in 1:80) { h[t] <- ifelse(t == 1, a, h[max(t - 1, 1)] + 1) }  y ~ dnorm(h[80], 1) }"""
+    assert jg.Model(code, {"y": 79}).log_density({"a": 0.0}) == pytest.approx(-np.log(2 * np.pi))
 
 
 def test_different_pairs_of_cells_have_different_sums_of_hashes():

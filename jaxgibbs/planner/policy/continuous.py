@@ -41,6 +41,9 @@ EFFECTS_EACH = 2  # for each coordinate tied to a normal block, below which inte
 # For one effective draw of a few parameters: steps of a trajectory, or sweeps of slices.
 TRAJECTORY, SLICE_SWEEPS = 4, 2
 GRADIENT_OVERHEAD = 1e5  # operations a sweep, which stand for the longer compilation and warm-up of a gradient block
+# An untuned gradient block is often refused with no wall in sight. Until it is tuned, the slices that stand by for
+# walls may cost what it does, and this many operations a sweep besides.
+EARLY_HELP = 1e6
 MOST_MARGINAL_SCALES = 8  # coordinates that one fitted t distribution can still propose well
 SLOW_SCALES = (0.6, 0.85)  # lag-1 autocorrelations above which one marginal proposal pays for itself, and two
 
@@ -157,9 +160,11 @@ def _slices_are_dear(selection: Selection, latents: Sequence[Latent], below: Nor
     affordable = (SLICE_SWEEPS * slices - GRADIENT_OVERHEAD) / (TRAJECTORY * GRADIENT)
     if not below or model.blanket(below.latents).isdisjoint(moving):
         return density < affordable
-    return density + below.cost < affordable or (
-        density < affordable and _integral(selection, model, below) is not None
-    )
+    cost = below.cost
+    if density < affordable <= density + cost and (integral := _integral(selection, model, below)):
+        assert integral.redraws
+        cost = _marginal_cost(model, integral.redraws)
+    return density + cost < affordable
 
 
 def gradient_block(selection: Selection) -> None:
@@ -222,7 +227,7 @@ def _stand_by(selection: Selection, block: Candidate, signals: Signals) -> None:
         selection.take(selection.ask(Slicing(signals.struggles), latents))
     if has_walls(selection.model, block.writes) or any(selection.model.off_edge(p).leaves for p in block.writes):
         others = [latent for latent in block.writes if latent not in awkward]
-        selection.take(selection.ask(Slicing(signals.is_refused), others))
+        selection.take(selection.ask(Slicing(signals.is_refused, block.cost + EARLY_HELP), others))
 
 
 def _with_scales(selection: Selection, block: Candidate, free: Sequence[Latent]) -> Candidate:

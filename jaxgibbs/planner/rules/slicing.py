@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.mcmc import schedule
 from jaxgibbs.mcmc.schedule import Clock
 from jaxgibbs.mcmc.slice import PROBES, Widths, learn_width, slice_move
 from jaxgibbs.numerics.random_stream import RandomStream
@@ -97,13 +99,17 @@ class Slice(Update):
 
 
 class StandbySlice(Slice):
-    """Slices for unknowns of a gradient block, made only `when` that block signals that it needs help."""
+    """Slices for unknowns of a gradient block, made only `when` that block signals that it needs help.
+
+    Early in warm-up, they are made in as many of those sweeps as a `budget` of operations for each sweep pays for.
+    """
 
     name = "standby_slice"
 
-    def __init__(self, model: ModelView, latents: Sequence[Latent], when: Leaf) -> None:
+    def __init__(self, model: ModelView, latents: Sequence[Latent], when: Leaf, budget: float = math.inf) -> None:
         super().__init__(model, latents)
         self._when, self.title = when, f"{self.title}, if the gradient block struggles"
+        self._early_share = budget / self._cost_of_a_round
 
     @property
     def cost(self) -> float:
@@ -115,7 +121,11 @@ class StandbySlice(Slice):
             return [move.values[latent.leaf] for latent in self.latents], move.valid, move.tuning
 
         still = [ev(latent.leaf) for latent in self.latents], jnp.array(True), tuning
-        values, valid, tuning = lax.cond(ev(self._when), moved, lambda: still)
+        is_due = ev(self._when)
+        if self._early_share < 1:
+            is_early = clock.adapting & clock.within(schedule.SHAPE)
+            is_due = jnp.logical_and(is_due, ~is_early | (clock.phase(ev.dtype) < self._early_share))
+        values, valid, tuning = lax.cond(is_due, moved, lambda: still)
         return Move({latent.leaf: x for latent, x in zip(self.latents, values, strict=True)}, valid, tuning)
 
 
@@ -151,6 +161,7 @@ class Slicing:
     """Proposes updates that together cover the free latents, which are all discrete or all continuous."""
 
     when: Leaf | None = None  # a signal of another update, which this one then only helps out
+    budget: float = math.inf  # operations a sweep for that help, early in warm-up
     name = "slice sampling"
 
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
@@ -158,6 +169,7 @@ class Slicing:
         apart = [p for p in free if model.off_edge(p).leaves and (p.prior.leaves - {p.leaf}) & leaves_of(free)]
         for latents in filter(None, ([latent for latent in free if latent not in apart], apart)):
             if self.when:
-                yield Candidate(latents, functools.partial(StandbySlice, model, latents, self.when), assists=latents)
+                build = functools.partial(StandbySlice, model, latents, self.when, self.budget)
+                yield Candidate(latents, build, assists=latents)
             else:
                 yield Candidate(latents, functools.partial(Slice, model, latents))
