@@ -90,7 +90,8 @@ class Compiled:
     def planned(self, variant: Variant = DEFAULT) -> Plan:
         with building():
             if variant not in self._plans:
-                plan = self.planned() if variant.also else make_plan(self.joint, {*self.plain, *variant.plain})
+                plain = {*self.plain, *variant.plain}
+                plan = self.planned(Variant(variant.plain)) if variant.also else make_plan(self.joint, plain)
                 self._plans[variant] = with_runners_up(plan, variant.also)
         return self._plans[variant]
 

@@ -13,10 +13,13 @@ from jaxgibbs.analysis.conjugacy import conditional
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.policy.continuous import may_underflow
+from jaxgibbs.planner.policy.leaps import unit_leaps
 from jaxgibbs.planner.scheduler import UnsoundPlan
 
 DEFAULT_DRAWS = 1000  # per chain; a choice that looked at the draws asked for would change when a run is extended
-MOST_THIN = 20
+MOST_THIN = 20  # for any model
+# A model whose sweeps are cheap may be thinned further, while its default draws take no more than so many operations.
+PATIENCE, MOST_CHEAP_THIN = 1e11, 200
 SLOW = 10  # sweeps per effective draw, beyond which the default draws fail the convergence check unthinned
 # Effective draws to aim at, per chain and in all. R-hat passes 1.01 by chance half of the time at an ESS of 400.
 ESS_PER_CHAIN, LEAST_ESS = 375, 600
@@ -35,9 +38,9 @@ class Variant:
     also: tuple[str, ...] = ()  # get the runners-up as well
 
     def __str__(self) -> str:
-        if self.plain:
-            return f"plain updates of {', '.join(self.plain)}"
-        return f"further updates of {', '.join(self.also)}" if self.also else "the default plan"
+        changes = {"plain": self.plain, "further": self.also}
+        words = [f"{kind} updates of {', '.join(names)}" for kind, names in changes.items() if names]
+        return " with ".join(words) or "the default plan"
 
 
 DEFAULT = Variant()
@@ -59,11 +62,16 @@ class Trial:
         """Operations per effective draw."""
         return self.cost * self.sweeps_per_ess
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether thinning may not be enough for the default draws to pass the convergence check."""
+        return not self.mixed or self.sweeps_per_ess > BEYOND_THINNING
+
 
 def with_runners_up(plan: Plan, names: Sequence[str]) -> Plan:
     """The plan with every other valid update of these variables."""
     exact = _need_exact_draws(plan) if names else set()
-    for candidate in plan.runners_up if names else ():
+    for candidate in [*plan.runners_up, *unit_leaps(plan.selection, names)] if names else ():
         if (written := {latent.name for latent in candidate.writes}) & set(names) and not written & exact:
             with contextlib.suppress(UnsoundPlan):
                 plan = plan.including(candidate)
@@ -89,7 +97,8 @@ def _sweeps_per_draw(sweeps_per_ess: float, chains: int) -> float:
 
 def thinning(trial: Trial, chains: int) -> int:
     """At which the default number of draws passes the convergence check."""
-    return round(min(_sweeps_per_draw(trial.sweeps_per_ess, chains), MOST_THIN))
+    affordable = PATIENCE / (max(trial.cost, 1) * chains * DEFAULT_DRAWS)
+    return round(min(_sweeps_per_draw(trial.sweeps_per_ess, chains), max(MOST_THIN, affordable), MOST_CHEAP_THIN))
 
 
 def best(trials: Sequence[Trial]) -> Trial:
@@ -106,19 +115,20 @@ def next_variant(
     if DEFAULT not in tried:
         return _before_the_default(planned, trials, chains * (warmup + DEFAULT_DRAWS))
     leader = best(trials)
-    needed = _sweeps_per_draw(leader.sweeps_per_ess, chains)
-    ahead = leader.cost * chains * DEFAULT_DRAWS * min(needed, MOST_THIN)
-    failing = not leader.mixed or leader.sweeps_per_ess > BEYOND_THINNING
+    ahead = leader.cost * chains * DEFAULT_DRAWS * min(_sweeps_per_draw(leader.sweeps_per_ess, chains), MOST_THIN)
+    failing = leader.is_failing
     if not failing and ahead < 2 * COMPILATION:
         return None
-    slow = next(trial.slow for trial in trials if trial.variant == DEFAULT)
-    for variant in (own for own in _alternatives(default, slow) if own not in tried):
+    first = next(trial for trial in trials if trial.variant == DEFAULT)
+    for variant in (own for own in _alternatives(default, first, trials) if own not in tried):
         plan = planned(variant)
         if [(u.name, u.latents) for u in plan.updates] == [(u.name, u.latents) for u in default.updates]:
             continue
         # A plan that loses costs its own warm-up and another for the leader. At best it needs no thinning.
-        price = COMPILATION + chains * warmup * (cost_of(plan) + leader.cost)
-        saving = ahead - chains * DEFAULT_DRAWS * cost_of(plan)
+        # One that only adds updates has the default plan's trajectories, which may be far longer than is typical.
+        cost = cost_of(plan) + (0 if variant.plain else max(first.cost - cost_of(default), 0))
+        price = COMPILATION + chains * warmup * (cost + leader.cost)
+        saving = ahead - chains * DEFAULT_DRAWS * cost
         if saving > 2 * price or (failing and price < ahead + 2 * COMPILATION):
             return variant
     return None
@@ -149,9 +159,19 @@ def _plain(default: Plan, discrete_only: bool = False) -> Variant | None:
     return None if has_jumps or not names else Variant(plain=tuple(sorted(names)))
 
 
-def _alternatives(default: Plan, slow: tuple[str, ...]) -> Iterator[Variant]:
-    """Nothing summed out, nothing but plain updates, and then all the updates that there are for what is slow."""
-    sums_out = any(update.partners for update in default.updates)
+def _alternatives(default: Plan, first: Trial, trials: Sequence[Trial]) -> Iterator[Variant]:
+    """Nothing summed out, nothing but plain updates, and then all the updates that there are for what is slow.
+
+    Before that last, if no plan has mixed, the cheapest gets leaps for the subjects below the slow unknowns.
+    """
+    sums_out, selection = any(update.partners for update in default.updates), default.selection
     yield from filter(None, [_plain(default, discrete_only=True) if sums_out else None, _plain(default)])
-    if slow:
-        yield Variant(also=slow)
+    slow = [p for p in default.joint.latents if p.name in first.slow]
+    if all(trial.is_failing for trial in trials):
+        model, cheapest = selection.model, min(trials, key=lambda trial: trial.effort).variant
+        near = model.blanket(p for leaves in [model.blanket(slow)] for p in default.joint.latents if p.leaf in leaves)
+        names = {latent.name for latent in default.joint.latents if latent.leaf in near}.difference(selection.plain)
+        for leaps in unit_leaps(selection, names):
+            yield Variant(cheapest.plain, tuple(sorted({latent.name for latent in leaps.writes})))
+    if names := {latent.name for latent in slow}.difference(selection.plain):
+        yield Variant(also=tuple(sorted(names)))

@@ -38,6 +38,11 @@ def test_an_unset_thin_makes_the_default_draws_pass_the_check(seed):
         assert SLOW.sample(seed=seed, thin=1).attrs["thin"] == 1
 
 
+def test_only_cheap_sweeps_are_thinned_beyond_20():
+    cheap, dear = (trials.Trial(trials.DEFAULT, cost, 200.0) for cost in (1e4, 1e8))
+    assert (trials.thinning(cheap, 4), trials.thinning(dear, 4)) == (75, 20)
+
+
 def test_the_chosen_thin_reproduces_and_extends_the_run():
     fit = SLOW.sample(50, seed=1, **QUIET)
     whole = SLOW.sample(80, thin=fit.attrs["thin"], seed=1, **QUIET)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from jaxgibbs.graph.convexity import are_concave
 from jaxgibbs.initialize.survey import cost_of_a_start, survey
 from jaxgibbs.mcmc.mixture import Fitted
 from jaxgibbs.mcmc.peaks import Peaks
+from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.gradient import GradientBlock
-from jaxgibbs.planner.rules.leaps import LearnedLeaps, SurveyedLeaps
+from jaxgibbs.planner.rules.leaps import LearnedLeaps, SurveyedLeaps, UnitLeaps
 
 MOST_COORDINATES = 10  # beyond which a fitted mixture seldom proposes well, and a few dozen starts cover little
 SURVEY = 1e8  # operations on the host, which take a small part of the time of a compilation
@@ -41,6 +42,19 @@ def leap(selection: Selection) -> None:
     top = [p for p in selection.free if 0 < dimension(p) <= MOST_COORDINATES and p.prior.leaves <= {p.leaf}]
     for latents in [top] if sum(map(dimension, top)) <= MOST_COORDINATES else [[latent] for latent in top]:
         selection.passed_over += selection.ask(LearnedLeaps(TRIES), latents)
+
+
+def unit_leaps(selection: Selection, names: Collection[str]) -> Iterator[Candidate]:
+    """Leaps of each subject's effects, among some variables. With nonlinear means, one subject often has two modes.
+
+    The effects are those that data read, and that no other leap moves. Normal ones have one mode.
+    """
+    model = selection.model
+    read = frozenset().union(*(factor.leaves for factor in model.joint.sampled if factor.observed))
+    effects = [p for p in model.joint.latents if p.name in names and p.leaf in read and p.rows > 1]
+    effects = [p for p in effects if p.prior.leaves != {p.leaf} or dimension(p) > MOST_COORDINATES]
+    if effects and not model.is_normal(effects):
+        yield from selection.ask(UnitLeaps(TRIES, MOST_COORDINATES), effects)
 
 
 def _surveyed_leaps(selection: Selection) -> None:
