@@ -44,7 +44,8 @@ def confounded_part(terms: Sequence[Node], effects: Leaf, others: frozenset[Leaf
     """A b for some effects, where b is made of the `others` and has few cells; None if that is 0."""
     from scipy.sparse.linalg import splu
 
-    random, fixed, starts, rows, columns = [], [], dict[Node, int](), 0, 0
+    random, fixed = list[tuple[Part, int, int]](), list[tuple[Part, int, int]]()
+    starts, rows, columns = dict[Node, int](), 0, 0
     for node in _predictors(terms, effects):
         parts = linear.split([Part.whole(node, np.arange(node.size))], node.leaves, thorough=True)[0]
         parts = [part for part in parts if part.weight.finite and g.value_of(part.weight).ndim == 1]
