@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxgibbs.backend import one_kernel, padding, waiting
 from jaxgibbs.backend.forks import refuse_fork
+from jaxgibbs.backend.grouping import grouped
 from jaxgibbs.backend.programs import Program, Store
 
 Precision = Literal["float64", "float32"]
@@ -111,10 +112,13 @@ def _lowerings(
             traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)
             return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad)) if on_cpu else rules)
 
-    if on_cpu and one_kernel.NEEDED and len(devices()) == 1:
-        function = jax.jit(function)  # so that both lowerings share one trace
-        if found := one_kernel.lower(lowering, function, example_args):
-            yield *found, True
+    if len(devices()) == 1:
+        with waiting.without_collections():
+            function = grouped(function, *example_args)
+        if on_cpu and one_kernel.NEEDED:
+            function = jax.jit(function)  # so that both lowerings share one trace
+            if found := one_kernel.lower(lowering, function, example_args):
+                yield *found, True
     lowered = lowering(function)
     yield lowered, lowered.as_text(), False
 
