@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+from jaxlib.mlir.dialects import stablehlo
 
 from jaxgibbs.backend.materialize import stored, unfused
 

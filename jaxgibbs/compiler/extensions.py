@@ -21,7 +21,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
-from jax.extend.core import jaxpr_as_fun
 
 from jaxgibbs.backend.compile import compiled, forget_lowerings, precision_scope
 from jaxgibbs.backend.guard import explaining
@@ -148,7 +147,7 @@ def _frozen(code: Code, example: Sequence[jax.ShapeDtypeStruct]) -> Code:
     program = jax.make_jaxpr(lambda *arguments: jnp.asarray(code(*arguments), float))(*example)
 
     def version(*arguments: Array) -> Array:
-        return jaxpr_as_fun(program)(*arguments)[0]
+        return jax.core.eval_jaxpr(program.jaxpr, program.consts, *arguments)[0]
 
     try:
         jax.eval_shape(jax.vmap(version), *(x.update(shape=(2, *x.shape)) for x in example))
