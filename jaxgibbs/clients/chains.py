@@ -41,7 +41,7 @@ class Recorded:
         x = self.arrays[name]
         if tuple(map(len, positions)) != (x.shape[2:] or (1,)):
             held = self.partial.get(name)
-            x = x[(..., *np.ix_(*(map(np.searchsorted, held, positions) if held else positions)))]
+            x = x[:, :, *np.ix_(*(map(np.searchsorted, held, positions) if held else positions))]
         return x.reshape(*x.shape[:2], -1)
 
 

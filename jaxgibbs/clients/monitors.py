@@ -138,7 +138,7 @@ class NodeMeans(_OfObserved):
             x = -2 * densities if divergences is None else divergences / (2 if self.name == "pD" else 1)
             logs = np.zeros((*x.shape[:2], 1))
             if self.name == "popt":
-                logs = -sum(densities[chains] for chains in np.triu_indices(len(densities), 1))
+                logs = -densities[np.array(np.triu_indices(len(densities), 1))].sum(axis=0)
             total = np.logaddexp(self._log_weight, logsumexp(logs, axis=(0, 1)))
             with np.errstate(invalid="ignore"):
                 self._mean = self._mean * np.exp(self._log_weight - total) + (np.exp(logs - total) * x).sum((0, 1))

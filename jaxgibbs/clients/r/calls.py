@@ -104,7 +104,7 @@ def _saved(session: Session) -> dict[str, object]:
     return {"saved": session.save(), "iteration": float(session.iteration)}
 
 
-def _run(session: Session, request: Request, lenient: bool = True) -> list[Monitor]:
+def _run(session: Session, request: Request) -> list[Monitor]:
     """Sets the monitors and runs to the last iteration that they keep. As in rjags, a bad one is only a warning."""
     thin, refused = int(request["thin"]), []
     for name, kind in dict.fromkeys(zip(request["names"], request["types"], strict=True)):
@@ -112,7 +112,7 @@ def _run(session: Session, request: Request, lenient: bool = True) -> list[Monit
             session.monitor(name, thin, kind, first=session.iteration + thin)
         except ModelError as fault:
             refused.append(fault)
-    if refused and not (lenient and session.monitors):
+    if refused and not session.monitors:
         raise refused[0]
     for own in refused:
         warn(str(own))
@@ -130,7 +130,7 @@ _CALLS = {
     "update": lambda session, request: session.update(request["iterations"]),
     "arrays": lambda session, request: results.arrays(_run(session, request)),
     "coda": lambda session, request: results.mcmc_list(_run(session, request), session.chains, bool(request["na.rm"])),
-    "dic": lambda session, request: results.dic(*_run(session, request, lenient=False)),
+    "dic": lambda session, request: results.dic(request["names"][1], *_run(session, request)),
     "state": lambda session, request: session.state(internal=True),
     "samplers": _samplers,
 }

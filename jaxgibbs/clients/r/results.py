@@ -61,8 +61,9 @@ def mcmc_list(monitors: Sequence[Monitor], chains: int, without_holes: bool) -> 
     )
 
 
-def dic(deviance: Monitor, penalty: Monitor) -> Object:
-    first, second = (
-        Object(own.values, {"names": strings(own.nodes), "class": "mcarray"}) for own in (deviance, penalty)
-    )
-    return Object({"deviance": first, "penalty": second, "type": penalty.name}, {"class": "dic"})
+def dic(kind: str, deviance: Monitor, penalty: Monitor | None = None) -> Object:
+    """A penalty that is undefined is NA."""
+    attributes = {"names": strings(deviance.nodes), "class": "mcarray"}
+    penalties = np.full(deviance.shape, np.nan) if penalty is None else penalty.values
+    parts = {"deviance": Object(deviance.values, attributes), "penalty": Object(penalties, attributes), "type": kind}
+    return Object(parts, {"class": "dic"})

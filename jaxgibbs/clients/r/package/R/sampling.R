@@ -38,6 +38,7 @@ coda.samples <- function(model, variable.names = NULL, n.iter, thin = 1, na.rm =
 
 dic.samples <- function(model, n.iter, thin = 1, type = "pD", ...) {
   if (!is_ours(model)) return(in_jags("dic.samples", model)(model, n.iter, thin, type, ...))
+  if (model$nchain() < 2) fail("model", "the penalties compare chains.\nMake the model with n.chains of 2 or more.")
   found <- monitored(model, "dic", c("deviance", match.arg(type, c("pD", "popt"))), "mean", n.iter, thin, wants_bar(...))
   if (inherits(model, "jaxgibbs")) class(found) <- c("jaxgibbs_dic", "dic")
   found
