@@ -20,6 +20,7 @@ from jaxgibbs.clients.r import serialization
 from jaxgibbs.clients.r.calls import Calls
 
 _WATCH_SECONDS = 0.5
+_MOST_FILES = 4096  # R has at most that many connections
 
 
 def _listen(requests: threading.Semaphore) -> None:
@@ -47,6 +48,7 @@ def _show(folder: Path, stage: str, share: float) -> None:
 
 def serve(folder: Path, pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C to both, and R decides what follows
+    os.closerange(3, _MOST_FILES)  # R's own files and pipes, whose closing others may wait for
     (folder / "pid").write_text(f"{os.getpid()}\n")
     requests, calls = threading.Semaphore(0), Calls(functools.partial(_show, folder))
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
