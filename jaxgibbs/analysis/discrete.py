@@ -23,6 +23,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.grids import ranks
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Leaf, Node
@@ -43,14 +44,33 @@ def _log_sum(xp: Any, *weights: Array) -> Array:
     return functools.reduce(xp.logaddexp, [xp.where(weight < np.inf, weight, -np.inf) for weight in weights])
 
 
+def _joined(parts: Sequence[Part]) -> list[Part]:
+    """With one part for each single number, such as a transition that is the same at odd and even steps."""
+    alike: dict[Node, list[Part]] = {}
+    for part in parts:
+        alike.setdefault(part.node, []).append(part)
+    joined = []
+    for node, own in alike.items():
+        if node.size == 1 and not any(part.weight.leaves for part in own):
+            weight = g.concat([g.spread(part.weight, part.target.size) for part in own])
+            target = np.concatenate([part.target for part in own])
+            own = [Part(node, np.zeros_like(target), weight, target)]
+        joined += own
+    return joined
+
+
 class DiscreteSum(Marginalization):
     """The sum over all values of cells that have one range and lie along `paths`, and the exact draw of those cells."""
 
     def __init__(self, latents: Sequence[Latent], paths: Paths) -> None:
-        self.latents, self._paths, self._position = latents, paths, Index.of(paths.position)
+        self.latents, self._paths = latents, paths
         values = latents[0].leaf.range
         self.states, self.is_chained = int(min(states(latents[0]), 1e9)), paths.shape[0] > 1
         (self.steps, self.lanes), self.couples_states = paths.shape, self.is_chained
+        self._blocks = forward.count_blocks(self.states, self.steps, self.lanes)
+        self._order = forward.block_order(self.steps, self._blocks).astype(np.int32)
+        self._shape = self.steps + -self.steps % self._blocks, self.lanes  # of a table, in whole blocks
+        self._position = Index.of(Paths(self._order[paths.step], paths.lane).position)
         self._now, self._before = Leaf("state", 1, values), Leaf("state before", 1, values)
         self._slots = frozenset([self._now, self._before])
         self.needs = [self._position]
@@ -67,7 +87,7 @@ class DiscreteSum(Marginalization):
 
     def _parts(self, terms: Sequence[Node]) -> tuple[list[list[Part]], list[Node]]:
         """The rows that read one cell and those that read two, each at its later cell's position; and the rest."""
-        step, position = self._paths.step, self._paths.position
+        step, position = self._paths.step, self._position.array.astype(int)
         stand_ins = {parity: self._stand_ins(parity) for parity in (None, 0, 1)}
         parts: list[list[Part]] = [[], []]
         rest = []
@@ -77,6 +97,8 @@ class DiscreteSum(Marginalization):
                 if kind == 3:
                     rest.append(g.take(term, rows))
                 else:
+                    # In the table's order, with a cell's second rows after all first ones, sums need no subscripts.
+                    rows = rows[np.lexsort((position[later[rows]], ranks(later[rows])))]
                     node = stand_ins[None if kind == 2 else kind](g.take(term, rows))
                     parts[kind < 2].append(Part.whole(node, position[later[rows]]))
         return parts, rest
@@ -84,14 +106,14 @@ class DiscreteSum(Marginalization):
     def whole_tables(self, terms: Sequence[Node]) -> Tables:
         """With every constant."""
         parts, rest = self._parts(terms)
-        return Tables([linear.add_up(own, math.prod(self._paths.shape)) for own in parts], rest)
+        return Tables([linear.add_up(own, math.prod(self._shape)) for own in parts], rest)
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         parts, rest = self._parts(terms)
         nodes = []
         for own in parts:
             varying, fixed = linear.split(own, self._slots)
-            nodes.append(linear.add_up(varying, math.prod(self._paths.shape), moving))
+            nodes.append(linear.add_up(_joined(varying), math.prod(self._shape), moving))
             rest += [g.apply("*", part.weight, g.take(part.node, part.elements)) for part in fixed]
         return Tables(nodes, rest)
 
@@ -101,20 +123,28 @@ class DiscreteSum(Marginalization):
         return ev.given({self._now: values[:, None], self._before: values[:, None, None]})
 
     def _table(self, ev: Evaluator, tables: Tables) -> Any:
-        (steps, lanes), states = self._paths.shape, self.states
+        (steps, lanes), states = self._shape, self.states
         if not self.is_chained:
             return jnp.broadcast_to(ev(tables.nodes[0]), (states, lanes))
         table = jnp.broadcast_to(ev(tables.nodes[0]) + ev(tables.nodes[1]), (states, states, steps * lanes))
-        return jnp.moveaxis(table.reshape(states, states, steps, lanes), 2, 0)
+        return table.reshape(states, states, steps, lanes)
+
+    def _in_blocks(self, table: Array) -> Array:
+        return forward.side_by_side(table, self._blocks, self.steps)
 
     def log_marginal(self, ev: Evaluator, tables: Tables) -> Any:
         """`ev` comes from `candidates`."""
-        return (forward.sum_out_chains if self.is_chained else forward.sum_out)(self._table(ev, tables))
+        table = self._table(ev, tables)
+        return forward.sum_out_chains(self._in_blocks(table)) if self.is_chained else forward.sum_out(table)
 
     def increments(self, ev: Evaluator, tables: Tables) -> Array:
         """For each cell, what it adds to the log marginal of its chain."""
         table = self._table(self.candidates(ev), tables)
-        totals = forward.chain_increments(table) if self.is_chained else forward.log_sum(table)
+        if self.is_chained:
+            totals = forward.chain_increments(jnp.moveaxis(table, 2, 0)[self._order])
+            totals = jnp.zeros(self._shape, totals.dtype).at[self._order].set(totals)
+        else:
+            totals = forward.log_sum(table)
         return ev.take(totals.ravel(), self._position)
 
     def _decoded(self, ev: Evaluator, state: Any) -> Any:
@@ -137,7 +167,10 @@ class DiscreteSum(Marginalization):
     def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream) -> dict[Leaf, Array]:
         """New values of the cells. A lane in which every weight has rounded to nothing keeps its old ones."""
         table = self._table(self.candidates(ev), tables)
-        chosen, possible = (forward.draw_chains if self.is_chained else forward.draw_states)(noise, table)
+        if self.is_chained:
+            chosen, possible = forward.draw_chains(noise, self._in_blocks(table))
+        else:
+            chosen, possible = forward.draw_states(noise, table)
         x = self._decoded(ev, ev.take(chosen.ravel(), self._position).astype(ev.dtype))
         drawn = ev.take(jnp.broadcast_to(possible, chosen.shape).ravel(), self._position)
         x = jnp.where(drawn, x, jnp.concatenate([ev(latent.leaf) for latent in self.latents]))

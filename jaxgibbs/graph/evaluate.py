@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxgibbs.backend import padding
 from jaxgibbs.backend.forks import refuse_fork
+from jaxgibbs.graph import lowering
 from jaxgibbs.graph.index import Index, gather, scatter_add
 from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
 from jaxgibbs.graph.stepwise import run_levels, tables_of
@@ -80,8 +81,12 @@ class Evaluator:
             with np.errstate(all="ignore"):
                 for node in ordered([root], lambda node: () if node in known else node.inputs):
                     if node not in known:
-                        known[node] = node.compute(self, *(known[x] for x in node.inputs))
+                        known[node] = self._computed(node)
         return known[root]
+
+    def _computed(self, node: Node) -> Array:
+        inputs = [self._known[x] for x in node.inputs]
+        return lowering.compute(node, self, *inputs) if self.xp.is_jax else node.compute(self, *inputs)
 
     def keep_only(self, root: Node) -> Array:
         """As a call, but it drops each new value below the root after its last use.
@@ -93,7 +98,7 @@ class Evaluator:
         last = {x: node for node in pending for x in node.inputs if x not in known}
         with np.errstate(all="ignore"):
             for node in pending:
-                known[node] = node.compute(self, *(known[x] for x in node.inputs))
+                known[node] = self._computed(node)
                 for x in node.inputs:
                     if last.get(x) is node and not x.is_source:
                         known.pop(x, None)
@@ -144,7 +149,8 @@ class Evaluator:
         if self.xp.is_jax and index.grid:
             # The gradient of a broadcast is a sum, which vectorises where a scatter does not.
             part, lead = padding.window(x, int(index.array[0]), int(index.array[-1]) + 1), x.shape[:-1]
-            return lax.broadcast_in_dim(part, lead + index.grid, (*range(len(lead)), x.ndim)).reshape(*lead, -1)
+            repeated = lax.broadcast_in_dim(part, lead + index.grid, (*range(len(lead)), x.ndim))
+            return (lowering.apart(self.xp, repeated) if lead else repeated).reshape(*lead, -1)
         if index.stride is None:
             return gather(self.xp, x, self.table(index))
         first, stop, step = int(index.array[0]), int(index.array[-1]) + 1, max(index.stride, 1)
@@ -154,7 +160,12 @@ class Evaluator:
     def segment(self, x: Array, index: Index, size: int) -> Array:
         xp = self.xp
         if index.stride is None or not xp.is_jax:
-            return scatter_add(xp, xp.zeros((*x.shape[:-1], size), x.dtype), self.table(index), x)
+            return scatter_add(
+                xp,
+                xp.zeros((*x.shape[:-1], size), x.dtype),
+                self.table(index),
+                x if x.ndim == 1 else lowering.apart(xp, x),
+            )
         x = x if index.stride else xp.sum(x, axis=-1, keepdims=True)
         around = (int(index.array[0]), size - 1 - int(index.array[-1]), max(index.stride - 1, 0))
         return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [around])

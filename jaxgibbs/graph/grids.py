@@ -73,26 +73,26 @@ class _Grid:
         return filled
 
 
-def _ranks(groups: np.ndarray) -> np.ndarray:
+def ranks(groups: np.ndarray) -> np.ndarray:
     """How many earlier rows are in the same group."""
-    order, ranks = np.argsort(groups, kind="stable"), np.empty(groups.size, np.int64)
-    ranks[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
-    return ranks
+    order, found = np.argsort(groups, kind="stable"), np.empty(groups.size, np.int64)
+    found[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
+    return found
 
 
 def _nested(groups: np.ndarray) -> Iterator[_Grid]:
     """Each group fills whole lines of some width."""
-    counts, ranks = np.bincount(groups), _ranks(groups)
+    counts, rank = np.bincount(groups), ranks(groups)
     for width in {min(width, int(counts.max())) for width in _WIDTHS}:
         lines = -(-counts // width)
-        yield _Grid((ranks % width, (np.cumsum(lines) - lines)[groups] + ranks // width))
+        yield _Grid((rank % width, (np.cumsum(lines) - lines)[groups] + rank // width))
 
 
 def _crossed(few: np.ndarray, many: np.ndarray) -> _Grid:
     """A line for each of the many groups. One of the few has as many columns as it has rows on any line."""
-    ranks, columns = _ranks(few * (many.max() + 1) + many), np.zeros(few.max() + 1, np.int64)
-    np.maximum.at(columns, few, ranks + 1)
-    return _Grid(((np.cumsum(columns) - columns)[few] + ranks, many))
+    rank, columns = ranks(few * (many.max() + 1) + many), np.zeros(few.max() + 1, np.int64)
+    np.maximum.at(columns, few, rank + 1)
+    return _Grid(((np.cumsum(columns) - columns)[few] + rank, many))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))

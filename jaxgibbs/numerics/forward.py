@@ -1,32 +1,58 @@
 """Sums over, and draws, the states of independent discrete unknowns and of first-order chains.
 
+A chain's table of log weights has the axes (state before, state, step, lane). A pass over the steps vectorises along
+the lanes. So a few long chains are cut into *blocks*, which run side by side: the product of each block's matrices
+makes one step of a short chain, which gives the law at the ends of every block.
+
 No path is lost to underflow. NaN marks an impossible state, as minus infinity does.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.backend.materialize import stored
 from jaxgibbs.numerics.elementary import exp, log
 from jaxgibbs.numerics.random_stream import RandomStream
 
-_NARROW = 16  # states times lanes
-_Filtered = tuple[jax.Array, jax.Array, jax.Array]
+_NARROW = 16  # states times lanes, up to which a pass over the steps does not vectorise
+_WIDTH, _SHORTEST_BLOCK = 48, 8  # the lanes that blocks should make up, and the steps in one
+_MOST_STATES = 6  # for blocks, whose products take the cube of this
+
+
+def _total(x: jax.Array, axis: int = 0) -> jax.Array:
+    """A sum over a few states, spelled out so that it fuses and vectorises along the lanes."""
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=axis)) if x.shape[axis] <= _MOST_STATES else jnp.sum(x, axis)
+
+
+def _largest(x: jax.Array) -> jax.Array:
+    """Likewise the maximum over the first axis."""
+    if len(x) > _MOST_STATES:
+        return jnp.max(x, axis=0)
+    return functools.reduce(lambda a, b: jnp.where(a > b, a, b), jnp.unstack(x))
+
+
+def _times(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A product in each lane, of rows (..., state, lane) and a matrix (state, state, lane)."""
+    if len(matrix) > _MOST_STATES:
+        return jnp.sum(rows[..., None, :] * matrix, axis=-3)
+    return functools.reduce(jnp.add, [rows[..., k, None, :] * line for k, line in enumerate(jnp.unstack(matrix))])
 
 
 def _normalised(table: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The log of the sum over the first axis, and each term's share of it."""
     table = jnp.where(table < jnp.inf, table, -jnp.inf)
-    top = jnp.max(table, axis=0)
+    top = _largest(table)
     terms = exp(table - jnp.where(top > -jnp.inf, top, 0.0))
-    total = jnp.sum(terms, axis=0)
+    total = _total(terms)
     return top + log(total), terms * (1 / jnp.maximum(total, 1.0))
 
 
@@ -80,98 +106,162 @@ def draw_states(noise: RandomStream, table: jax.Array) -> tuple[jax.Array, jax.A
     return choose(shares, noise.uniform(totals.shape)), jnp.isfinite(totals)
 
 
-def _scan_last(step: Callable[..., Any], carry: jax.Array, xs: jax.Array, reverse: bool = False) -> tuple[Any, Any]:
-    """`lax.scan` along the last axis, for a step whose output is shaped like its carry."""
-
-    def advance(k: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        k = xs.shape[-1] - 1 - k if reverse else k
-        new, y = step(state[0], lax.dynamic_index_in_dim(xs, k, xs.ndim - 1, False, allow_negative_indices=False))
-        return new, lax.dynamic_update_index_in_dim(state[1], y, k, y.ndim, allow_negative_indices=False)
-
-    return lax.fori_loop(0, xs.shape[-1], advance, (carry, jnp.zeros((*carry.shape, xs.shape[-1]), carry.dtype)))
+def count_blocks(states: int, steps: int, lanes: int) -> int:
+    """Into how many blocks to cut each lane."""
+    blocks = min(_WIDTH // lanes, steps // _SHORTEST_BLOCK)
+    return blocks if states <= _MOST_STATES and blocks >= 4 else 1
 
 
-def _is_narrow(table: jax.Array) -> bool:
-    return table.shape[1] * table.shape[3] <= _NARROW
+def block_order(steps: int, blocks: int) -> np.ndarray:
+    """The place of each step in a table that lists the first steps of all blocks, then their second ones, and so on."""
+    lengths = steps // blocks + (np.arange(blocks) < steps % blocks)
+    return np.concatenate([np.arange(length) * blocks + block for block, length in enumerate(lengths)])
 
 
-def _filter_in_logs(table: jax.Array) -> _Filtered:
-    def step(log_alpha: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _normalised(log_alpha[:, None] + weights)
+def side_by_side(table: jax.Array, blocks: int, steps: int) -> jax.Array:
+    """A table whose steps are in `block_order`, with the axes (state before, state, step, block, lane).
 
-    log_alpha, backward = lax.scan(step, jnp.zeros_like(table[0, 0]), table)
-    return *_normalised(log_alpha), backward
-
-
-def _filter(table: jax.Array) -> _Filtered:
-    """Each lane's log marginal, the law of its last state, and P(state before | state, all so far) at every step.
-
-    A long, narrow pass waits on every exp and log in turn, so it takes them all beforehand. If a product might then
-    have underflowed, it is done again in logarithms.
+    Its places beyond the `steps` end the shorter blocks, and keep the state.
     """
-    if not _is_narrow(table):
-        return _filter_in_logs(table)
-    # With the steps last, all but the pass itself is vectorised along them.
-    wide = jnp.moveaxis(jnp.where(table < jnp.inf, table, -jnp.inf), 0, -1)
-    top = jnp.max(wide, axis=(0, 1))
-    gaps, floor = wide - jnp.where(top > -jnp.inf, top, 0.0), 0.45 * math.log(np.finfo(table.dtype).tiny)
-    weights = exp(gaps)
+    states, _, places, lanes = table.shape
+    table = table.reshape(states, states, -1)
+    if steps < places:
+        stay = jnp.where(jnp.eye(states, dtype=bool), 0.0, -jnp.inf).astype(table.dtype)[..., None]
+        table = jnp.where(jnp.arange(places * lanes, dtype=jnp.int32) < steps * lanes, table, stay)
+    # Fused with a change of shape, the table would be computed one entry at a time.
+    return stored(table).reshape(states, states, -1, blocks, lanes)
 
-    def step(alpha: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-        unscaled = jnp.sum(alpha[:, None] * weight, axis=0)
-        return unscaled * (1 / jnp.sum(unscaled, axis=0)), alpha
 
-    last, alphas = _scan_last(step, jnp.ones_like(table[0, 0]), weights)
-    joint = alphas[:, None] * weights
-    sums = jnp.sum(joint, axis=0)
-    totals = jnp.sum(top + log(jnp.sum(sums, axis=0)), axis=-1)
-    least = (
-        jnp.min(jnp.where(gaps > -jnp.inf, gaps, 0.0), axis=(0, 1)),
-        jnp.min(jnp.where(alphas > 0, alphas, 1.0), axis=0),
-    )
-    safe = jnp.all((least[0] > floor) & (least[1] > math.exp(floor)))
-    quick = totals, last, joint * jnp.where(sums > 0, 1 / sums, 0.0)
-    # Under vmap a cond would always take both branches, and a loop runs only when some chain needs it.
-    redo = ~(safe & jnp.all(jnp.isfinite(totals)))
+def _over_steps(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan` along the last axis but one, so that no table is transposed."""
+    count = jax.tree.leaves(xs)[0].shape[-2]
+
+    def read(k: Any) -> Any:
+        return jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, k, x.ndim - 2, False, allow_negative_indices=False), xs
+        )
+
+    def advance(k: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        k = count - 1 - k if reverse else k
+        new, ys = step(state[0], read(k))
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=k, allow_negative_indices=False)
+        return new, jax.tree.map(lambda every, y: put(every, y[..., None, :], axis=y.ndim - 1), state[1], ys)
+
+    step = jax.jit(step)  # so that it is traced once
+    shapes = jax.eval_shape(lambda: step(carry, read(0))[1])
+    blank = jax.tree.map(lambda y: jnp.zeros((*y.shape[:-1], count, y.shape[-1]), y.dtype), shapes)
+    return lax.fori_loop(np.int32(0), np.int32(count), advance, (carry, blank))
+
+
+class _Filtered(NamedTuple):
+    totals: jax.Array  # each lane's log marginal
+    last: jax.Array  # the law of its last state
+    kernels: list[jax.Array]  # P(state before | state, all so far): over the blocks if there are any, then every step
+
+
+def _filter_in_logs(table: jax.Array, blocks: int) -> _Filtered:
+    def multiply(product: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
+        return log_sum(jnp.moveaxis(product[:, :, None] + weights, 1, 0)), None
+
+    def step(log_alpha: jax.Array, weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array | None]]:
+        new, kernel = _normalised(log_alpha[:, None] + weights)
+        return new, (kernel, log_alpha if blocks > 1 else None)
+
+    states, lanes = len(table), table.shape[3] // blocks
+    if blocks == 1:
+        log_alpha, (kernel, _) = _over_steps(step, jnp.zeros((states, lanes), table.dtype), table)
+        return _Filtered(*_normalised(log_alpha), [kernel])
+    table = jnp.where(table < jnp.inf, table, -jnp.inf)
+    products = _over_steps(multiply, table[:, :, 0], table[:, :, 1:])[0].reshape(states, states, blocks, lanes)
+    log_alpha, (coarse, entering) = _over_steps(step, jnp.zeros((states, lanes), table.dtype), products)
+    return _Filtered(*_normalised(log_alpha), [coarse, _over_steps(step, entering.reshape(states, -1), table)[1][0]])
+
+
+def _filter_in_ratios(table: jax.Array, blocks: int) -> _Filtered:
+    """Takes every exp and log outside the passes. A factor so small that a product might underflow becomes NaN."""
+    states, lanes, floor = len(table), table.shape[3] // blocks, 0.45 * math.log(np.finfo(table.dtype).tiny)
+
+    def scaled(x: jax.Array, total: jax.Array) -> jax.Array:
+        x = x * (1 / total)
+        return jnp.where((x > 0) & (x < math.exp(floor)), np.nan, x)
+
+    def multiply(product: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
+        product = _times(product, weights)
+        return scaled(product, _total(_total(product))), None
+
+    def step(alpha: jax.Array, weights: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        sums = _times(alpha, weights)
+        return scaled(sums, _total(sums)), (alpha, sums)
+
+    def kernel(weights: jax.Array, alphas: jax.Array, sums: jax.Array) -> jax.Array:
+        return alphas[:, None] * weights * (1 / jnp.where(sums > 0, sums, 1.0))
+
+    table = jnp.where(table < jnp.inf, table, -jnp.inf)
+    top = _largest(_largest(table))
+    weights = exp(jnp.where((table < top + floor) & (table > -jnp.inf), np.nan, table - top))
+    start, kernels = jnp.ones((states, lanes), table.dtype), []
+    if blocks > 1:
+        unit = jnp.broadcast_to(jnp.eye(states, dtype=table.dtype)[..., None], weights[:, :, 0].shape)
+        products = _over_steps(multiply, unit, weights)[0].reshape(states, states, blocks, lanes)
+        coarse_last, (entering, sums) = _over_steps(step, start, products)
+        start, kernels = entering.reshape(states, -1), [kernel(products, entering, sums)]
+    last, (alphas, sums) = _over_steps(step, start, weights)
+    last = coarse_last if blocks > 1 else last
+    totals = jnp.sum(jnp.sum(top + log(_total(sums)), axis=0).reshape(blocks, lanes), axis=0) + 0 * _total(last)
+    return _Filtered(totals, last, [*kernels, kernel(weights, alphas, sums)])
+
+
+def _filter(table: jax.Array, blocks: int) -> _Filtered:
+    """Of a table whose blocks are side by side. Logs are always safe, but a long pass would wait on each in turn."""
+    if blocks == 1 and len(table) * table.shape[3] > _NARROW:
+        return _filter_in_logs(table, blocks)
+    quick = _filter_in_ratios(table, blocks)
 
     def in_logs(state: tuple[Any, _Filtered]) -> tuple[Any, _Filtered]:
-        totals, last, backward = _filter_in_logs(jnp.where(state[0], jnp.moveaxis(gaps, -1, 0), 0.0))
-        return False, (totals + jnp.sum(top, axis=-1), last, jnp.moveaxis(backward, 0, -1))
+        return False, _filter_in_logs(jnp.where(state[0], table, 0.0), blocks)
 
-    totals, last, backward = lax.while_loop(lambda state: state[0], in_logs, (redo, quick))[1]
-    return totals, last, jnp.moveaxis(backward, -1, 0)
-
-
-@jax.custom_jvp
-def sum_out_chains(table: jax.Array) -> jax.Array:
-    """The log marginal of chains, up to a constant. The table has the axes (step, state before, state, lane)."""
-    return jnp.sum(_filter(table)[0])
+    # Under vmap a cond would always take both branches, and a loop runs only when some chain needs it.
+    return lax.while_loop(lambda state: state[0], in_logs, (~jnp.all(jnp.isfinite(quick.totals)), quick))[1]
 
 
-@sum_out_chains.defjvp
-def _chain_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sum_over_paths(table: jax.Array, blocks: int) -> jax.Array:
+    return jnp.sum(_filter(table, blocks).totals)
+
+
+@_sum_over_paths.defjvp
+def _chain_slope(blocks: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The slope in a log weight is the posterior probability of its transition."""
-    totals, last, backward = _filter(primals[0])
+    totals, laws, kernels = _filter(primals[0], blocks)
+    for kernel in kernels:
+        last = laws.reshape(len(laws), -1)
+        laws = _over_steps(lambda law, own: (_times(law, jnp.swapaxes(own, 0, 1)), law), last, kernel, reverse=True)[1]
+    return jnp.sum(totals), jnp.sum(kernels[-1] * laws * tangents[0])
 
-    def step(law: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.sum(kernel * law, axis=1), law
 
-    if _is_narrow(backward):
-        wide = jnp.moveaxis(backward, 0, -1)
-        slopes = wide * _scan_last(step, last, wide, reverse=True)[1]
-        return jnp.sum(totals), jnp.sum(slopes * jnp.moveaxis(tangents[0], 0, -1))
-    laws = lax.scan(step, last, backward, reverse=True)[1]
-    return jnp.sum(totals), jnp.sum(backward * laws[:, None] * tangents[0])
+def sum_out_chains(table: jax.Array) -> jax.Array:
+    """The log marginal of chains, up to a constant, from a table that is `side_by_side`."""
+    return _sum_over_paths(table.reshape(*table.shape[:3], -1), table.shape[3])
 
 
 def draw_chains(noise: RandomStream, table: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """States with the axes (step, lane), and whether each lane had a possible path."""
-    totals, last, backward = _filter(table)
-    steps, states, _, lanes = table.shape
-    before = choose(jnp.moveaxis(backward, 1, 0), noise.uniform((steps, 1, lanes)))
+    """States with the axes (place in `block_order`, lane), and whether each lane had a possible path."""
+    states, _, steps, blocks, lanes = table.shape
+    totals, last, (*_, kernel) = _filter(table.reshape(states, states, steps, -1), blocks)
+    numbers = jnp.arange(states, dtype=jnp.int32)
+
+    def chosen(options: jax.Array, state: jax.Array) -> jax.Array:
+        """The option, on the first axis, of each state."""
+        return _total(jnp.where(numbers.reshape(-1, *[1] * state.ndim) == state, options, 0)).astype(jnp.int32)
 
     def step(state: jax.Array, options: jax.Array) -> tuple[jax.Array, jax.Array]:
-        chosen = jnp.arange(states, dtype=jnp.int32)[:, None] == state
-        return jnp.sum(jnp.where(chosen, options, 0), axis=0, dtype=jnp.int32), state
+        return chosen(options[:, None] if state.ndim > 1 else options, state), state
 
-    return lax.scan(step, choose(last, noise.uniform((lanes,))), before, reverse=True)[1], jnp.isfinite(totals)
+    # One uniform number at each step gives the state before, whichever state comes after.
+    before, end = choose(kernel, noise.uniform(kernel.shape[2:])), choose(last, noise.uniform((lanes,)))
+    if blocks == 1:
+        return _over_steps(step, end, before, reverse=True)[1], jnp.isfinite(totals)
+    # Each block is followed back from all the states in which it may end, and the next block then says which.
+    entering, paths = _over_steps(step, jnp.broadcast_to(numbers[:, None], before[:, 0].shape), before, reverse=True)
+    ends = _over_steps(step, end, entering.reshape(states, blocks, lanes), reverse=True)[1]
+    return chosen(paths, ends.reshape(1, -1)).reshape(-1, lanes), jnp.isfinite(totals)

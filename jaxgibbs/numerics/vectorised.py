@@ -34,11 +34,16 @@ def _shifted(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return jnp.where(small, x + _SHIFT, x), jnp.where(small, a * b, 1.0), jnp.where(small, slope, 0.0)
 
 
+def _stirling(z: jax.Array) -> jax.Array:
+    inverse = 1 / z
+    return (z - 0.5) * log(z) - z + _LOG_ROOT_2PI + polynomial(_STIRLING, inverse * inverse) * inverse
+
+
 @jax.custom_jvp
 def log_gamma(x: jax.Array) -> jax.Array:
     """Infinite from 0 down, which is right for whole numbers; no density needs the others."""
     z, product, _ = _shifted(x)
-    value = (z - 0.5) * log(z) - z + _LOG_ROOT_2PI + polynomial(_STIRLING, 1 / (z * z)) / z - log(product)
+    value = _stirling(z) - log(product)
     return jnp.where((x <= 0) | (x == np.inf), np.inf, jnp.where((x == 1) | (x == 2), 0.0, value))
 
 
@@ -48,6 +53,18 @@ def _log_gamma_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> t
     square = 1 / (z * z)
     series = square * polynomial([b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)], square)
     return log_gamma(x), tangents[0] * jnp.where(x > 0, log(z) - 0.5 / z - series - slope / product, 0.0)
+
+
+@jax.custom_jvp
+def log_gamma_of_counts(x: jax.Array) -> jax.Array:
+    """The same for whole numbers. The small ones are listed, which saves a log and its divisions."""
+    value = _stirling(jnp.maximum(x, _SHIFT))
+    for small in range(1, _SHIFT):
+        value = jnp.where(x == small, math.lgamma(small), value)
+    return jnp.where((x <= 0) | (x == np.inf), np.inf, value)
+
+
+log_gamma_of_counts.defjvp(lambda primals, tangents: jax.jvp(log_gamma, primals, tangents))
 
 
 @functools.cache

@@ -218,26 +218,38 @@ def test_a_chain_takes_about_log2_rounds():
     assert elimination.dense.size <= 6
 
 
-def chain_table():
+def chain_table(gap):
     """Log weights (step, state before, state, lane), with impossible moves and a range that exp would lose."""
-    table = np.random.default_rng(0).normal(size=(4, 3, 3, 2)) + np.array([-2000, 900, 0, 0])[:, None, None, None]
+    table = np.random.default_rng(0).normal(size=(5, 3, 3, 2)) + np.array([-2000, 900, 0, 0, 0])[:, None, None, None]
     table[0] = table[0, 0]
     table[1, 0, 1], table[2, :, 2, 0], table[3, 1, 0] = -np.inf, -np.inf, np.nan
-    paths = np.array(list(itertools.product(range(3), repeat=4)))
-    weights = table[np.arange(4), np.c_[np.zeros(len(paths), int), paths[:, :-1]], paths].sum(axis=1)
+    table[2, :, 0] -= gap  # which the next step makes up for
+    table[3, 0] += gap
+    paths = np.array(list(itertools.product(range(3), repeat=5)))
+    weights = table[np.arange(5), np.c_[np.zeros(len(paths), int), paths[:, :-1]], paths].sum(axis=1)
     return table, paths, np.where(np.isnan(weights), -np.inf, weights)
 
 
-def test_the_forward_sum_and_its_gradient_agree_with_a_sum_over_all_paths():
-    table, paths, weights = chain_table()
-    value, slope = jax.jit(jax.value_and_grad(forward.sum_out_chains))(table)
-    # Each of the 3 states before the first step counts once in each of the 2 lanes.
-    assert value == pytest.approx(logsumexp(weights, axis=0).sum() + 2 * np.log(3), abs=1e-9)
-    shares, expected = np.exp(weights - logsumexp(weights, axis=0)), np.zeros(table.shape)
-    for t in range(1, 4):
-        np.add.at(expected[t], (paths[:, t - 1], paths[:, t]), shares)
-    np.add.at(expected[0], (slice(None), paths[:, 0]), shares / 3)
-    np.testing.assert_allclose(slope, expected, atol=1e-12)
+def in_blocks(table, blocks):
+    order, laid = forward.block_order(5, blocks), np.zeros((3, 3, 5 + -5 % blocks, table.shape[3]))
+    laid[:, :, order] = np.moveaxis(table, 0, 2)
+    return laid, order
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_the_forward_sum_and_its_gradient_agree_with_a_sum_over_all_paths(blocks):
+    both = jax.jit(jax.value_and_grad(lambda table: forward.sum_out_chains(forward.side_by_side(table, blocks, 5))))
+    for gap in (0, 1000):
+        table, paths, weights = chain_table(gap)
+        laid, order = in_blocks(table, blocks)
+        value, slope = both(laid)
+        # Each of the 3 states before the first step counts once in each of the 2 lanes.
+        assert value == pytest.approx(logsumexp(weights, axis=0).sum() + 2 * np.log(3), abs=1e-9)
+        shares, expected = np.exp(weights - logsumexp(weights, axis=0)), np.zeros(table.shape)
+        for t in range(1, 5):
+            np.add.at(expected[t], (paths[:, t - 1], paths[:, t]), shares)
+        np.add.at(expected[0], (slice(None), paths[:, 0]), shares / 3)
+        np.testing.assert_allclose(np.moveaxis(slope[:, :, order], 2, 0), expected, atol=1e-12)
 
 
 def assert_frequencies(draws, log_weights):
@@ -246,13 +258,19 @@ def assert_frequencies(draws, log_weights):
     assert np.all((counts >= least) & (counts <= most))
 
 
-def test_backward_sampling_draws_each_path_by_its_weight():
-    table, _, weights = chain_table()
-    draw = jax.jit(lambda table: forward.draw_chains(RandomStream.from_words(np.uint32([1, 2])), table))
-    states, possible = jax.device_get(draw(np.tile(table, 20_000)))
-    assert possible.all()
-    for lane in range(2):
-        assert_frequencies(np.ravel_multi_index(states[:, lane::2], (3,) * 4), weights[:, lane])
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_backward_sampling_draws_each_path_by_its_weight(blocks):
+    @jax.jit
+    def draw(table):
+        return forward.draw_chains(RandomStream.from_words(np.uint32([1, 2])), forward.side_by_side(table, blocks, 5))
+
+    for gap in (0, 1000):
+        table, _, weights = chain_table(gap)
+        laid, order = in_blocks(np.tile(table, 20_000), blocks)
+        states, possible = jax.device_get(draw(laid))
+        assert possible.all()
+        for lane in range(2):
+            assert_frequencies(np.ravel_multi_index(states[order, lane::2], (3,) * 5), weights[:, lane])
 
 
 @pytest.mark.parametrize("states", [4, 25])
