@@ -25,6 +25,7 @@ from jaxgibbs.numerics.random_stream import RandomStream
 _EARLY_STEPS, _MOST_STEPS = 24, 256
 _DIVERGENCE = 1000.0  # an energy error that no sound trajectory has
 _UNSTABLE, _FINER = 6.0, 4  # after this energy error a trajectory is retried, with so many steps for each one
+_ABOVE_MOST = 1.5  # times the cubic mean of the steps that components need
 _CAREFUL = 16  # one sweep in so many takes small steps, which let a chain leave a stiff region
 
 
@@ -55,6 +56,7 @@ class Evidence(NamedTuple):
     informative: jax.Array  # whether it was a trajectory from a state with a density
     blocked: jax.Array  # whether it ended beyond a wall
     diverged: jax.Array
+    unstable: jax.Array  # whether its energy error was large, if perhaps no divergence
     careful: jax.Array  # whether it took small steps
     jump: jax.Array  # from its start to its end
     velocity: jax.Array  # at its end
@@ -99,6 +101,14 @@ def _rotating(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     push = 2 * jnp.tan(0.5 * angle)
     return push, push / (1 + 0.25 * push * push)
+
+
+def _shared(needs: jax.Array) -> jax.Array:
+    """The steps that components take together. A few that need far more than the rest get shorter trajectories."""
+    if not needs.ndim:
+        return needs
+    needs = jnp.minimum(needs, _MOST_STEPS)
+    return jnp.minimum(jnp.max(needs), _ABOVE_MOST * jnp.mean(needs**3) ** (1 / 3))
 
 
 class _Flight(NamedTuple):
@@ -253,7 +263,7 @@ def transition(
     jitter = jnp.clip(0.7 * (parameters.length - 1.1), 0.25, 1.0) * (clock.phase(dtype) - 0.5)
     time = parameters.length * (1 + jitter) * jnp.where(careful, 0.5, 1.0).astype(dtype)
     longest = jnp.exp(parameters.log_step) * jnp.where(careful, 0.25, 1.0).astype(dtype)
-    steps = jnp.clip(jnp.ceil(jnp.max(time / longest)), 1, jnp.where(early, _EARLY_STEPS, _MOST_STEPS))
+    steps = jnp.clip(jnp.ceil(_shared(time / longest)), 1, jnp.where(early, _EARLY_STEPS, _MOST_STEPS))
     climbing = early & (clock.number < climb.SWEEPS) & ascent.active
     steps = jnp.where(jnp.any(climbing), climb.STEPS, steps).astype(jnp.int32)
     size, never = jnp.minimum(longest, time / steps), jnp.zeros(climbing.shape, bool)
@@ -285,6 +295,7 @@ def transition(
         informative=informative,
         blocked=blocked,
         diverged=(gain < -_DIVERGENCE) & informative,
+        unstable=(gain < -_UNSTABLE) & informative,
         careful=careful,
         jump=end.position - start.position,
         velocity=velocity,

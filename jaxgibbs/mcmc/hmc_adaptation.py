@@ -18,14 +18,17 @@ from jaxgibbs.mcmc.hmc import Parameters
 from jaxgibbs.mcmc.metric import Metric
 from jaxgibbs.mcmc.schedule import Clock
 
-# Shares of rejected trajectories to aim at. Each late window with divergences halves the share, down to the least.
-_EARLY_REJECTION, _REJECTION, _LEAST_REJECTION = 0.2, 0.07, 0.03
-_FEW_DIVERGENCES = 0.0015  # of a window's trajectories
+# Shares of rejected trajectories to aim at. The bold one is about the most efficient where the curvature is even.
+# A late window with unstable trajectories shows that it is not, and each with divergences halves the share further.
+_EARLY_REJECTION, _BOLD_REJECTION, _REJECTION, _LEAST_REJECTION = 0.2, 0.14, 0.07, 0.03
+_FEW_DIVERGENCES = _FEW_FAILURES = 0.0015  # of a window's trajectories
+_FEW_STEPS = 1.5  # in a trajectory, below which longer ones save too little of a sweep to pay for more rejections
 _OFTEN_REFUSED = 0.3  # a share of trajectories well above any that the step size aims at
 _LENGTH = 1.6  # about a quarter period, after which a normal target has forgotten its start
 _SHORTEST, _LONGEST = 0.5, 20.0
-_AMONG_COMPONENTS = 0.9  # the quantile of their lengths that they share; the longest would mostly be noise
+_CALM = 100  # sweeps by which the gain of components' steps is delayed, as all pay for the unluckiest one's noise
 _UNTRIED = 0.5  # by which a log step may exceed the one just taken
+_UNSEEN_WIDTH = 20  # a log ratio of widths
 _RETREAT = 1.4  # of the log step, after a divergence among the first trajectories of an early window
 
 
@@ -45,7 +48,9 @@ class Window(NamedTuple):
 
     sweeps: Any
     log_steps: Any
+    log_densities: Any
     divergences: Any
+    failures: Any  # unstable trajectories
     refusals: Any
     climbs: Any  # trajectories that rose further than any does at equilibrium
     weight: Any  # of the next two, whose terms are weighted by their chance of acceptance
@@ -75,11 +80,11 @@ def start(scale: np.ndarray) -> tuple[Parameters, Adaptation]:
         log_step=np.array(_natural_step(size) - 1),
         length=np.array(_LENGTH),
         metric=Metric.identity(size)._replace(scale=scale),
-        rejection=np.array(_REJECTION),
+        rejection=np.array(_BOLD_REJECTION),
         refused=np.ones(()),
     )
     ascent = climb.Ascent(np.array(True), climb.Strides(zeros, zeros))
-    return parameters, Adaptation(Window._make([zero] * 6 + [zeros] * 2), ascent, history, history)
+    return parameters, Adaptation(Window._make([zero] * 8 + [zeros] * 2), ascent, history, history)
 
 
 def observe(
@@ -89,14 +94,14 @@ def observe(
     seen, diverged, window = outcome.evidence, outcome.evidence.diverged, adaptation.window
     early = hmc.is_early(clock)
     aim = jnp.where(early, _EARLY_REJECTION, parameters.rejection)
-    rate = jnp.where(seen.careful & ~diverged, 0.0, 0.7 * aim**-0.5 * (window.sweeps + 3) ** -0.6)
+    delay = jnp.where(early, 3, _CALM) if parameters.log_step.ndim else 3
+    rate = jnp.where(seen.careful & ~diverged, 0.0, 0.7 * aim**-0.5 * (window.sweeps + delay) ** -0.6)
     change = jnp.where(diverged & (window.sweeps < 25) & early, -_RETREAT, rate * (seen.chance - 1 + aim))
     log_step = jnp.clip(parameters.log_step + jnp.where(seen.informative, change, 0.0), -60.0, 0.7)
-    if (
-        log_step.ndim
-    ):  # a component that takes smaller steps than it asks for, to keep up with others, has not tried more
+    if log_step.ndim:
+        # A component that takes smaller steps than it asks for, to keep up with others, has no reason to ask for more.
         tried = jnp.where(seen.careful | ~seen.informative, log_step, jnp.log(seen.step) + _UNTRIED)
-        log_step = jnp.minimum(log_step, tried)
+        log_step = jnp.minimum(log_step, jnp.maximum(tried, parameters.log_step))
 
     following, strides = Clock(clock.number + 1, clock.warmup), seen.ascent.strides
     goes_on = seen.ascent.active & (following.number < climb.SWEEPS) & following.within(schedule.EARLY)
@@ -109,7 +114,9 @@ def observe(
     terms = Window(
         sweeps=1,
         log_steps=parameters.log_step,
+        log_densities=outcome.point.log_density,
         divergences=diverged,
+        failures=seen.unstable,
         refusals=~outcome.accepted,
         climbs=seen.far,
         weight=weight,
@@ -141,11 +148,11 @@ def is_refused(parameters: Parameters) -> jax.Array:
 
 def _as_datasets(xp: Any, tree: Any) -> Any:
     """Each independent component learns on its own, as each data set does."""
-    return jax.tree.map(lambda x: xp.moveaxis(x, -1, 1).reshape(-1, *x.shape[1:-1]), tree)
+    return jax.tree.map(lambda x: xp.moveaxis(x, -1, 1).reshape(len(x) * x.shape[-1], *x.shape[1:-1]), tree)
 
 
 def _as_components(xp: Any, tree: Any, count: int) -> Any:
-    return jax.tree.map(lambda x: xp.moveaxis(x.reshape(-1, count, *x.shape[1:]), 1, -1), tree)
+    return jax.tree.map(lambda x: xp.moveaxis(x.reshape(len(x) // count, count, *x.shape[1:]), 1, -1), tree)
 
 
 def _history(xp: Any, adaptation: Adaptation, clock: Clock) -> tuple[Any, Any]:
@@ -156,13 +163,13 @@ def _history(xp: Any, adaptation: Adaptation, clock: Clock) -> tuple[Any, Any]:
 
 
 def log_volume(xp: Any, adaptation: Adaptation, clock: Clock) -> Any:
-    """Of the region that each chain is in, up to a constant; NaN if it has not moved.
+    """Of the region that each chain is in, up to a constant; NaN if it has not moved. Components have one each.
 
     A normal coordinate's variance is the spread of its draws over that of their gradients, even before a chain mixes.
     """
     if adaptation.draws.ndim == 5:
         volumes = log_volume(xp, _as_datasets(xp, adaptation), clock)
-        return xp.sum(_as_components(xp, volumes, adaptation.draws.shape[-1]), axis=-1)
+        return _as_components(xp, volumes, adaptation.draws.shape[-1])
     age, recent = _history(xp, adaptation, clock)
     share, latest = (age < recent)[:, None] / xp.maximum(recent, 1), (clock.number - 1) % age.size
     draws, slopes = (
@@ -170,6 +177,20 @@ def log_volume(xp: Any, adaptation: Adaptation, clock: Clock) -> Any:
         for x in (ring - ring[:, :, latest, None] for ring in (adaptation.draws, adaptation.slopes))
     )
     return 0.25 * xp.sum(xp.log(draws / slopes), axis=-1)
+
+
+def outweighed(height: np.ndarray, volume: np.ndarray, size: int, margin: float) -> tuple[np.ndarray, np.ndarray]:
+    """The chains, on axis 1, whose log density and log mass are both lower than the best chain's, and that chain.
+
+    The mass is Laplace's estimate. A chain that cannot move shows no volume, and gets a far larger one than any other.
+    """
+    known = np.isfinite(volume)
+    mass = np.where(known & np.isfinite(height), height + volume, -np.inf)
+    widest = np.max(np.where(known, volume, -np.inf), axis=1, keepdims=True)
+    at_most = height + np.where(known, volume, widest + _UNSEEN_WIDTH * size)
+    best = mass.argmax(axis=1)
+    lower = height < np.take_along_axis(height, best[:, None], axis=1) - margin
+    return lower & (at_most < mass.max(axis=1, keepdims=True) - margin), best
 
 
 def _length_factor(xp: Any, adaptation: Adaptation, used: Any, rule: _Lengthening) -> Any:
@@ -198,10 +219,7 @@ def retune(
     if adaptation.draws.ndim == 5:
         count, (parameters, adaptation) = adaptation.draws.shape[-1], _as_datasets(xp, (parameters, adaptation))
         apart = retune(xp, parameters, adaptation, clock, magnified, _SIDE_BY_SIDE)
-        parameters, adaptation = _as_components(xp, apart, count)
-        # All take the same number of steps, so a shorter trajectory would save nothing.
-        length = xp.quantile(parameters.length, _AMONG_COMPONENTS, axis=-1, keepdims=True)
-        return parameters._replace(length=xp.broadcast_to(length, parameters.length.shape)), adaptation
+        return _as_components(xp, apart, count)
     window, (age, recent) = adaptation.window, _history(xp, adaptation, clock)
     size, count = adaptation.draws.shape[3], xp.maximum(window.sweeps[0, 0], 1)
     reshaping, last = clock.within(schedule.METRIC), clock.number == clock.warmup
@@ -216,9 +234,14 @@ def retune(
         factor = xp.where(stays, 1.0, _length_factor(xp, adaptation, age < recent, lengthening))
         length = xp.clip(length * factor, _SHORTEST, _LONGEST)
 
-    divergences, refusals = (xp.mean(x, axis=1, keepdims=True) for x in (window.divergences, window.refusals))
-    troubled = ~xp.asarray(clock.within(schedule.SHAPE)) & (divergences > _FEW_DIVERGENCES * count)
-    rejection = xp.maximum(parameters.rejection * xp.where(troubled, 0.5, 1.0), _LEAST_REJECTION)
+    sums = window.divergences, window.failures, window.refusals
+    divergences, failures, refusals = (xp.mean(x, axis=1, keepdims=True) for x in sums)
+    late = ~xp.asarray(clock.within(schedule.SHAPE))
+    steps = length / xp.exp(xp.mean(window.log_steps / count, axis=1, keepdims=True))
+    wary = (failures > _FEW_FAILURES * count) | (steps < _FEW_STEPS)
+    rejection = xp.minimum(parameters.rejection, xp.where(late & wary, _REJECTION, 1.0))
+    troubled = late & (divergences > _FEW_DIVERGENCES * count)
+    rejection = xp.maximum(rejection * xp.where(troubled, 0.5, 1.0), _LEAST_REJECTION)
 
     # An early window starts from a fair step. The last leaves each chain near the mean of all, or below it.
     log_step, average = parameters.log_step, window.log_steps / count

@@ -16,27 +16,43 @@ _RANK = 32
 
 
 class Metric(NamedTuple):
+    """A few directions have a factor each. A dense metric has no `basis`, and a matrix in place of those factors."""
+
     scale: Any
     basis: Any
-    stretch: Any
+    widening: Any  # stretch - 1
+    narrowing: Any  # stretch^-1/2 - 1
+
+    @staticmethod
+    def of(xp: Any, scale: Any, basis: Any, stretch: Any) -> Metric:
+        """The arrays may have leading axes."""
+        factors = stretch - 1, stretch**-0.5 - 1
+        if basis.shape[-2] < basis.shape[-1]:
+            return Metric(scale, basis, *factors)
+        return Metric(scale, basis[..., :0, :], *(_transposed(xp, basis * own[..., None]) @ basis for own in factors))
 
     @staticmethod
     def identity(size: int) -> Metric:
-        rank = size if size <= _DENSE else _RANK
-        return Metric(np.ones(size), np.eye(rank, size), np.ones(rank))
+        return Metric.of(np, np.ones(size), np.eye(_rank(size), size), np.ones(_rank(size)))
 
-    def _stretched(self, x: Any, factor: Any) -> Any:
+    def _stretched(self, x: Any, excess: Any) -> Any:
         if len(x) == 1:
             return x
         if x.ndim == 1:
-            return x + ((factor - 1) * (self.basis @ x)) @ self.basis
-        return x + (((factor - 1) * (self.basis * x).sum(axis=1))[:, None] * self.basis).sum(axis=0)
+            return x + ((excess * (self.basis @ x)) @ self.basis if len(self.basis) else x @ excess)
+        if len(self.basis):
+            return x + ((excess * (self.basis * x).sum(axis=1))[:, None] * self.basis).sum(axis=0)
+        return x + (excess * x[:, None]).sum(axis=0)
 
     def velocity(self, momentum: Any) -> Any:
-        return self.scale * self._stretched(self.scale * momentum, self.stretch)
+        return self.scale * self._stretched(self.scale * momentum, self.widening)
 
     def momentum(self, normal: Any) -> Any:
-        return self._stretched(normal, self.stretch**-0.5) / self.scale
+        return self._stretched(normal, self.narrowing) / self.scale
+
+
+def _rank(size: int) -> int:
+    return size if size <= _DENSE else _RANK
 
 
 def _transposed(xp: Any, m: Any) -> Any:
@@ -87,8 +103,9 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) 
     scale = xp.where(moved, xp.minimum(xp.sqrt(spread_q / xp.where(moved, spread_g, 1.0)), 30 * old.scale), old.scale)
     count, s = chains * (recent - 1.0), scale[:, None]
     if size == 1:
-        return Metric(scale, old.basis, old.stretch)
-    stretch, basis = xp.ones_like(old.stretch), old.basis
+        return old._replace(scale=scale)
+    stretch = xp.ones((datasets, _rank(size)), draws.dtype)
+    basis = xp.broadcast_to(xp.eye(_rank(size), size, dtype=draws.dtype), (*stretch.shape, size))
     full = (size <= _DENSE) & (count >= 1.5 * size + 10)
     if size > _RANK and (xp is not np or (not full and count >= 4 * _RANK)):
         # Directions come from one half of the history and their stretch from the other, or noise would pass for both.
@@ -102,7 +119,7 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) 
     if size <= _DENSE and (xp is not np or full):
         every, turn = _geometric_mean(xp, q / s, g * s, xp.maximum(count, 1.0))
         stretch, basis = xp.where(full, every, stretch), xp.where(full, turn, basis)
-    return Metric(scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
+    return Metric.of(xp, scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
 
 
 def _huge(x: Any) -> float:

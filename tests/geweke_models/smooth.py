@@ -20,9 +20,10 @@ from jaxgibbs.planner.rules import gradient, slicing
 
 @awkward.register
 def _(own: hmc.Parameters, rng):
-    size, *components = shape = own.metric.scale.shape
-    basis = np.moveaxis(np.linalg.qr(rng.normal(size=(*components, size, size)))[0], (-2, -1), (0, 1))
-    metric = Metric(rng.uniform(0.4, 0.9, shape), basis, rng.uniform(0.3, 2, shape))
+    size, *components = own.metric.scale.shape
+    basis, shape = np.linalg.qr(rng.normal(size=(*components, size, size)))[0], (*components, size)
+    metric = Metric.of(np, rng.uniform(0.4, 0.9, shape), basis, rng.uniform(0.3, 2, shape))
+    metric = Metric(*(np.moveaxis(x, 0, -1) for x in metric)) if components else metric
     return own._replace(log_step=np.log(rng.uniform(0.3, 0.5, components) if components else 0.4), metric=metric)
 
 

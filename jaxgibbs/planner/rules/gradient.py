@@ -38,7 +38,7 @@ _TYPICAL_STEPS = 6
 _RETRIES_OVERHEAD = 10_000  # operations that it adds to every sweep to be able to retry a trajectory
 _MOST_LOST = 200  # sweeps in a row at a state with no density, after which rounding is not its cause
 _NEGLIGIBLE = 30  # a log ratio of masses
-_UNSEEN_WIDTH = 20  # a log ratio of widths
+_NEGLIGIBLE_PART = 5  # the same for a component, from its mean log density in a window, before the margin for its size
 
 
 class Signals(NamedTuple):
@@ -62,6 +62,7 @@ class Cache(NamedTuple):
     log_density: Any
     gradient: Any
     lost: Any  # sweeps in a row at a state with no density
+    restarted: Any  # for each component, whether warm-up has put another chain's position here
 
 
 class Adaptation(NamedTuple):
@@ -80,7 +81,7 @@ class Gradient(Update):
     block falls into independent components, it is a table with a column for each.
     """
 
-    name, version = "hmc", 4
+    name, version = "hmc", 5
     method = (
         "Hamiltonian Monte Carlo moves a whole block along its gradient. Rescaled random effects are non-centred as "
         "far as their data call for."
@@ -174,7 +175,7 @@ class Gradient(Update):
         no, zero, zeros = np.array(False), np.zeros(()), np.zeros(shape)
         return Tuning(
             Parameters(trajectory, stand_ins),
-            Cache(no, np.zeros(self._size), zeros, zeros[0], zeros, zero),
+            Cache(no, np.zeros(self._size), zeros, zeros[0], zeros, zero, np.zeros(shape[1:], bool)),
             hmc.Diagnostics(no, np.zeros((), np.int32)),
             Adaptation(history, probes, zero),
         )
@@ -217,9 +218,11 @@ class Gradient(Update):
         inner.hoist(self._roots, self._moving)
         position = here = jnp.concatenate([ev(node) for node in self._inverses])
         probing, offset = effects.probe(noise, parameters.effects, clock) if effects else (False, here[count:])
-        if effects:
+
+        def whitened() -> jax.Array:
+            assert effects
             factors = effects.factors(inner.given({self._parts[0].leaf: here[:count]}), self._system)
-            position = jnp.concatenate([here[:count], factors.whiten(here[count:])])
+            return jnp.concatenate([here[:count], factors.whiten(here[count:])])
 
         def evaluate(position: Any, probes: Any) -> hmc.Point:
             both = jax.grad(functools.partial(self._log_density, inner), (0, 1), has_aux=True)
@@ -229,7 +232,9 @@ class Gradient(Update):
         # More than the rounding of the transforms means that the user has set the state.
         slack = 1000 * np.finfo(here.dtype).eps * (1 + jnp.abs(here))
         known = self._alone and cache.known & jnp.all(jnp.abs(here - cache.coordinates) <= slack)
-        position = jnp.where(known, cache.position, self._components.table(ev, position, noise))
+        if effects:
+            position = jax.lax.cond(known, lambda: here, whitened) if self._alone else whitened()
+        position = jnp.where(known | cache.restarted, cache.position, self._components.table(ev, position, noise))
         start = hmc.Point(position, cache.log_density, cache.gradient, (here[count:],) * 2 if effects else ())
         first_turn = jnp.where(probing, -1, known)
 
@@ -243,11 +248,13 @@ class Gradient(Update):
         options = self._walls, movable, retries
         outcome = hmc.transition(noise, evaluate, start, first_turn, allowed, *own, clock, *options)
         point, moved = outcome.point, self._placed(ev, outcome.point)
-        taken = ev.given({self._accepted: outcome.accepted.reshape(-1)})
+        taken = ev.given({self._accepted: (outcome.accepted | cache.restarted).reshape(-1)})
         values = {x: jnp.where(taken(self._taken[x]), moved(node), ev(x)) for x, node in self._values.items()}
         lost = jnp.where(jnp.all(jnp.isfinite(point.log_density)) | ~movable, 0, cache.lost + 1)
         coordinates = jnp.concatenate(self._coordinates(ev, point))
-        cache = Cache(True, coordinates, point.position, point.log_density, point.gradient, lost)
+        cache = Cache(
+            True, coordinates, point.position, point.log_density, point.gradient, lost, jnp.zeros_like(cache.restarted)
+        )
         trajectory, history = hmc_adaptation.observe(parameters.trajectory, adaptation.trajectory, outcome, clock)
         probes = None
         if effects:
@@ -261,21 +268,32 @@ class Gradient(Update):
         """Chains whose region has negligible mass by Laplace's estimate. Only a whole density can be compared.
 
         The margin allows for the spread of the log density over typical draws, and for correlations, which the volume
-        ignores. A chain that cannot move shows no volume, and is given a far larger one than any other.
+        ignores.
         """
         if not self._alone:
             return None
         volume = tuning.adaptation.log_volume
         height = tuning.cache.log_density.reshape(*volume.shape, -1).sum(axis=-1)
-        known = np.isfinite(volume)
-        mass = np.where(known & np.isfinite(height), height + volume, -np.inf)
-        widest = np.max(np.where(known, volume, -np.inf), axis=1, keepdims=True)
-        at_most = height + np.where(known, volume, widest + _UNSEEN_WIDTH * self._size)
-        best, margin = mass.argmax(axis=1), _NEGLIGIBLE + self._size
-        lower = height < np.take_along_axis(height, best[:, None], axis=1) - margin
-        return lower & (at_most < mass.max(axis=1, keepdims=True) - margin), best
+        return hmc_adaptation.outweighed(height, volume, self._size, _NEGLIGIBLE + self._size)
+
+    def _parts_restarted(self, tuning: GradientTuning, volume: np.ndarray) -> GradientTuning:
+        """Each stranded component goes on from another chain's. With many, no chain is free of them as a whole."""
+        cache, own, window = tuning.cache, tuning.parameters.trajectory, tuning.adaptation.trajectory.window
+        size, mean = self._components.shape[0], window.log_densities / np.maximum(window.sweeps, 1)
+        margin = _NEGLIGIBLE_PART + size**0.5
+        lost, best = hmc_adaptation.outweighed(mean, volume, size, margin)
+        lost &= cache.log_density < np.take_along_axis(mean, best[:, None], axis=1) - margin  # it may just have arrived
+        source = np.where(lost, best[:, None], np.arange(lost.shape[1])[:, None])
+        cache = cache._replace(position=np.take_along_axis(cache.position, source[:, :, None], axis=1), restarted=lost)
+        own = own._replace(log_step=np.take_along_axis(own.log_step, source, axis=1))
+        return tuning._replace(parameters=tuning.parameters._replace(trajectory=own), cache=cache)
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> GradientTuning:
+        volume = hmc_adaptation.log_volume(xp, tuning.adaptation.trajectory, clock)
+        if self._components.count > 1:
+            if xp is np and self._alone and clock.within(schedule.METRIC) and not clock.within(schedule.FIRST):
+                tuning = self._parts_restarted(tuning, volume)
+            volume = xp.sum(volume, axis=-1)
         (trajectory, stand_ins), cache, diagnostics, (history, probes, _) = tuning
         magnified = 1.0
         if self._effects:
@@ -283,7 +301,6 @@ class Gradient(Update):
             magnified = xp.concatenate(
                 [xp.ones_like(cache.position[:, 0, : self._parts[0].leaf.size]), factors], axis=1
             )
-        volume = hmc_adaptation.log_volume(xp, history, clock)
         trajectory, history = hmc_adaptation.retune(xp, trajectory, history, clock, magnified)
         cache = cache._replace(known=xp.zeros_like(cache.known))
         return Tuning(Parameters(trajectory, stand_ins), cache, diagnostics, Adaptation(history, probes, volume))
