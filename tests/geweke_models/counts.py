@@ -5,7 +5,7 @@ import numpy as np
 from geweke_models.tools import awkward, choose, flattened, model, planted, wrap
 from jaxgibbs.analysis import count_sums, discrete
 from jaxgibbs.graph import algebra
-from jaxgibbs.planner.rules import exchange, filtering, relaxation, slicing, summing
+from jaxgibbs.planner.rules import exchange, filtering, regeneration, relaxation, slicing, summing
 
 
 @awkward.register
@@ -100,6 +100,29 @@ def zero_inflated(rng, n):
     return {}, {"p": p, "z": z, "N": total}, {"y": rng.binomial(total, p)}
 
 
+@model(
+    """for (i in 1:2) {
+      for (t in 1:2) { z[i, t] ~ dbern(0.6); J[i, t] ~ dpois(z[i, t] * (2 + A[i, t])) }
+      A[i, 1] ~ dpois(2); A[i, 2] ~ dbin(0.6, A[i, 1] + J[i, 1])
+      for (t in 1:2) { y[i, t] ~ dpois(0.3 * (1 + J[i, t])); w[i, t] ~ dpois(0.3 * A[i, t]) }
+    }""",
+    ["fresh counts"],
+    alone="fresh counts",
+)
+def failed_broods(rng, n):
+    z, young, adults = rng.binomial(1, 0.6, (n, 2, 2)), np.zeros((n, 2, 2), int), rng.poisson(2, (n, 2, 2))
+    young[..., 0] = rng.poisson(z[..., 0] * (2 + adults[..., 0]))
+    adults[..., 1] = rng.binomial(adults[..., 0] + young[..., 0], 0.6)
+    young[..., 1] = rng.poisson(z[..., 1] * (2 + adults[..., 1]))
+    return {}, {"z": z, "J": young, "A": adults}, {"y": rng.poisson(0.3 * (1 + young)), "w": rng.poisson(0.3 * adults)}
+
+
+def _kept_for_free(init, self, *arguments):
+    """The densities of counts that are not drawn afresh do not cancel."""
+    init(self, *arguments)
+    self._kept = algebra.literal(0)
+
+
 def _always_inside(init, self, *arguments):
     """A window that takes no note of the paths outside it cuts the posterior off."""
     init(self, *arguments)
@@ -139,4 +162,10 @@ planted(
     "zero_inflated",
     "Hamiltonian",
     wrap(count_sums.ChainSum, "origin", lambda origin, self, ev: ev(self.totals) - 1),
+)
+planted(
+    "kept counts left out of the ratio",
+    "failed_broods",
+    "fresh counts",
+    wrap(regeneration.Regenerate, "__init__", _kept_for_free),
 )

@@ -51,7 +51,7 @@ def test_chains_are_filtered_if_that_is_affordable_and_otherwise_relaxed(code, l
     ids=["above a chain", "above counts", "beside counts"],
 )
 def test_a_flag_is_summed_out_with_its_counts(code):
-    assert updates(code, 4, "z") == {"count_filter"}
+    assert updates(code, 4, "z") - {"regeneration"} == {"count_filter"}
 
 
 def test_a_plain_term_of_a_total_is_neither_summed_out_nor_relaxed():
@@ -84,6 +84,20 @@ def test_a_flag_goes_on_and_off_above_large_counts(start):
     )
     weights = (np.outer(grid, stats.poisson.pmf(y, 1.5)) + np.outer(1 - grid, y == 0)).prod(axis=1)
     assert_mean(draws(fit, "a"), weights @ grid / weights.sum())
+
+
+def test_a_flag_goes_off_above_a_path_of_large_counts():
+    """The counts start far beyond any window, at sites where nothing was seen, and cannot reach 0 by themselves."""
+    code = """model { for (i in 1:6) {
+      z[i] ~ dbern(0.5); N[i, 1] ~ dpois(200 * z[i]); N[i, 2] ~ dbin(0.5, N[i, 1])
+      for (t in 1:2) { y[i, t] ~ dbin(0.004, N[i, t]) }
+    } }"""
+    inits = {"z": np.ones(6), "N": np.tile([200, 100], (6, 1))}
+    fit = jg.Model(code, {"y": np.zeros((6, 2))}).sample(
+        500, 100, 2, 1, seed=1, inits=inits, monitor=["z"], progress=False, check_convergence=False
+    )
+    unseen = np.exp(-200 * (1 - 0.996 * (1 - 0.5 * 0.004)))
+    assert_mean(draws(fit, "z").mean(axis=-1), unseen / (1 + unseen))
 
 
 @pytest.mark.filterwarnings("ignore:.*never reads y")

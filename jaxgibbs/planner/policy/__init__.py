@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.continuous import conjugate, gaussian_blocks, gradient_block
-from jaxgibbs.planner.policy.counts import exchange, filter_counts, relax_chains, relax_counts
+from jaxgibbs.planner.policy.counts import exchange, filter_counts, free_flags, relax_chains, relax_counts
 from jaxgibbs.planner.policy.discrete import sum_out
 from jaxgibbs.planner.policy.fallback import enumerate_values, slice_the_rest
 from jaxgibbs.planner.policy.leaps import leap
@@ -35,6 +35,7 @@ STAGES: tuple[Callable[[Selection], None], ...] = (
     relax_counts,
     enumerate_values,
     slice_the_rest,
+    free_flags,
     jump,
 )
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxgibbs.analysis.count_sums import ChainSum
-from jaxgibbs.analysis.latents import leaves_of
+from jaxgibbs.analysis.discrete import states
+from jaxgibbs.analysis.latents import by_variable, leaves_of
 from jaxgibbs.analysis.switches import can_switch, find_switched, is_plain_real
 from jaxgibbs.analysis.transforms import dimension
 from jaxgibbs.analysis.view import ModelView
@@ -20,12 +21,13 @@ from jaxgibbs.library.discrete import BERNOULLI, CATEGORICAL
 from jaxgibbs.library.supports import FIXED_SUM
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.continuous import MOST_FACTORISATION
-from jaxgibbs.planner.policy.fallback import is_enumerable
+from jaxgibbs.planner.policy.fallback import FEW_VALUES, is_enumerable
 from jaxgibbs.planner.policy.modes import MOST_JUMPING_CELLS, MOST_SWITCHES
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.exchange import Exchanges
 from jaxgibbs.planner.rules.filtering import Filtering
 from jaxgibbs.planner.rules.gradient import GradientBlock
+from jaxgibbs.planner.rules.regeneration import Regeneration
 from jaxgibbs.planner.rules.relaxation import RelaxedCounts
 from jaxgibbs.planner.rules.slicing import OccasionalSlicing
 
@@ -41,6 +43,7 @@ WIDEST_WINDOW = 400  # no filter this wide is cheap enough, and its tables of da
 FLAGGED_BLOCK = 20  # integers; holds most of a count whose standard deviation is up to 5
 MOST_TERMS = 8  # of a total; each is a convolution of its own to compile
 MOST_FLAG_VALUES = 8  # each costs a pass of the filter
+MOST_FLAG_ROUNDS = 8  # proposals in a sweep for the flags of one site, each of which redraws all the site's counts
 LEAST_FLAGS = 10  # fewer may be switches of the parameters, which are better kept than summed out
 # Operations for each count in one filtered density. A sweep then costs 20 of single steps, which need hundreds a draw.
 MOST_FILTER_WORK = 40_000
@@ -219,3 +222,16 @@ def relax_counts(selection: Selection) -> None:
     counts = [p for p in selection.free if p.discrete and _is_single(p) and not is_enumerable(model, [p])]
     if counts and _largest_seen(model, counts) >= LARGE_COUNT and any(not x.range.whole for x in model.blanket(counts)):
         selection.take(_relaxed(selection, counts)[0])
+
+
+def free_flags(selection: Selection) -> None:
+    """Counts hold the flag above them still, unseen by R-hat, unless both are summed over all their values."""
+    model = selection.model
+    single = [p for p in model.joint.latents if p.discrete and _is_single(p) and p.name not in selection.plain]
+    flags = [p for p in single if states(p) <= (FEW_VALUES if _is_category(p) else 2)]
+    counts = [p for p in single if p not in flags and not _is_category(p)]
+    sums = [set(total.latents) for total in selection.marginal.sums if total.is_complete]
+    for variable in by_variable(flags):
+        below = {p for p in counts if p.prior.leaves & leaves_of(variable)}
+        if below and not any(own >= below.union(variable) for own in sums):
+            selection.take(selection.ask(Regeneration(variable, MOST_FLAG_ROUNDS), counts))
