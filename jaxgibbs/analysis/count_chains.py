@@ -51,7 +51,7 @@ class CountChains:
         return int(self.slot.max()) + 1, int(self.step.max()) + 1, self.flag.size
 
 
-def _sums(terms: Sequence[Node], cells: dict[Leaf, np.ndarray], count: int) -> dict[Node, sparse.csr_array]:
+def sums_of_cells(terms: Sequence[Node], cells: dict[Leaf, np.ndarray], count: int) -> dict[Node, sparse.csr_array]:
     """The highest nodes that only select and add cells, each with how often an element counts each cell."""
     leaves, nodes = frozenset(cells), dependants(terms, frozenset(cells))
     known: dict[Node, sparse.csr_array] = {}
@@ -111,7 +111,7 @@ def _ends(roots: Sequence[Node], units: dict[Leaf, np.ndarray], count: int, most
 def _reads(terms: Sequence[Node], counts: Sequence[Latent]) -> tuple[np.ndarray, list[np.ndarray]]:
     """The groups, and the two things that each row reads: cells, and totals, which are numbered after the cells."""
     cells, count = cell_numbers(counts), sum(latent.leaf.size for latent in counts)
-    sums = _sums(terms, cells, count)
+    sums = sums_of_cells(terms, cells, count)
     group = _groups(sparse.vstack([*sums.values()], format="csr"))
     alone, nothing = np.bincount(group)[group] == 1, count + int(group.max()) + 1
     done: dict[Node, Node] = {}

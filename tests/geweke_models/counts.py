@@ -3,9 +3,9 @@
 import numpy as np
 
 from geweke_models.tools import awkward, choose, flattened, model, planted, wrap
-from jaxgibbs.analysis import count_sums, discrete
+from jaxgibbs.analysis import count_sums, discrete, thinning
 from jaxgibbs.graph import algebra
-from jaxgibbs.planner.rules import exchange, filtering, regeneration, relaxation, slicing, summing
+from jaxgibbs.planner.rules import exchange, filtering, regeneration, relaxation, slicing, summing, walking
 
 
 @awkward.register
@@ -25,14 +25,19 @@ def _(own: relaxation.Parameters, rng):
     return relaxation.Parameters(awkward(own.proposal, rng), held, own.on, np.int32(2))
 
 
+@awkward.register
+def _(own: walking.Parameters, rng):
+    return walking.Parameters(rng.uniform(0.4, 2, own.stride.shape), np.array(0.8))
+
+
 @model(
     """rate ~ dgamma(6, 0.3); p ~ dbeta(3, 4)
-    for (i in 1:3) { N[i] ~ dpois(rate); for (j in 1:2) { y[i, j] ~ dbin(p, N[i]) } }""",
+    for (i in 1:3) { N[i] ~ dnegbin(30 / (30 + rate), 30); for (j in 1:2) { y[i, j] ~ dbin(p, N[i]) } }""",
     ["with N summed out", "within a block", "discrete slice"],
 )
 def counts(rng, n):
     rate, p = rng.gamma(6, 1 / 0.3, (n, 1)), rng.beta(3, 4, (n, 1))
-    total = rng.poisson(rate, (n, 3))
+    total = rng.negative_binomial(30, 30 / (30 + rate), (n, 3))
     return {}, {"rate": rate, "p": p, "N": total}, {"y": rng.binomial(total[..., None], p[..., None], (n, 3, 2))}
 
 
@@ -91,13 +96,13 @@ def open_population(rng, n):
 
 @model(
     """p ~ dbeta(2, 14)
-    for (i in 1:10) { z[i] ~ dbern(0.6); N[i] ~ dpois(14 * z[i]); y[i] ~ dbin(p, N[i]) }""",
+    for (i in 1:10) { z[i] ~ dbern(0.6); N[i] ~ dpois(14 * z[i]); y[i] ~ dpois(0.1 + p * N[i]) }""",
     ["with N, z summed out", "each flag with its counts"],
 )
 def zero_inflated(rng, n):
     p, z = rng.beta(2, 14, (n, 1)), rng.binomial(1, 0.6, (n, 10))
     total = rng.poisson(14 * z)
-    return {}, {"p": p, "z": z, "N": total}, {"y": rng.binomial(total, p)}
+    return {}, {"p": p, "z": z, "N": total}, {"y": rng.poisson(0.1 + p * total)}
 
 
 @model(
@@ -115,6 +120,40 @@ def failed_broods(rng, n):
     adults[..., 1] = rng.binomial(adults[..., 0] + young[..., 0], 0.6)
     young[..., 1] = rng.poisson(z[..., 1] * (2 + adults[..., 1]))
     return {}, {"z": z, "J": young, "A": adults}, {"y": rng.poisson(0.3 * (1 + young)), "w": rng.poisson(0.3 * adults)}
+
+
+@model(
+    """p ~ dbeta(2, 4); rate ~ dgamma(8, 2)
+    for (i in 1:10) {
+      z[i] ~ dbern(0.6); N[i] ~ dpois(rate * z[i]); w[i] ~ dpois(0.5 * p * N[i])
+      for (j in 1:2) { y[i, j] ~ dbin(p / j, N[i]) }
+    }""",
+    ["with N, z summed out", "seen and unseen"],
+)
+def n_mixture(rng, n):
+    p, rate, z = rng.beta(2, 4, (n, 1)), rng.gamma(8, 0.5, (n, 1)), rng.binomial(1, 0.6, (n, 10))
+    total = rng.poisson(rate * z)
+    seen = {"w": rng.poisson(0.5 * p * total), "y": rng.binomial(total[..., None], p[..., None] / [1, 2])}
+    return {}, {"p": p, "rate": rate, "z": z, "N": total}, seen
+
+
+@model(
+    """for (i in 1:25) {
+      S[i, 1] ~ dpois(1); R[i, 1] ~ dpois(1)
+      for (t in 2:3) { S[i, t] ~ dbin(0.7, N[i, t - 1]); R[i, t] ~ dpois(exp(3 - 2 * mean(N[, t - 1]))) }
+      for (t in 1:3) { N[i, t] <- S[i, t] + R[i, t]; for (j in 1:2) { y[i, t, j] ~ dbern(1 - 0.7^N[i, t]) } }
+    }""",
+    ["random steps"],
+    alone="random steps",
+)
+def coupled_sites(rng, n):
+    survivors, recruits = rng.poisson(1, (2, n, 25, 3))
+    for t in (1, 2):
+        before = survivors[..., t - 1] + recruits[..., t - 1]
+        survivors[..., t] = rng.binomial(before, 0.7)
+        recruits[..., t] = rng.poisson(np.exp(3 - 2 * before.mean(axis=1, keepdims=True)), (n, 25))
+    seen = rng.binomial(1, 1 - 0.7 ** (survivors + recruits)[..., None], (n, 25, 3, 2))
+    return {}, {"S": survivors, "R": recruits}, {"y": seen}
 
 
 def _kept_for_free(init, self, *arguments):
@@ -168,4 +207,16 @@ planted(
     "failed_broods",
     "fresh counts",
     wrap(regeneration.Regenerate, "__init__", _kept_for_free),
+)
+planted(
+    "series without its repeated sightings",
+    "n_mixture",
+    "Hamiltonian",
+    wrap(thinning, "_log_coefficients", lambda logs, least, roots: logs(least, np.full_like(roots, -1))),
+)
+planted(
+    "long sums that never object",
+    "coupled_sites",
+    "random steps",
+    wrap(walking.Walk, "_confirmed", lambda confirmed, *arguments: confirmed(*arguments[:-1], -np.inf)),
 )

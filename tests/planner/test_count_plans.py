@@ -18,7 +18,7 @@ STAGES = """for (i in 1:12) {
   for (t in 2:3) { J[i, t] ~ dpois(a * N[i, t - 1]); N[i, t] ~ dbin(a, N[i, t - 1] + J[i, t - 1]) }
   for (t in 1:3) { y[i, t] ~ dpois(N[i, t]) }
 }"""
-FILTERED, RELAXED = {"count_filter", "occasional_slice"}, {"relaxation", "occasional_slice"}
+FILTERED, RELAXED = {"count_filter", "occasional_slice"}, {"relaxation", "count_walk"}
 
 
 def updates(code, largest, name="N", **options):
@@ -45,8 +45,8 @@ def test_chains_are_filtered_if_that_is_affordable_and_otherwise_relaxed(code, l
     "code",
     [
         OPEN.format(first="dpois(5 * z[i])", arrive="a * z[i]"),
-        ALONE.format(mean="5 * z[i]", law="dpois(a * N[i, t])"),
-        ALONE.format(mean="5", law="dbin(a * z[i], N[i, t])"),
+        ALONE.format(mean="5 * z[i]", law="dpois(a + N[i, t])"),
+        ALONE.format(mean="5", law="dbin(a * z[i], N[i, t] + 1)"),
     ],
     ids=["above a chain", "above counts", "beside counts"],
 )
@@ -56,6 +56,16 @@ def test_a_flag_is_summed_out_with_its_counts(code):
 
 def test_a_plain_term_of_a_total_is_neither_summed_out_nor_relaxed():
     assert updates(OPEN.format(first="dpois(5 * a)", arrive="a"), 4, "S", plain=["S"]) == {"slice"}
+
+
+def test_many_tiny_counts_take_random_steps_in_few_colours_although_a_mean_joins_their_sites():
+    code = """model { a ~ dbeta(1, 1); for (i in 1:60) {
+      N[i, 1] ~ dpois(1); for (t in 1:3) { y[i, t] ~ dbern(1 - a^N[i, t]) }
+      for (t in 2:3) { N[i, t] ~ dpois(a * mean(N[, t - 1])) }
+    } }"""
+    plan = jg.Model(code, {"y": np.arange(180).reshape(60, 3) % 2}).plan()
+    (own,) = (update for update in plan.updates if update.latents[0].name == "N")
+    assert own.title == "random steps in 2 colours"
 
 
 def test_a_total_of_many_terms_is_not_filtered():
@@ -73,10 +83,10 @@ def test_a_bound_that_smoothing_would_move_is_left_to_the_exact_density():
     assert v.leaf in relaxed.exact.leaves
 
 
-@pytest.mark.parametrize("start", [0, 1])
-def test_a_flag_goes_on_and_off_above_large_counts(start):
+@pytest.mark.parametrize(("start", "size"), [(0, "min(N[i], 999)"), (1, "N[i]")], ids=["in blocks", "in closed form"])
+def test_a_flag_goes_on_and_off_above_large_counts(start, size):
     """No block of consecutive integers holds both 0 and a count near 50."""
-    code = "for (i in 1:30) { z[i] ~ dbern(a); N[i] ~ dpois(50 * z[i]); y[i] ~ dbin(0.03, N[i]) }"
+    code = f"for (i in 1:30) {{ z[i] ~ dbern(a); N[i] ~ dpois(50 * z[i]); y[i] ~ dbin(0.03, {size}) }}"
     y, grid = np.arange(30) % 2 * 2, np.linspace(0, 1, 1001)
     z = np.maximum(y > 0, start)
     fit = jg.Model(f"model {{ a ~ dbeta(1, 1); {code} }}", {"y": y}).sample(
@@ -105,4 +115,4 @@ def test_a_flag_goes_off_above_a_path_of_large_counts():
 def test_a_few_flags_are_summed_out_unless_they_switch_parameters(mean, expected):
     code = f"""for (i in 1:6) {{ z[i] ~ dbern(a); b[i] ~ dnorm(0, 0.01) }}
     for (i in 1:6) {{ for (t in 1:3) {{ N[i, t] ~ dpois({mean}); y[i, t] ~ dbin(a, N[i, t]) }} }}"""
-    assert ("count_filter" in updates(code, 4, "z")) == expected
+    assert ("collapse" in updates(code, 4, "z")) == expected

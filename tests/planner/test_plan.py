@@ -7,6 +7,7 @@ import jaxgibbs as jg
 from jaxgibbs.analysis.count_sums import ChainSum
 from jaxgibbs.analysis.discrete import CountSum, DiscreteSum
 from jaxgibbs.analysis.elimination import Elimination
+from jaxgibbs.analysis.thinning import ThinnedSum
 from jaxgibbs.planner.rules.conjugate import Conjugate
 from jaxgibbs.planner.rules.enumeration import Enumerate
 from jaxgibbs.planner.rules.exchange import Exchange
@@ -185,7 +186,8 @@ CHAIN = "p ~ dbeta(1, 1); z[1] ~ dbern(0.5); z[2] ~ dbern(0.5)"
         ("y[1] ~ dnorm(sum(z), 1)", "z[i] ~ dbin(0.5, 9); c[i] ~ dpois(z[i])", {Elimination}),
         ("z[5] ~ dbin(0.5, 9)", "z[i] ~ dbin(0.5, 9); y[i] ~ dnorm(z[i] + z[5], 1)", {Elimination}),
         ("", "z[i] ~ dbin(0.5, 9); y[i] ~ dnorm(z[i] + z[1 + i %% 4], 1)", {Enumerate}),
-        ("p ~ dbeta(1, 1)", "z[i] ~ dpois(3); c[i] ~ dbin(p, z[i])", {CountSum, Slice}),
+        ("p ~ dbeta(1, 1)", "z[i] ~ dnegbin(0.5, 3); c[i] ~ dbin(p, z[i])", {CountSum, Slice}),
+        ("p ~ dbeta(1, 1)", "z[i] ~ dpois(3); c[i] ~ dbin(p, z[i])", {ThinnedSum}),
         ("z[1] ~ dpois(3)", "z[i + 1] ~ dpois(1 + z[i]); c[i] ~ dbin(0.5, z[i + 1])", {ChainSum, OccasionalSlice}),
         ("", "z[i] ~ dpois(1); w[i] ~ dpois(2); c[i] ~ dsum(z[i], w[i])", {Exchange}),
     ],

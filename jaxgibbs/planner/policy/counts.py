@@ -30,16 +30,25 @@ from jaxgibbs.planner.rules.gradient import GradientBlock
 from jaxgibbs.planner.rules.regeneration import Regeneration
 from jaxgibbs.planner.rules.relaxation import RelaxedCounts
 from jaxgibbs.planner.rules.slicing import OccasionalSlicing
+from jaxgibbs.planner.rules.thinning import Thinning
+from jaxgibbs.planner.rules.walking import Walking
 
 LARGE_COUNT = 30  # an observation of this size suggests counts so large that rounding them hardly changes the density
+TINY_COUNT = 2  # counts that are never seen above it have a curvature of about 1 or more, as those near 0 do
 LEAST_RELAXED_SUCCESS = 0.03  # below which a trajectory on relaxed counts gains less than it costs
 # Rounding a count whose log density has curvature h adds about h^2 / 50 to the variance of the log acceptance ratio.
 MOST_ROUGHNESS = 100.0  # the sum of h^2 over the counts that move, at which half of the proposals still succeed
+# Where some counts must be held and the middle one has this curvature, a spread of 2, random steps do as well for less.
+MOST_MIDDLE_CURVATURE = 0.25
+LONGEST_LOCAL_SUM = 24  # terms; one of more changes little with a few of them, and would need a colour for each
 LONGEST_RELAXED_PERIOD = 30  # sweeps between rounds of slices, which reach the states that the smooth model lacks
 MOST_EXCHANGES = 30  # pairs of cells of one sum in a sweep; each pair evaluates the density of the whole sum
 # A window holds this many times the largest count in the data, and a few more: enough if a third of animals are seen.
 WINDOW_FACTOR, WINDOW_MARGIN, LEAST_WINDOW = 2.5, 4, 16
 WIDEST_WINDOW = 400  # no filter this wide is cheap enough, and its tables of data would be slow to make
+# A closed-form sum has a term for each sighting beyond a count's largest observation. Where there are more than this
+# on average, the counts are large and cheaper to relax. The other two bound the time and memory of planning.
+MOST_MEAN_DEGREE, MOST_DEGREE, MOST_SERIES_ENTRIES = 100, 1000, 2e7
 FLAGGED_BLOCK = 20  # integers; holds most of a count whose standard deviation is up to 5
 MOST_TERMS = 8  # of a total; each is a convolution of its own to compile
 MOST_FLAG_VALUES = 8  # each costs a pass of the filter
@@ -129,6 +138,25 @@ def _objection(model: ModelView, total: ChainSum) -> str | None:
     return None
 
 
+def _keep_neighbours_apart(selection: Selection, taken: Candidate, rule: str) -> None:
+    """Two sums cannot share a density. The reason why an earlier try of the same rule failed no longer holds."""
+    near = selection.model.blanket(taken.writes)
+    selection.apart.update(p for p in selection.open if p.discrete and p.leaf in near)
+    for latent in taken.writes:
+        selection.reasons[latent].pop(rule, None)
+
+
+def _closed_form(selection: Selection, counts: Sequence[Latent], flags: Sequence[Latent]) -> bool:
+    """Takes the sum over all values of these unknowns, if they are as in an N-mixture. Most counts are not."""
+    rule = Thinning(flags, MOST_MEAN_DEGREE, MOST_DEGREE, MOST_SERIES_ENTRIES)
+    for candidate in rule.propose(selection.model, counts):
+        if isinstance(candidate, Candidate):
+            selection.take([candidate])
+            _keep_neighbours_apart(selection, candidate, Filtering.name)
+            return True
+    return False
+
+
 def _filter(selection: Selection, counts: Sequence[Latent], flags: Sequence[Latent]) -> bool:
     """Takes the sum over these unknowns, if there is one that is worth its cost."""
     model = selection.model
@@ -139,10 +167,7 @@ def _filter(selection: Selection, counts: Sequence[Latent], flags: Sequence[Late
             selection.take([candidate])
             selection.take(selection.ask(OccasionalSlicing(rule.slices_are_due, 1 / LONGEST_PERIOD), counts))
             selection.passed_over += _relaxed(selection, counts)[0]  # for counts that turn out to be large
-            near = model.blanket(candidate.writes)
-            selection.apart.update(p for p in selection.open if p.discrete and p.leaf in near)
-            for latent in candidate.writes:
-                selection.reasons[latent].pop(rule.name, None)
+            _keep_neighbours_apart(selection, candidate, rule.name)
             return True
         selection.note(rule.name, counts if objection else [], objection)
     return False
@@ -175,7 +200,7 @@ def filter_counts(selection: Selection) -> None:
         flags = [] if _are_switches(selection, flags) else flags
         every = (*_first_counts(selection, counts), *counts)
         ways = [tuple(p for p in every if p not in flags), tuple(flags)], [every, ()], [tuple(counts), ()]
-        any(_filter(selection, *way) for way in dict.fromkeys(map(tuple, ways)))
+        any(_closed_form(selection, *way) or _filter(selection, *way) for way in dict.fromkeys(map(tuple, ways)))
 
 
 def _trajectory(model: ModelView, latents: Sequence[Latent]) -> Candidate:
@@ -197,9 +222,24 @@ def _relaxed(selection: Selection, counts: Sequence[Latent]) -> tuple[list[Candi
     reals = [others.pop(leaf) for leaf in model.blanket(counts) if leaf in others]
     for latent in reals:
         reals += [others.pop(leaf) for leaf in latent.prior.leaves if leaf in others]
-    rule = RelaxedCounts(_trajectory, MOST_ROUGHNESS, LEAST_RELAXED_SUCCESS, LONGEST_RELAXED_PERIOD)
+    rule = RelaxedCounts(
+        _trajectory, MOST_ROUGHNESS, MOST_MIDDLE_CURVATURE, LEAST_RELAXED_SUCCESS, LONGEST_RELAXED_PERIOD
+    )
     along = set(reals)
     return [*selection.ask(rule, [*counts, *(p for p in model.joint.latents if p in along)])], rule.slices_are_due
+
+
+def _move_chains(selection: Selection, counts: Sequence[Latent]) -> None:
+    """A relaxed move with random steps in its aid, or those alone for many counts that the data show to be tiny."""
+    relaxed, steps_are_due = _relaxed(selection, counts)
+    is_rough = sum(p.leaf.size for p in counts) > MOST_ROUGHNESS and _largest(selection.model, counts) <= TINY_COUNT
+    if is_rough and all(map(_is_single, counts)) and (steps := [*selection.ask(Walking(LONGEST_LOCAL_SUM), counts)]):
+        selection.take(steps)
+        selection.passed_over += relaxed
+        return
+    moved, share = [p for own in relaxed for p in own.writes if p.discrete], 2 / LONGEST_RELAXED_PERIOD
+    steps = [*selection.ask(Walking(LONGEST_LOCAL_SUM, steps_are_due, share), moved)]
+    selection.take([*relaxed, *(steps or selection.ask(OccasionalSlicing(steps_are_due, share), moved))])
 
 
 def relax_chains(selection: Selection) -> None:
@@ -210,10 +250,7 @@ def relax_chains(selection: Selection) -> None:
         is_recursive = any(latent.leaf in own for latent, own in parents.items())
         is_linked = any(own & leaves_of(counts) for own in parents.values())
         if is_recursive or (is_linked and _largest(model, counts) >= LARGE_COUNT):
-            chosen, slices_are_due = _relaxed(selection, [*_first_counts(selection, counts), *counts])
-            moved = [latent for candidate in chosen for latent in candidate.writes if latent.discrete]
-            selection.take(chosen)
-            selection.take(selection.ask(OccasionalSlicing(slices_are_due, 2 / LONGEST_RELAXED_PERIOD), moved))
+            _move_chains(selection, [*_first_counts(selection, counts), *counts])
 
 
 def relax_counts(selection: Selection) -> None:

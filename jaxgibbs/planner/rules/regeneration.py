@@ -1,8 +1,8 @@
-"""The rule for flags above counts: a flag takes another value, and the counts below it are drawn afresh from their laws.
+"""The rule for flags above counts: a flag takes another value, and the counts below it are drawn from their new laws.
 
-Given its counts a flag can hardly change: it cannot go off above a count that is not 0, nor on above many zeros. Here the
-laws of the fresh counts cancel in the Metropolis ratio, which leaves the flag's prior and the data. A flag is in doubt
-only where the data say little about its counts, and there such proposals succeed.
+Given its counts a flag can hardly change: it cannot go off above a count that is not 0, nor on above many zeros. Here
+the laws of the fresh counts cancel in the Metropolis ratio, which leaves the flag's prior and the data. A flag is in
+doubt only where the data say little about its counts, and there such proposals succeed.
 """
 
 from __future__ import annotations

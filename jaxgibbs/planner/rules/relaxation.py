@@ -154,8 +154,10 @@ class Relaxed(Update):
         affordable = xp.cumsum(ranked**2, axis=-1) <= rule.most_roughness
         limit = xp.max(xp.where(affordable, ranked, -1.0), axis=-1, keepdims=True)
         shaping = clock.within(schedule.SHAPE)
-        held = xp.where(shaping & ~xp.asarray(clock.within(schedule.FIRST)), curvature > limit, own.held)
-        on = own.on & (shaping | (success[..., 0] >= rule.least_success))
+        sorting = shaping & ~xp.asarray(clock.within(schedule.FIRST))
+        held = xp.where(sorting, curvature > limit, own.held)
+        are_small = sorting & ~affordable[..., -1] & (ranked[..., ranked.shape[-1] // 2] > rule.most_middle_curvature)
+        on = own.on & ~are_small & (shaping | (success[..., 0] >= rule.least_success))
         trusted = on & ~xp.any(held != 0, axis=-1)
         period = xp.where(trusted, xp.maximum(xp.round(rule.longest_period * success[..., 0]), 1), 1)
         proposal = self._proposal.retune(xp, _of_proposal(tuning), clock)
@@ -180,6 +182,7 @@ class RelaxedCounts:
     # One update of all the given latents of a smooth model. It must satisfy detailed balance, and not only invariance.
     reversible_update: Callable[[ModelView, Sequence[Latent]], Candidate]
     most_roughness: float  # the sum of the squared curvatures of the counts that move
+    most_middle_curvature: float  # their median, beyond which the move is switched off if it cannot take all counts
     least_success: float  # the share of proposals below which warm-up switches the move off
     longest_period: int  # sweeps between rounds of slices, if every proposal succeeds
     slices_are_due: Leaf = field(default_factory=lambda: Leaf("slices are due", 1))

@@ -1,0 +1,71 @@
+"""The closed-form sum over the counts of an N-mixture, against a long direct sum."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxgibbs as jg
+from jaxgibbs.analysis.thinning import ThinnedSum
+from jaxgibbs.backend.compile import precision_scope
+from jaxgibbs.graph.evaluate import Evaluator
+
+CODE = """model {{
+  rate ~ dgamma(1, 0.1); p ~ dbeta(1, 1)
+  for (i in 1:n) {{ N[i] ~ {prior}; w[i] ~ dpois(p * N[i] / 2); for (j in 1:3) {{ y[i, j] ~ {law} }} }}
+}}"""
+
+
+def closed_form(y, w, prior="dpois(rate)", law="dbin(p / j, N[i])"):
+    plan = jg.Model(CODE.format(prior=prior, law=law), {"y": y, "w": w, "n": len(w)}).plan()
+    return plan.selection.model, [own for own in plan.selection.marginal.sums if isinstance(own, ThinnedSum)]
+
+
+def marginal(model, total, **values):
+    tables = total.tables(model.terms(total.latents), frozenset())
+    with precision_scope("float64"):
+        ev = Evaluator.traced({p.leaf: np.array([values[p.name]]) for p in model.joint.latents if p.name in values})
+        return float(total.log_marginal(ev, tables) + sum(ev(term).sum() for term in tables.rest))
+
+
+def test_the_sum_is_exact_for_small_and_large_counts_and_missing_visits():
+    rng = np.random.default_rng(0)
+    counts = np.r_[0, 300, rng.poisson(6, 20)]
+    y, w = rng.binomial(counts[:, None], 0.5 / np.arange(1, 4)).astype(float), rng.poisson(0.25 * counts)
+    y[2], y[3, 1] = 0, np.nan
+    model, (total,) = closed_form(y, w)
+
+    def direct(rate, p):
+        n = np.arange(4000)[:, None]
+        seen = np.nansum(stats.binom.logpmf(y, n[..., None], p / np.arange(1, 4)), axis=-1)
+        return special.logsumexp(
+            stats.poisson.logpmf(n, rate) + stats.poisson.logpmf(w, p * n / 2) + seen, axis=0
+        ).sum()
+
+    gaps = [
+        marginal(model, total, rate=rate, p=p) - direct(rate, p) for rate, p in [(6, 0.5), (900, 0.01), (0.1, 0.99)]
+    ]
+    assert np.ptp(gaps) < 1e-8
+
+
+def test_a_huge_mean_with_a_tiny_detection_tends_to_the_poisson_limit():
+    model, (total,) = closed_form(np.array([[3.0, 1, 2], [0, 2, 0]]), np.array([1, 0]))
+    near, far = (marginal(model, total, rate=3 / p, p=p) for p in (1e-9, 1e-25))
+    assert far == pytest.approx(near, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"prior": "dpois(rate) T(1, )"},
+        {"prior": "dnegbin(p, rate)"},
+        {"law": "dbin(p, N[i] + 1)"},
+        {"law": "dbin(p, 2 * N[i])"},
+        {"law": "dbin(p / (1 + N[i]), N[i])"},
+        {"law": "dbin(p, N[i]) T(1, )"},
+        {"law": "dpois(p * N[i] * N[i])"},
+        {"law": "dbin(p, N[1] + N[2])"},
+    ],
+    ids=str,
+)
+def test_other_laws_have_no_closed_form(change):
+    assert not closed_form(np.ones((2, 3)), np.ones(2), **change)[1]
