@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxgibbs.backend.importing import quick_import
+from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.errors import ConvergenceWarning, DataError, ModelError, ModelSyntaxError, ModelWarning, SamplingError
 
 if TYPE_CHECKING:
@@ -59,7 +60,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES and name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = quick_import(f"{__name__}.{_HOMES.get(name, name)}")
+    with quick_imports():
+        module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
     return getattr(module, name) if name in _HOMES else module
 
 

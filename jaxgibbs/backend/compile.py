@@ -16,6 +16,7 @@ from jax import lax
 from jaxgibbs.backend import one_kernel, padding, waiting
 from jaxgibbs.backend.forks import refuse_fork
 from jaxgibbs.backend.grouping import grouped
+from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.backend.programs import Program, Store
 
 Precision = Literal["float64", "float32"]
@@ -77,24 +78,29 @@ def compiled(
     """`function` compiled for arguments shaped like the examples. Call both inside one `precision_scope`.
 
     It must have no side effects, as it is not even traced if an earlier process has compiled a function with the same
-    fingerprint. If only the lowered text is the same, it is traced but not compiled. `while_compiling` runs on another
-    thread while XLA works. A call consumes the device arrays at the positions in `donate`.
+    fingerprint. If only the lowered text is the same, it is traced but not compiled. `while_compiling`, meant for
+    imports, runs on another thread while XLA works. A call consumes the device arrays at the positions in `donate`.
     """
     on_cpu = devices()[0].platform == "cpu"
     options = dict({"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(devices()[0].platform, {}))
     store = Store(devices(), options, example_args)
     structure = store.structure((function, donate, _lowerings))
-    if program := store.by_structure(structure):
-        return program
+    if key := store.linked(structure):
+        with _beside(while_compiling):
+            program = store.get(key)
+        if program:
+            return program
     with waiting.for_compiler():
         for lowered, text, has_witness in _lowerings(function, example_args, donate, on_cpu):
             key = store.key(lowered, text)
             if program := store.get(key):
                 break
+            if "callback" in text:
+                _scope_callbacks(lowered)
             # XLA may find another operation that does not fit in one kernel.
             with contextlib.suppress(*[jax.errors.JaxRuntimeError] * has_witness):
-                executable = _compile_beside(lowered, text, options, while_compiling)
-                program = Program(executable, has_witness, uses_lapack="lapack_" in text)
+                with _beside(while_compiling), _however_short():
+                    program = Program(_compile(lowered, options), has_witness, uses_lapack="lapack_" in text)
                 store.put(key, program)
                 break
     assert program
@@ -180,15 +186,12 @@ def _is_known(name: str, value: Any) -> bool:
     return True
 
 
-def _compile_beside(lowered: Any, text: str, options: dict[str, Any], task: Callable[[], None] | None) -> Any:
-    if "callback" in text:
-        _scope_callbacks(lowered)
-    thread = threading.Thread(target=task, name="jaxgibbs-while-compiling")
+@contextlib.contextmanager
+def _beside(task: Callable[[], None] | None) -> Iterator[None]:
+    thread = threading.Thread(target=task and quick_imports()(task), name="jaxgibbs-while-compiling")
     thread.start()
-    with _however_short():
-        executable = _compile(lowered, options)
+    yield
     thread.join()
-    return executable
 
 
 def _however_short() -> contextlib.AbstractContextManager[object]:

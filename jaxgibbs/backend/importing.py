@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import sys
 import types
+from collections.abc import Iterator
 
 from jaxgibbs.backend.waiting import without_collections
 
@@ -21,22 +23,21 @@ class _Deferred(types.ModuleType):
         return getattr(importlib.import_module(self.__name__), name)
 
 
-def quick_import(name: str) -> types.ModuleType:
-    """`importlib.import_module`, for a module that brings in large libraries. NumPy is as it was afterwards."""
-    if name in sys.modules:
-        return importlib.import_module(name)  # which waits if another thread is still loading it
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """A scope for importing large libraries. NumPy is as it was afterwards."""
+    before = len(sys.modules)
     with without_collections():
         numpy = vars(importlib.import_module("numpy"))
-        deferred = {own: _Deferred(f"numpy.{own}") for own in _UNUSED if own not in numpy}
+        deferred = {name: _Deferred(f"numpy.{name}") for name in _UNUSED if name not in numpy}
         numpy.update(deferred)
         try:
-            module = importlib.import_module(name)
+            yield
         finally:
-            for own, stand_in in deferred.items():
-                if numpy.get(own) is stand_in:
-                    del numpy[own]
-        if gc.get_freeze_count() <= _FROZEN_AT_START:
+            for name, stand_in in deferred.items():
+                if numpy.get(name) is stand_in:
+                    numpy.pop(name, None)
+        if len(sys.modules) > before and gc.get_freeze_count() <= _FROZEN_AT_START:
             # This moves the new objects to the oldest generation at once, and not by two searches through them.
             gc.freeze()
             gc.unfreeze()
-    return module

@@ -87,9 +87,10 @@ class Store:
         found = self._folder and fingerprint((traced, self._types))
         return found and _digest(found, self._target, source_digest(), jax.default_backend())
 
-    def by_structure(self, structure: str | None) -> Program | None:
-        linked = structure and self._folder and self._folder.get(structure)
-        return self.get(linked.decode()) if linked else None
+    def linked(self, structure: str | None) -> str | None:
+        """The key of the program that such a function was last traced to."""
+        key = structure and self._folder and self._folder.get(structure)
+        return key.decode() if key else None
 
     def link(self, structure: str | None, key: str | None) -> None:
         if structure and key and self._folder:

@@ -13,15 +13,15 @@ PATIENCE = 1.5  # seconds
 
 
 class _Listener(threading.local, Memo):
-    tell: Callable[[bool], None] | None = None
+    tell: Callable[[], None] | None = None
 
 
 _listener = _Listener()
 
 
 @contextlib.contextmanager
-def listening(tell: Callable[[bool], None]) -> Iterator[None]:
-    """`tell(True)` is called once a compilation on this thread has taken a while, and `tell(False)` when it ends."""
+def listening(tell: Callable[[], None]) -> Iterator[None]:
+    """`tell` is called, on another thread, whenever a compilation on this one has taken a while."""
     before, _listener.tell = _listener.tell, tell
     try:
         yield
@@ -32,21 +32,13 @@ def listening(tell: Callable[[bool], None]) -> Iterator[None]:
 @contextlib.contextmanager
 def for_compiler() -> Iterator[None]:
     """Tells the listener of this thread if the scope lasts long."""
-    tell, over = _listener.tell, threading.Event()
-
-    def watch() -> None:
-        if tell and not over.wait(PATIENCE):
-            tell(True)
-            over.wait()
-            tell(False)
-
-    thread = threading.Thread(target=watch, name="jaxgibbs-waiting", daemon=True)
-    thread.start()
+    timer = threading.Timer(PATIENCE, _listener.tell or (lambda: None))
+    timer.start()
     try:
         yield
     finally:
-        over.set()
-        thread.join()
+        timer.cancel()
+        timer.join()
 
 
 @contextlib.contextmanager

@@ -167,19 +167,14 @@ def test_the_users_own_cache_is_kept(folder, tmp_path):
 
 
 def test_a_long_compilation_is_announced_and_a_short_one_is_not(monkeypatch):
-    told, heard = [], threading.Event()
-
-    def tell(compiling):
-        told.append(compiling)
-        heard.set()
-
-    with waiting.listening(tell):
+    heard = threading.Event()
+    with waiting.listening(heard.set):
         monkeypatch.setattr(waiting, "PATIENCE", 3600)
         compiled(lambda x: x - 1, X)
-        assert told == []
+        assert not heard.is_set()
         monkeypatch.setattr(waiting, "PATIENCE", 0)
         compiled(lambda x: x - heard.wait(60) - 1, X)
-    assert told == [True, False]
+    assert heard.is_set()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
