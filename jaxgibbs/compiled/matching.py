@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -31,13 +32,17 @@ RECORD = "data_record"  # the attribute of a fit that holds `record`
 _DATA_GROUPS = ("constant_data", "observed_data", "observed_data_whole")  # a later one overrides
 _SAME_MODEL = "Use the model that made the fit. For other data, use its with_data(), which keeps the labels' codes."
 
+_records: weakref.WeakKeyDictionary[Compiled, str] = weakref.WeakKeyDictionary()
+
 
 def record(compiled: Compiled) -> str:
     """What a fit keeps of the data that it was made with, as JSON."""
-    data = compiled.data.only(walk.names(compiled.program))
-    digests = _digests(data)
-    origin = digests if data.origin is None or _is_first(data) else _digests(data.origin)
-    return json.dumps({"digests": digests, "origin": origin, "levels": data.levels})
+    if compiled not in _records:
+        data = compiled.data.only(walk.names(compiled.program))
+        digests = _digests(data)
+        origin = digests if data.origin is None or _is_first(data) else _digests(data.origin)
+        _records[compiled] = json.dumps({"digests": digests, "origin": origin, "levels": data.levels})
+    return _records[compiled]
 
 
 def check_fit(compiled: Compiled, fit: Fit, purpose: Purpose) -> None:
