@@ -11,6 +11,7 @@ import scipy.sparse as sparse
 
 from jaxgibbs.analysis.and_or_graph import AndOrGraph, Entries
 from jaxgibbs.analysis.latents import Declined
+from jaxgibbs.backend.materialize import stored
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.hashing import classes, hash_sums, hashed
@@ -45,8 +46,12 @@ class Lookups:
         level, row = np.divmod(np.repeat(filled, lengths), rows.shape[1])
         at = level, ranges(np.zeros_like(lengths), lengths), row
         index, counts = np.zeros(self._shape, np.int32), np.zeros(self._shape)
-        counts[:, 0] = rows < 0
         index[at], counts[at] = own.indices, own.data
+        if Index.of(index).is_stored:
+            # Padding reads elements in turn. If all of it read one, each of the gradient's additions would wait.
+            reach = index.max(axis=(1, 2), keepdims=True) + 1
+            index = np.where(counts == 0, np.arange(index.size).reshape(self._shape) % reach, index)
+        counts[:, 0][rows < 0] = 1
         self._index, self._counts = Index.of(index), [] if (counts == 1).all() else [g.constant(counts)]
         self.needs: list[Node | Index] = [self._index, *self._counts]
         self.cost: float = index.size * (LOOKUP if self._index.is_stored else 1)
@@ -110,6 +115,22 @@ class _Product:
         return ev.take(table.ravel(), self._places)
 
 
+class _Shared:
+    """The different sums, each computed once, and then looked up for every edge. That of -1 may be any of them."""
+
+    def __init__(self, sums: LinearMap, count: int, labels: np.ndarray) -> None:
+        self._sums, self._edges = sums, Lookups(sparse.eye_array(count, format="csr"), labels[None])
+        self.needs, self.cost = [*sums.needs, *self._edges.needs], sums.cost + self._edges.cost
+
+    def __call__(self, ev: Evaluator, x: jax.Array) -> jax.Array:
+        return self._edges(ev, stored(self._sums(ev, x)))
+
+
+def _by_lookups(matrix: sparse.csr_array) -> LinearMap:
+    is_ragged = np.diff(matrix.indptr).max() * matrix.shape[0] > 2 * matrix.nnz
+    return _Scattered(matrix) if is_ragged else Lookups(matrix, np.arange(matrix.shape[0])[None])
+
+
 class _Weights:
     def __init__(self, constant: np.ndarray, parts: list[LinearMap]) -> None:
         self._constant, self._parts = g.constant(constant), parts
@@ -140,8 +161,10 @@ def edge_weights(graph: AndOrGraph, edges: np.ndarray) -> LinearMap:
             return []
         counts = np.ones(own.edge.size), (place[own.edge], own.atom)
         matrix = sparse.csr_array(counts, shape=(edges.size, graph.atoms.size))
-        ragged = np.diff(matrix.indptr).max() * edges.size > 2 * matrix.nnz
-        return [_Scattered(matrix) if ragged else Lookups(matrix, np.arange(edges.size)[None])]
+        filled, labels = np.flatnonzero(edges >= 0), np.full(edges.size, -1)
+        first, labels[filled] = classes(hash_sums(hashed(own.atom), place[own.edge], edges.size)[filled])
+        ways = [_by_lookups(matrix), _Shared(_by_lookups(matrix[filled[first]]), first.size, labels)]
+        return [min(ways, key=lambda way: way.cost)]
 
     if entries.edge.size:
         profile, cells = _profiles(graph, entries), np.unique(graph.edge_cell[edges[edges >= 0]])

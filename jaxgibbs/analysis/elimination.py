@@ -20,6 +20,7 @@ from jaxgibbs.analysis.contraction import IMPOSSIBLE, LOOKUP, Lookups, edge_weig
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.latents import cell_numbers, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization, Tables
+from jaxgibbs.backend.materialize import stored
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
@@ -27,7 +28,7 @@ from jaxgibbs.graph.index import Index, gather, ranks_within
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.library.records import Array
 from jaxgibbs.numerics import forward
-from jaxgibbs.numerics.elementary import exp, log
+from jaxgibbs.numerics.elementary import exp, log, softplus
 from jaxgibbs.numerics.random_stream import RandomStream
 
 _EXPONENTIAL = 4  # operations
@@ -36,8 +37,12 @@ _SPARE = 256  # entries of padding that a level may always have
 
 def _log_sum(table: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Over the first axis; and the terms, with the largest scaled to 1."""
+    table = stored(table)  # a loop that also made its lookups would not vectorise
     top = lax.stop_gradient(jnp.max(table, axis=0))
     terms = exp(table - top)
+    if len(table) == 2:
+        gap = table[1] - table[0]
+        return jnp.where(gap > 0, table[1], table[0]) + softplus(jnp.where(gap > 0, -gap, gap)), terms
     return top + log(jnp.sum(terms, axis=0)), terms
 
 
