@@ -69,7 +69,7 @@ def _rebuilt(node: Node, children: list[Node]) -> Node:
     return g.literal(-np.inf, node.size) if any(map(_is_impossible, added)) else _uniform(g.rebuild(node, children))
 
 
-def _at_value(roots: Sequence[Node], leaves: frozenset[Leaf], value: float) -> list[Node]:
+def at_value(roots: Sequence[Node], leaves: frozenset[Leaf], value: float) -> list[Node]:
     """The roots with every cell of some leaves at one value."""
     done: dict[Node, Node] = {leaf: g.literal(value, leaf.size) for leaf in leaves}
     for node in dependants(roots, leaves):
@@ -99,10 +99,10 @@ class _Layer:
             for is_read, rows in g.groups(cell >= 0).items():
                 (inside if is_read else rest).append(g.take(term, rows))
                 cells += [cell[rows]] * is_read
-        self.rest = _at_value(rest, leaves, self.lowest)  # they may be selected from a node that reads the cells
+        self.rest = at_value(rest, leaves, self.lowest)  # they may be selected from a node that reads the cells
         values = self.lowest + np.arange(int(states(latents[0])))
         self.weights = [
-            _total(list(map(linear.Part.whole, _at_value(inside, leaves, value), cells)), self.size) for value in values
+            _total(list(map(linear.Part.whole, at_value(inside, leaves, value), cells)), self.size) for value in values
         ]
         self.marginal = functools.reduce(_either, self.weights)
 

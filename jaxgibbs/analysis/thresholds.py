@@ -1,13 +1,15 @@
-"""Normal unknowns that matter only by the side of a threshold that they are on, as in `step(u[i])`.
+"""Normal unknowns that matter only by the sides of some thresholds that they are on, as in `step(date[j] - u[i])`.
 
-The side is a Bernoulli state whose probability is a normal tail. It is summed out like any other, which integrates the
-normal out. Given its side, the normal is then drawn from its truncated law.
+Each side is a binary state, and those of one normal form a chain whose weights are the masses between its thresholds.
+They are summed out like any other states, which integrates the normal out. Given its sides, the normal is then drawn
+from its truncated law.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.index import Index, gather
 from jaxgibbs.graph.nodes import Apply, Leaf, Node, ordered
 from jaxgibbs.library.records import BINARY, Array
 from jaxgibbs.numerics.random_stream import RandomStream
@@ -35,8 +38,16 @@ def is_plain_normal(latent: Latent) -> bool:
     )
 
 
-def _crossings(node: Node, cells: dict[Leaf, np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
-    """If each element of a node compares at most one cell with data: those cells, and their thresholds."""
+class _Crossings(NamedTuple):
+    """The elements of a comparison that read a cell, those cells, and the values at which the elements change."""
+
+    elements: np.ndarray
+    cells: np.ndarray
+    values: np.ndarray
+
+
+def _crossings(node: Node, cells: dict[Leaf, np.ndarray]) -> _Crossings | None:
+    """If each element of a node compares at most one cell with data."""
     if not isinstance(node, Apply) or node.name not in _COMPARISONS or not node.leaves <= cells.keys():
         return None
     gap = node.children[0] if node.name == "step" else g.apply("-", *node.children)
@@ -49,68 +60,152 @@ def _crossings(node: Node, cells: dict[Leaf, np.ndarray]) -> tuple[np.ndarray, n
     where = -g.value_of(g.apply("/", g.take(linear.add_up(rest, gap.size), rows), slopes))
     if np.bincount(rows).max() > 1 or where.ndim > 1 or not np.isfinite(where).all():
         return None
-    return np.concatenate([cells[leaf][part.elements] for leaf, part in zip(leaves, parts, strict=True)]), where
+    read = np.concatenate([cells[leaf][part.elements] for leaf, part in zip(leaves, parts, strict=True)])
+    return _Crossings(rows, read, where + 0.0)
 
 
-def thresholds(normals: Sequence[Latent], terms: Sequence[Node]) -> dict[Leaf, np.ndarray]:
-    """The one number with which each cell is compared. Raises `Declined` if its value matters in any other way."""
-    if not all(map(is_plain_normal, normals)):
-        raise Declined("it is continuous, and its prior is not a whole normal")
-    cells, leaves, priors = cell_numbers(normals), leaves_of(normals), {latent.prior.density for latent in normals}
-    roots = [term for term in terms if term not in priors]
-    roots += [node for latent in normals for value in latent.prior.law.parameters for node in value.nodes]
-    found: list[tuple[np.ndarray, np.ndarray]] = []
+def _parameters(normal: Latent) -> list[Node]:
+    return [value.flat(normal.leaf.size) for value in normal.prior.law.parameters]
 
-    def below(node: Node) -> Sequence[Node]:
-        if node in leaves:
-            raise Declined("more of it matters than its side of a fixed threshold")
-        if node.leaves.isdisjoint(leaves):
-            return ()
-        if crossings := _crossings(node, cells):
-            found.append(crossings)
-        return () if crossings else node.children
 
-    ordered(roots, below)
-    values = np.zeros(sum(leaf.size for leaf in leaves))
-    for at, where in found:
-        values[at] = where
-    if not found or any((values[at] != where).any() for at, where in found):
-        raise Declined("it is not compared with one threshold")
-    return {leaf: values[at] for leaf, at in cells.items()}
+class Thresholds:
+    """The numbers with which each cell is compared, in increasing order and cell after cell.
+
+    For each leaf, `values` has those numbers and `cells` the cell of each. A cell that nothing compares has a 0. Raises
+    `Declined` if the value of a cell matters in any other way.
+    """
+
+    def __init__(self, normals: Sequence[Latent], terms: Sequence[Node]) -> None:
+        if not all(map(is_plain_normal, normals)):
+            raise Declined("it is continuous, and its prior is not a whole normal")
+        numbers, leaves, priors = cell_numbers(normals), leaves_of(normals), {p.prior.density for p in normals}
+        roots = [*(term for term in terms if term not in priors), *(node for p in normals for node in _parameters(p))]
+        self.comparisons: dict[Node, _Crossings] = {}
+
+        def below(node: Node) -> Sequence[Node]:
+            if node in leaves:
+                raise Declined("more of it matters than its side of fixed thresholds")
+            if node.leaves.isdisjoint(leaves):
+                return ()
+            if crossings := _crossings(node, numbers):
+                self.comparisons[node] = crossings
+            return () if crossings else node.children
+
+        ordered(roots, below)
+        if not self.comparisons:
+            raise Declined("it is not compared with a threshold")
+        _, cells, values = map(np.concatenate, zip(*self.comparisons.values(), strict=True))
+        unread = np.setdiff1d(np.arange(sum(leaf.size for leaf in leaves)), cells)
+        # Complex numbers sort by their real parts first.
+        self._pairs = np.unique(np.r_[cells + 1j * values, unread])
+        own = {leaf: np.isin(self._pairs.real, at) for leaf, at in numbers.items()}
+        self.values = {leaf: self._pairs.imag[at] for leaf, at in own.items()}
+        self.cells = {leaf: self._pairs.real[at].astype(int) - numbers[leaf][0] for leaf, at in own.items()}
+
+    def replaced(self, sides: Node) -> dict[Node, Node]:
+        """Each comparison as a function of the sides, which are 1 above their thresholds."""
+        far = 1 + 2 * np.abs(self._pairs.imag).max()
+        above_all, found = g.Substitution({leaf: g.literal(far) for leaf in self.values}), {}
+        for node, (elements, cells, values) in self.comparisons.items():
+            side, above = g.take(sides, np.searchsorted(self._pairs, cells + 1j * values)), above_all(node)
+            changing = g.apply("ifelse", g.take(above, elements), side, g.apply("-", 1, side))
+            others = np.setdiff1d(np.arange(node.size), elements)
+            found[node] = g.merge([(changing, elements), *([(g.take(above, others), others)] if others.size else [])])
+        return found
+
+
+def _log_mass(lower: Node, upper: Node) -> Node:
+    """Of a standard normal between two points, which are mirrored if need be to lie in the accurate lower tail."""
+    ends = (upper, lower), (lower, upper)
+    larger, smaller = (g.apply("log_phi", g.apply("minimum", a, g.apply("neg", b))) for a, b in ends)
+    return g.apply("+", larger, g.apply("log1m", g.apply("exp", g.apply("-", smaller, larger))))
+
+
+class _Normal:
+    """One latent and its `side` of each threshold. Between the thresholds of a cell lie its *intervals*."""
+
+    def __init__(self, latent: Latent, thresholds: Thresholds) -> None:
+        self.latent, cells, values = latent, thresholds.cells[latent.leaf], thresholds.values[latent.leaf]
+        self.side, self._cells, self._values = (
+            Leaf(latent.name, cells.size, BINARY),
+            Index.of(cells),
+            g.constant(values),
+        )
+        self._has_several, self._first = cells.size > latent.leaf.size, np.diff(cells, prepend=-1) > 0
+        self._starts = g.constant(np.flatnonzero(self._first))
+        self._counts = g.constant(np.bincount(cells))
+
+    def state(self, at_sides: g.Substitution) -> Latent:
+        """The sides as a latent, whose prior has a row for each."""
+        self._mean, precision = map(at_sides, _parameters(self.latent))
+        self._root = g.apply("sqrt", precision)
+        mean, root = (g.take(node, self._cells) for node in (self._mean, self._root))
+        margin = g.apply("*", g.apply("-", mean, self._values), root)
+        prior = replace(self.latent.prior, density=self._chained(margin) if self._has_several else self._alone(margin))
+        return replace(self.latent, leaf=self.side, cells=self.latent.cells[self._cells.array], prior=prior)
+
+    def _alone(self, margin: Node) -> Node:
+        """The smaller tail is the accurate one, and gives the other cheaply."""
+        is_low = g.apply("<", margin, 0)
+        tail = g.apply("log_phi", g.apply("ifelse", is_low, margin, g.apply("neg", margin)))
+        return g.apply("ifelse", g.apply("==", is_low, self.side), tail, g.apply("log1m", g.apply("exp", tail)))
+
+    def _chained(self, margin: Node) -> Node:
+        """The mass of an interval stands at the threshold above it, and that of the highest at the one below."""
+        first, later = np.flatnonzero(self._first), np.flatnonzero(~self._first)
+        lowest = g.apply("log_phi", g.apply("neg", g.take(margin, first)))
+        below = g.merge([(lowest, first), (_log_mass(g.take(margin, later), g.take(margin, later - 1)), later)])
+        last = np.r_[first[1:], margin.size] - 1
+        above = g.merge([(g.apply("log_phi", g.take(margin, last)), last), (g.literal(0), later - 1)])
+        is_reached = g.merge([(g.literal(1), first), (g.take(self.side, later - 1), later)])
+        stays_below = g.apply("penalty", g.apply("-", 1, self.side))
+        return g.apply("ifelse", is_reached, g.apply("ifelse", self.side, above, below), stays_below)
+
+    @property
+    def needs(self) -> list[Node | Index]:
+        return [self._mean, self._root, self._values, self._cells, self._starts, self._counts]
+
+    def sides(self, ev: Evaluator) -> Array:
+        return ev.as_float(ev.take(ev(self.latent.leaf), self._cells) > ev(self._values))
+
+    def draw(self, ev: Evaluator, noise: RandomStream) -> Array:
+        """From the law in the interval that the sides give. It is mirrored if need be, so as to use the lower tail."""
+        xp, leaf, info, mean, root = ev.xp, self.latent.leaf, jnp.finfo(ev.dtype), ev(self._mean), ev(self._root)
+        u, near, sign, width = noise.uniform((leaf.size,)), ev(self._values), 2 * ev(self.side) - 1, np.inf
+        if self._has_several:
+            passed = ev.segment(ev(self.side), self._cells, leaf.size)
+            next_one = ev(self._starts).astype(np.int32) + passed.astype(np.int32)
+            lower = jnp.where(passed > 0, gather(xp, near, jnp.maximum(next_one - 1, 0)), -np.inf)
+            upper = jnp.where(passed < ev(self._counts), gather(xp, near, jnp.minimum(next_one, near.size - 1)), np.inf)
+            sign, width = jnp.where(lower + upper > 2 * mean, 1.0, -1.0), upper - lower
+            near = jnp.where(sign > 0, lower, upper)
+        margin = sign * (mean - near) * root
+        log_near = xp.log_ndtr(margin)
+        if self._has_several:
+            u = u + (1 - u) * xp.exp(xp.log_ndtr(margin - width * root) - log_near)
+        log_p = xp.log(u) + log_near
+        distance = (margin - normal_inverse(xp, log_p, log1mexp(xp, log_p))) / root
+        least = 16 * float(info.eps) * jnp.abs(near) + float(info.tiny) ** 0.5  # rounding must keep the sides
+        inside = jnp.minimum(jnp.maximum(distance, least), width * (1 - 16 * float(info.eps)) - least)
+        return jnp.where(jnp.isfinite(distance), near + sign * inside, ev(leaf))
 
 
 class Sides:
-    """`states` are the latents with each normal replaced by its side, which is 1 above the threshold."""
+    """`states` are the latents with each normal replaced by its sides."""
 
     def __init__(self, latents: Sequence[Latent], terms: Sequence[Node]) -> None:
-        normals = [latent for latent in latents if not latent.discrete]
-        self.latents, self.threshold = latents, {leaf: g.constant(x) for leaf, x in thresholds(normals, terms).items()}
-        self.side = {leaf: Leaf(leaf.name, leaf.size, BINARY) for leaf in self.threshold}
-        # Any value on the right side serves the comparisons.
-        reach = {leaf: g.apply("+", 1, g.apply("abs", at)) for leaf, at in self.threshold.items()}
-        points = {leaf: g.apply("*", reach[leaf], g.apply("-", side, 0.5)) for leaf, side in self.side.items()}
-        self._at_sides = g.Substitution({leaf: g.apply("+", self.threshold[leaf], x) for leaf, x in points.items()})
-        self.margin: dict[Leaf, Node] = {}  # of the mean above the threshold, in standard deviations
-        self.root_precision: dict[Leaf, Node] = {}
-        self._priors: dict[Node, Node] = {}
-        for latent in normals:
-            leaf = latent.leaf
-            mean, precision = (self._at_sides(value.flat(leaf.size)) for value in latent.prior.law.parameters)
-            self.root_precision[leaf] = root = g.apply("sqrt", precision)
-            self.margin[leaf] = margin = g.apply("*", g.apply("-", mean, self.threshold[leaf]), root)
-            # The smaller tail is the accurate one, and gives the other cheaply.
-            is_low = g.apply("<", margin, 0)
-            tail = g.apply("log_phi", g.apply("ifelse", is_low, margin, g.apply("neg", margin)))
-            bulk = g.apply("log1m", g.apply("exp", tail))
-            self._priors[latent.prior.density] = g.apply("ifelse", g.apply("==", is_low, self.side[leaf]), tail, bulk)
-        self.states = [self._state(latent) if latent in normals else latent for latent in latents]
-
-    def _state(self, latent: Latent) -> Latent:
-        prior = replace(latent.prior, density=self._priors[latent.prior.density])
-        return replace(latent, leaf=self.side[latent.leaf], prior=prior)
+        reals = [latent for latent in latents if not latent.discrete]
+        thresholds = Thresholds(reals, terms)
+        self.latents, self.normals = latents, [_Normal(latent, thresholds) for latent in reals]
+        comparisons = thresholds.replaced(g.concat([normal.side for normal in self.normals]))
+        # It stops at the comparisons, and so never reaches a leaf.
+        self._at_sides = g.Substitution({p.leaf: p.leaf for p in reals} | cast("dict[Leaf, Node]", comparisons))
+        states = {normal.latent: normal.state(self._at_sides) for normal in self.normals}
+        self._priors = {latent.prior.density: state.prior.density for latent, state in states.items()}
+        self.states = [states.get(latent, latent) for latent in latents]
 
     def rewritten(self, terms: Sequence[Node]) -> list[Node]:
-        """The terms with each normal integrated over its side."""
+        """The terms with each normal integrated over its interval."""
         return [self._priors.get(term) or self._at_sides(term) for term in terms]
 
 
@@ -126,8 +221,8 @@ class SideSum(Marginalization):
             sides,
             states.couples_states,
         )
-        self.needs = [*states.needs, *sides.threshold.values(), *sides.margin.values(), *sides.root_precision.values()]
-        self.words = f"{states.words} for the side of its threshold, then a truncated normal draw"
+        self.needs = [*states.needs, *(need for normal in sides.normals for need in normal.needs)]
+        self.words = f"{states.words} for its side of each threshold, then a truncated normal draw"
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         return self.states.tables(self._sides.rewritten(terms), moving)
@@ -142,18 +237,15 @@ class SideSum(Marginalization):
         return self.states.cost(tables)
 
     def draw_cost(self, tables: Tables) -> float:
-        return self.states.draw_cost(tables) + _TRUNCATED_DRAW * sum(leaf.size for leaf in self._sides.side)
+        return self.states.draw_cost(tables) + _TRUNCATED_DRAW * sum(
+            own.latent.leaf.size for own in self._sides.normals
+        )
 
     def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream) -> dict[Leaf, Array]:
-        sides, xp = self._sides, ev.xp
-        ev = ev.given({side: ev.as_float(ev(leaf) > ev(sides.threshold[leaf])) for leaf, side in sides.side.items()})
+        ev = ev.given({normal.side: normal.sides(ev) for normal in self._sides.normals})
         values = self.states.draw(ev, tables, noise)
         ev = ev.given(values)
-        for leaf, side in sides.side.items():
-            sign, threshold, info = 2 * values.pop(side) - 1, ev(sides.threshold[leaf]), jnp.finfo(ev.dtype)
-            margin = sign * ev(sides.margin[leaf])
-            log_p = xp.log(noise.uniform((leaf.size,))) + xp.log_ndtr(margin)
-            distance = (margin - normal_inverse(xp, log_p, log1mexp(xp, log_p))) / ev(sides.root_precision[leaf])
-            least = 16 * float(info.eps) * jnp.abs(threshold) + float(info.tiny) ** 0.5  # rounding must keep the side
-            values[leaf] = jnp.where(jnp.isfinite(distance), threshold + sign * jnp.maximum(distance, least), ev(leaf))
+        for normal in self._sides.normals:
+            del values[normal.side]
+            values[normal.latent.leaf] = normal.draw(ev, noise)
         return values

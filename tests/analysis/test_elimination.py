@@ -282,16 +282,38 @@ def test_histories_that_never_merge_are_declined():
         ("step(u[i])", True),
         ("(2 * u[i] < x[i])", True),
         ("ifelse(u[i] > 1, 1, b) * step(u[i] - 1)", True),
-        ("step(u[i]) * step(u[i] - 1)", False),
+        ("step(u[i]) * step(u[i] - 1)", True),
         ("step(u[i] - b)", False),
         ("step(u[i] - u[4 - i])", False),
         ("step(u[i]) * ilogit(u[i])", False),
     ],
 )
-def test_a_normal_is_integrated_out_only_if_its_side_of_one_threshold_is_all_that_matters(reader, integrated):
+def test_a_normal_is_integrated_out_only_if_its_sides_of_fixed_thresholds_are_all_that_matters(reader, integrated):
     code = f"model {{ {PRIORS}; for (i in 1:3) {{ u[i] ~ dnorm(a, 1); y[i] ~ dbern(c * {reader}) }} }}"
     chosen = jg.Model(code, {"y": [0, 0, 1], "x": [0.5, -1, 2]}).plan().selection.chosen
     assert any(isinstance(candidate.redraws, SideSum) for candidate in chosen) == integrated
+
+
+def test_a_stay_between_two_normal_dates_has_the_likelihood_of_all_pairs_of_intervals():
+    """One date is far in a tail, two are equal, and one comparison is turned round."""
+    code = f"""model {{ {PRIORS}
+      for (i in 1:2) {{
+        come[i] ~ dnorm(a, 1); go[i] ~ dnorm(2 * b, 4)
+        for (t in 1:4) {{ y[i, t] ~ dbern(c * step(date[i, t] - come[i]) * (2 * date[i, t] < 2 * go[i])) }}
+      }} }}"""
+    date, y = np.array([[1.5, -1, 0.2, 0.2], [-12, -13, 1, 3]]), np.array([[0, 0, 1, 0], [1, 0, 0, 0]])
+    plan = jg.Model(code, {"date": date, "y": y}).plan()
+    (total,) = (own.redraws for own in plan.selection.chosen if own.redraws)
+    leaves = sorted((p.leaf for p in plan.joint.latents if p not in total.latents), key=lambda leaf: leaf.name)
+    expected = 0
+    for dates, seen in zip(date, y, strict=True):
+        ends = np.r_[-99, np.sort(dates), 99]
+        middles = (ends[1:] + ends[:-1]) / 2
+        chance = 0.3 * (dates > middles[:, None, None]) * (dates < middles[:, None])
+        come, go = np.diff(scipy.stats.norm.cdf(ends, 0.6)), np.diff(scipy.stats.norm.cdf(ends, 0.9, 0.5))
+        expected += np.log(come @ np.where(seen, chance, 1 - chance).prod(axis=2) @ go)
+    function = marginal(total, ModelView(plan.joint).terms(total.latents), leaves)
+    assert quickly(function, np.array([0.6, 0.45, 0.3])) == pytest.approx(expected, abs=1e-9)
 
 
 def test_a_normal_beside_a_sum_of_counts_is_not_integrated_out_as_well():

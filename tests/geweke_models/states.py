@@ -7,6 +7,7 @@ from jaxgibbs.analysis import discrete, elimination, nested_sums, partial_evalua
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.numerics import forward
+from jaxgibbs.planner.policy import discrete as policy
 from jaxgibbs.planner.redraw import Redraw
 from jaxgibbs.planner.rules import enumeration
 from jaxgibbs.planner.update import Move
@@ -124,6 +125,33 @@ def thresholded(rng, n):
 
 
 @model(
+    """m ~ dnorm(0, 1); p ~ dbeta(3, 2)
+    for (i in 1:4) {
+      arrives[i] ~ dnorm(m, 1)
+      for (t in 1:3) { y[i, t] ~ dbern(0.05 + 0.9 * p * step(date[i, t] - arrives[i])) }
+    }""",
+    ["with arrives integrated out", "truncated normal"],
+)
+def dates(rng, n):
+    """Each normal has several thresholds, in no order, and some are equal."""
+    m, p = rng.normal(size=(n, 1)), rng.beta(3, 2, (n, 1))
+    date, arrives = np.array([[-1, 0, 1], [0.5, -0.5, 2], [0, 0, 0], [1, -2, 1]]), rng.normal(m, 1, (n, 4))
+    y = rng.binomial(1, 0.05 + 0.9 * p[..., None] * (date >= arrives[..., None]))
+    return {"date": date}, {"m": m, "p": p, "arrives": arrives}, {"y": y}
+
+
+@model(
+    """exists ~ dbeta(2, 2); rate ~ dgamma(4, 2)
+    for (i in 1:4) { w[i] ~ dbern(exists); size[i] ~ dpois(rate); y[i] ~ dpois(w[i] * (0.2 + size[i])) }""",
+    ["exact gamma draw, with the unused cells of size integrated out"],
+)
+def augmented(rng, n):
+    exists, rate = rng.beta(2, 2, (n, 1)), rng.gamma(4, 1 / 2, (n, 1))
+    w, size = rng.binomial(1, exists, (n, 4)), rng.poisson(rate, (n, 4))
+    return {}, {"exists": exists, "rate": rate, "w": w, "size": size}, {"y": rng.poisson(w * (0.2 + size))}
+
+
+@model(
     """p ~ dbeta(3, 2); present ~ dcat(c(1, 1, 1))
     for (i in 1:10) { z[i] ~ dbern(present / 4); y[i] ~ dbern(z[i] * p) }""",
     ["Hamiltonian Monte Carlo on 1 coordinate, with z summed out", "3 values, with z summed out"],
@@ -176,6 +204,8 @@ planted("partial sums", "groups", "Hamiltonian", wrap(elimination, "_log_sum", l
 planted("nested sums", "community", "Hamiltonian", wrap(nested_sums, "_log_add", lambda f, xp, a, b: f(xp, a - 1, b)))
 planted("unlike data shared", "memory", "Hamiltonian", wrap(partial_evaluation, "hash_columns", lambda f, t: f(0 * t)))
 planted("normal tail", "thresholded", "truncated", wrap(thresholds, "normal_inverse", lambda f, *a: 0.7 * f(*a)))
+planted("interval mass", "dates", "truncated", wrap(thresholds, "_log_mass", lambda f, a, b: f(a, g.apply("+", b, 9))))
+planted("counts in use redrawn", "augmented", "gamma", wrap(policy, "in_use", lambda f, *a: g.apply("-", 1, f(*a))))
 planted("enumeration on a wrong sum", "nested", "3 values", wrap(discrete, "_log_sum", lambda f, *a: 0.5 * f(*a)))
 planted("coupling ignored", "coupled", "couple", wrap(enumeration.LooselyCoupled, "__init__", _no_coupling))
 planted("neighbours of one colour", "coloured", "colours", wrap(depends, "colour", lambda f, matrix: f(matrix) // 2))

@@ -8,19 +8,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxgibbs.analysis.and_or_graph import Limits
+from jaxgibbs.analysis.augmentation import in_use
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.discrete import CountSum, DiscreteSum, states
+from jaxgibbs.analysis.idle import IdleCells
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization
 from jaxgibbs.analysis.nested_sums import NestedSum
 from jaxgibbs.analysis.paths import reads
-from jaxgibbs.analysis.thresholds import SideSum, is_plain_normal, thresholds
+from jaxgibbs.analysis.thresholds import SideSum, Thresholds, is_plain_normal
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.ranges import is_binary
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.fallback import COUPLING_ROWS, MANY_COLOURS, is_enumerable
 from jaxgibbs.planner.policy.selection import Selection
+from jaxgibbs.planner.rules.conjugate import ConjugateDraw
+from jaxgibbs.planner.rules.parents import Collapsing
 from jaxgibbs.planner.rules.summing import Summing
 
 MOST_TRANSITIONS = 20_000_000  # in the table of a forward pass, which is held in memory
@@ -124,9 +129,11 @@ def _best_sum(model: ModelView, latents: Sequence[Latent]) -> Candidate | str:
 
 
 def _is_summable(model: ModelView, variable: Sequence[Latent]) -> bool:
+    """A normal with several thresholds is a change point. Summing over it gains only if it holds unknown parents."""
     if all(is_plain_normal(latent) for latent in variable):
         with contextlib.suppress(Declined):
-            return bool(thresholds(variable, model.terms(variable)))
+            found = Thresholds(variable, model.terms(variable))
+            return all(found.cells[p.leaf].size == p.leaf.size or p.prior.leaves > {p.leaf} for p in variable)
     return all(latent.discrete for latent in variable)
 
 
@@ -164,3 +171,21 @@ def sum_out(selection: Selection) -> None:
     for own in _interacting(model, variables):
         found = _best_sum(model, [latent for variable in own for latent in variable])
         selection.take(_largest_first(selection, own, found) if isinstance(found, str) else [found])
+    _spare_unused_counts(selection)
+
+
+def _spare_unused_counts(selection: Selection) -> None:
+    """The counts of augmented units that do not exist follow their prior, and would hold its parameters in place.
+
+    So an exact draw of those leaves them out. Parameters that also meet a summed-out state join the gradient block.
+    """
+    model = selection.marginal
+    for latent in (latent for latent in selection.free if latent.discrete):
+        parents = [p for p in selection.free if p.leaf in latent.prior.leaves and not p.discrete]
+        parents = [parent for parent in parents if not model.sums_near([parent]) and parent not in selection.apart]
+        summed = [p for total in model.sums_near([latent]) for p in total.latents if is_binary(p.leaf.range)]
+        for flags in by_variable(summed) if parents else ():
+            with contextlib.suppress(Declined):
+                idle = IdleCells({latent: in_use(model, latent, flags)})
+                selection.take(selection.ask(Collapsing(ConjugateDraw(), idle), parents))
+                break
