@@ -1,13 +1,14 @@
 """Tells the steps of a log density that are jumps from those whose branches meet, and from walls.
 
-`step(x - k) * (x - k)` has a step and no jump, and no list of patterns covers the ways to write such things. So the
-identity itself is tested, as one tests polynomials, at random points. Each *probe* is a line through the space of the
-leaves on which some element of a step changes. Bisection finds the place, and the density is compared on its two sides.
-The points are the same in every run. A step that too few probes can judge counts as a jump.
+`step(x - k) * (x - k)` has a step and no jump. `branches.py` proves that where it can. Elsewhere the identity is tested
+at random points. Each *probe* is a line through the space of the leaves on which some element of a step changes.
+Bisection finds the place, and the density is compared on its two sides. The points are the same in every run. A step
+that too few probes can judge counts as a jump.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from scipy.special import expit
 
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
+from jaxgibbs.graph.branches import Branches
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Apply, Leaf, Node, Recurrence, Rowwise, dependants, ordered
 
@@ -42,7 +44,12 @@ def breaks(density: Node, leaves: frozenset[Leaf]) -> Breaks:
     suspects = depends.jumps([density], frozenset(leaf for leaf in leaves if not leaf.range.whole))
     if not suspects:
         return Breaks(suspects, suspects)
-    rng = np.random.default_rng(0)
+    whole, rng = Branches(density), np.random.default_rng(0)
+    steps = [step for step in dependants([density], suspects) if depends.jumping(step) & suspects and _is_first(step)]
+    proved = dict(itertools.takewhile(lambda pair: pair[1], ((step, _proved(whole, step)) for step in steps)))
+    if len(proved) == len(steps):
+        walled = (depends.jumping(step) for step, verdict in proved.items() if verdict == "wall")
+        return Breaks(frozenset(), suspects & frozenset().union(*walled))
     if density.size > _ROWS:
         ends = [0, density.size - 1]
         density = g.take(density, np.union1d(ends, rng.choice(density.size, _ROWS, replace=False)))
@@ -50,13 +57,18 @@ def breaks(density: Node, leaves: frozenset[Leaf]) -> Breaks:
     # The inside of a recurrence is judged for any values of its heads, and must be continuous in itself.
     inner = [node for node in dependants([density], suspects) if isinstance(node, Recurrence)]
     for root in [density, *(body for node in inner for body in node.children)]:
+        branches = Branches(root)
         for step in ordered([root], lambda node: () if isinstance(node, Recurrence) else node.children):
             moved = depends.jumping(step) & suspects
             if moved - jumps and _is_first(step):
-                verdict = _judge(root, step, rng, root is density) if _name(step) in _STEPS else "jump"
+                verdict = _proved(branches, step) or _judge(root, step, rng, root is density)
                 if verdict != "meets":
                     (walls if verdict == "wall" and root is density else jumps).update(moved)
     return Breaks(frozenset(jumps), frozenset(walls - jumps))
+
+
+def _proved(branches: Branches, step: Node) -> Literal["meets", "wall"] | None:
+    return "meets" if branches.meet(step) else "wall" if branches.is_wall(step) else None
 
 
 def _name(node: Node) -> str:
@@ -136,6 +148,8 @@ def _has_written_limit(step: Node) -> bool:
 
 
 def _judge(root: Node, step: Node, rng: np.random.Generator, is_density: bool) -> Literal["meets", "wall", "jump"]:
+    if _name(step) not in _STEPS:
+        return "jump"
     size = sum(node.size for node in ordered([root], lambda node: node.inputs))
     count = int(np.clip(_USUAL_WORK // size, 2 * _FEWEST_PROBES, _PROBES))
     if count * size > _MOST_WORK:

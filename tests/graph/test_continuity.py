@@ -83,6 +83,7 @@ def test_branches_that_meet_are_smooth(row):
         (normal("ifelse(x[i] < v[g[i]], u[g[i]] + c * x[i], w[g[i]] + b * x[i])"), "v"),
         (normal("ifelse(a > 0, b, 0) * x[i]"), "a"),
         (normal("ifelse(a < 0.2, 0.1, a)"), "a"),
+        (normal("step(x[i] - k) * (x[i] - k) / abs(x[i] - k)"), "k"),
         (normal("floor(k) + x[i]"), "k"),
         (normal("u[1 + step(x[i] - k)]"), "k"),
         (normal("equals(max(a, 0), 0)"), "a"),
@@ -109,6 +110,24 @@ def test_true_jumps_are_found(row, rough):
 )
 def test_constraints_are_walls(row):
     assert verdict(row) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("row", "walls"),
+    [
+        (normal("a + b * (year[i] > k) * (year[i] - k) + c * (year[i] <= k) * (k - year[i])^2"), False),
+        (normal("step(x[i] - k) * a + step(k - x[i]) * a * exp(x[i] - k)"), False),
+        (normal("ifelse(x[i] < k, a + b * x[i], a + b * k + c * (x[i] - k))"), False),
+        (normal("inprod(u, step(x[i] - v) * pow(x[i] - v, 3))"), False),
+        ("r[i] <- abs(y[i] - a); zero[i] ~ dpois(1.0E+4 + ifelse(r[i] < s, r[i]^2 / 2, s * (r[i] - s / 2)))", False),
+        ("one[i] ~ dbern(step(v[2] - v[1]) * step(v[3] - v[2]))", True),
+        ("ok[i] <- step(a) * step(0.01 - a) * step(b - a); one[i] ~ dbern(ok[i] * ilogit(b))", True),
+    ],
+)
+def test_the_usual_idioms_are_proved_without_a_probe(row, walls, monkeypatch):
+    monkeypatch.delattr(continuity, "_judge")
+    found = verdict(row)
+    assert found[0] == "" and found[1] >= walls
 
 
 def test_a_floor_proves_its_parameter_valid():
