@@ -18,7 +18,7 @@ from scipy.sparse.csgraph import connected_components
 from jaxgibbs.analysis.gaussian import Quadratic, quadratic
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
-from jaxgibbs.graph.index import elements_of
+from jaxgibbs.graph.index import elements_of, ranks_within
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Apply, Concat, Constant, Leaf, Node, Reduce, Take, ordered
 from jaxgibbs.numerics.random_stream import host_uniform
@@ -38,13 +38,6 @@ class Sample:
 
 def _hash(*keys: np.ndarray | int) -> np.ndarray:
     return (host_uniform([np.atleast_1d(key) for key in keys]) * 2.0**52).astype(np.uint64)
-
-
-def _ranks(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
-    """Each item's position in its group, in the order of the keys."""
-    order, ranks = np.lexsort((*keys, groups)), np.empty(groups.size, np.int64)
-    ranks[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
-    return ranks
 
 
 class _Labels:
@@ -95,7 +88,7 @@ class _Components:
         self.count, component = connected_components(links, directed=False)
         self._of_row, self._of_cell = component[:rows], component[rows:]
 
-        kinds, place = np.zeros(rows, np.uint64), _ranks(self._of_cell)
+        kinds, place = np.zeros(rows, np.uint64), ranks_within(self._of_cell)
         for at, cells, element, weight in slopes:
             np.add.at(kinds, at, _hash(element, place[cells], label(weight)))
         for k, form in enumerate(forms):
@@ -107,7 +100,7 @@ class _Components:
         self.kinds = np.zeros(self.count, np.uint64)
         np.add.at(self.kinds, self._of_row, _hash(kinds))
         self._of_slot = self._of_row[self._row]
-        self._order = np.lexsort((meanings, _ranks(self._of_row, kinds)[self._row], self._of_slot))
+        self._order = np.lexsort((meanings, ranks_within(self._of_row, kinds)[self._row], self._of_slot))
 
     def _find_slots(self) -> None:
         nodes, slots, size = [], [], 0

@@ -171,7 +171,8 @@ class _Normal:
     def draw(self, ev: Evaluator, noise: RandomStream) -> Array:
         """From the law in the interval that the sides give. It is mirrored if need be, so as to use the lower tail."""
         xp, leaf, info, mean, root = ev.xp, self.latent.leaf, jnp.finfo(ev.dtype), ev(self._mean), ev(self._root)
-        u, near, sign, width = noise.uniform((leaf.size,)), ev(self._values), 2 * ev(self.side) - 1, np.inf
+        u, near, sign = noise.uniform((leaf.size,)), ev(self._values), 2 * ev(self.side) - 1
+        width: Array = np.inf
         if self._has_several:
             passed = ev.segment(ev(self.side), self._cells, leaf.size)
             next_one = ev(self._starts).astype(np.int32) + passed.astype(np.int32)

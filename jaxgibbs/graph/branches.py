@@ -92,8 +92,8 @@ class Branches:
                 return _times(a, b)
             case "/" if values[1] != 0:
                 return _times(a, self._symbol(("reciprocal", b)) if values[1] is None else _number(1 / values[1]))
-            case "^" if values[1] in range(1, 5) and _length(a) ** values[1] <= _LONGEST:
-                return functools.reduce(_times, [a] * int(values[1]))
+            case "^" if (power := values[1] or 0) in range(1, 5) and _length(a) ** power <= _LONGEST:
+                return functools.reduce(_times, [a] * int(power))
             case "ifelse" if values[0] is not None:
                 return forms[1 if values[0] else 2]
             case "&&" if 0 in values:

@@ -85,9 +85,9 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
-def ranks_within(groups: np.ndarray) -> np.ndarray:
-    """For each position, how many earlier ones are in the same group."""
-    order, ranks = np.argsort(groups, kind="stable"), np.empty(groups.size, np.int64)
+def ranks_within(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """For each position, how many of its group come before it: in the order of any keys, and then as they stand."""
+    order, ranks = np.lexsort((*keys, groups)), np.empty(groups.size, np.int64)
     ranks[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
     return ranks
 
