@@ -41,6 +41,7 @@ stopifnot(inherits(fault, "jaxgibbs_data_error"), fault$line == 2, fault$node ==
           grepl("line 2", conditionMessage(fault)),
           inherits(caught(jags.model(textConnection("model { x ~ }"))), "jaxgibbs_syntax_error"),
           inherits(caught(jags.model(textConnection(code), list(r = "a"))), "jaxgibbs_data_error"),
+          identical(jags.model(textConnection("model { k <- x }"), list(x = "0.5"), quiet = TRUE)$data()$x, 0.5),
           inherits(caught(begin(inits = list(list()))), "jaxgibbs_data_error"),
           inherits(caught(coda.samples(model, "q", 5)), "jaxgibbs_error"),
           inherits(caught(coda.samples(model, c("p", "gap", "q"), 5)), "jaxgibbs_model_warning"))

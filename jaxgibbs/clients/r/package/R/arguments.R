@@ -25,14 +25,15 @@ check_names <- function(values, what) {
   if (anyDuplicated(keys)) fail("data", what, " give ", keys[anyDuplicated(keys)], " twice.")
 }
 
-# A factor counts by its codes, as in rjags.
+# As in rjags, a factor counts by its codes, and text or a list that spells numbers counts as those.
 as_doubles <- function(x, name, what) {
   if (is.data.frame(x) && all(vapply(x, is.numeric, NA))) x <- as.matrix(x)
-  if (!typeof(x) %in% c("double", "integer", "logical")) {
+  numbers <- if (!is.data.frame(x)) tryCatch(as.double(x), warning = function(w) NULL, error = function(e) NULL)
+  if (is.null(numbers)) {
     fail("data", name, " in ", what, " is not numeric, but of class ", class(x)[1],
-         ".\nConvert it, as with as.numeric(), as.integer(factor()) or data.matrix().")
+         ".\nConvert it, as with as.integer(factor()) or data.matrix().")
   }
-  structure(as.double(x), dim = if (length(dim(x)) > 1) as.vector(dim(x)))
+  structure(numbers, dim = if (length(dim(x)) > 1) as.vector(dim(x)))
 }
 
 all_as_doubles <- function(values, what) {
