@@ -8,12 +8,15 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgibbs.compiler.uses import Kind, Use
 from jaxgibbs.errors import DataError, Span, closest
 from jaxgibbs.io.cells import Coded, Value, alphabetical, as_label, as_numbers, spelling
+
+if TYPE_CHECKING:
+    from jaxgibbs.compiler.uses import Use
 
 Levels = tuple[str, ...]  # code 1 is the first
 
@@ -106,6 +109,8 @@ def recoded(value: Value, levels: Levels, name: str) -> Coded:
 
 def check_uses(name: str, uses: Collection[Use], levels: Levels, old: Levels, declared: bool) -> None:
     """Refuses text where the model would compute with its codes. The `old` levels have passed already."""
+    from jaxgibbs.compiler.uses import Kind  # which loads JAX, as reading a file must not
+
     if levels == old:
         return
     codes = ", ".join(f"'{label}' is {code}" for code, label in enumerate(levels[:4], 1)) + ", ..." * (len(levels) > 4)
