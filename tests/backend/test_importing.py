@@ -13,8 +13,16 @@ assert not unwanted & sys.modules.keys(), unwanted & sys.modules.keys()
 assert gc.isenabled() and gc.get_freeze_count() == 0
 import numpy as np
 assert np.testing is sys.modules["numpy.testing"]
+
+class Cycle:
+    def __del__(self):
+        print("finalised")
+
+garbage = Cycle()
+garbage.cycle = garbage
+del garbage
 """
 
 
 def test_a_model_needs_no_slow_library():
-    subprocess.run([sys.executable, "-c", FIRST_USE], check=True)
+    assert subprocess.check_output([sys.executable, "-c", FIRST_USE], text=True) == "finalised\n"
