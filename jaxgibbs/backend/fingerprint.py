@@ -31,6 +31,7 @@ _PACKAGE = __name__.partition(".")[0]
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"jax", "jaxlib", "numpy", "scipy", "optax", "threadpoolctl"}
 _MOST_OBJECTS, _MOST_BYTES = 400_000, 2**28  # beyond these, tracing is about as quick
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+_WRAPPERS = {"PjitFunction": "_fun", "_lru_cache_wrapper": "__wrapped__"}  # and where each has its function
 _MEMOS = (Memo, itertools.count, type(threading.Lock()), type(threading.RLock()))  # passed over as globals
 
 
@@ -43,7 +44,7 @@ def fingerprint(root: object) -> str | None:
     try:
         with without_collections():
             return _Walk().digest(root)
-    except (_Unknown, RuntimeError):  # the latter if another thread changes a container meanwhile
+    except Exception:  # reading an object may raise anything, as when another thread changes it meanwhile
         return None
 
 
@@ -102,7 +103,7 @@ Parts = tuple[str, Iterable[object]]
 
 
 def _parts(own: Any) -> Parts:
-    kind = type(own)
+    kind: Any = type(own)
     if reader := _READERS.get(kind):
         return kind.__name__, reader(own)
     if isinstance(own, type):
@@ -118,8 +119,8 @@ def _parts(own: Any) -> Parts:
         return "annotation", [repr(own)]
     elif isinstance(own, jax.Device):
         return "device", [own.platform, own.device_kind, own.id]
-    elif kind.__name__ in ("PjitFunction", "_lru_cache_wrapper"):
-        return "wrapper", [kind.__name__, own.__wrapped__]
+    elif wrapped := _WRAPPERS.get(kind.__name__):
+        return kind.__name__, [getattr(own, wrapped)]
     if isinstance(own, enum.Enum):
         return "member", [kind, own.name, own.value]
     return "pickle", [kind, *_pickled(own)]
@@ -127,11 +128,8 @@ def _parts(own: Any) -> Parts:
 
 def _pickled(own: Any) -> list[object]:
     """Whatever can be pickled says itself what its state is."""
-    try:
-        reducer = copyreg.dispatch_table.get(type(own))
-        reduced = reducer(own) if reducer else own.__reduce_ex__(4)
-    except Exception as error:
-        raise _Unknown(type(own)) from error
+    reducer = copyreg.dispatch_table.get(type(own))
+    reduced = reducer(own) if reducer else own.__reduce_ex__(4)
     if isinstance(reduced, str):
         return [reduced]
     return [*reduced[:3], *(items and list(items) for items in reduced[3:5])]
@@ -202,10 +200,7 @@ def _function_parts(function: types.FunctionType) -> list[object]:
     code, home = function.__code__, function.__globals__.get("__name__")
     if not _is_ours(home) and (name := _library_name(function)):
         return name
-    try:
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    except ValueError as error:  # a variable that is not yet bound
-        raise _Unknown(function) from error
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
     # Version 2 of the format does not depend on reference counts.
     parts = [hashlib.sha256(marshal.dumps(code, 2)).hexdigest(), function.__defaults__, function.__kwdefaults__, *cells]
     if _is_ours(home):

@@ -46,7 +46,7 @@ def grouped(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
             results = list(map(array_of, _run(jaxpr, list(map(value_of, leaves)))))
         else:
             results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *leaves)
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return program
 

@@ -80,11 +80,11 @@ class Store:
         # A user's own cache takes the place of ours. Hosts must all compile or none, as they may share the work.
         own = jax.config.jax_compilation_cache_dir or jax.process_count() > 1  # type: ignore[attr-defined]
         path = None if own else cache.folder()
-        self._folder = path and cache.Folder(path)
+        self._folder = cache.Folder(path) if path else None
 
     def structure(self, traced: object) -> str | None:
         """The key of what tracing would give: `traced` holds the function and whatever lowers it."""
-        found = self._folder and fingerprint((traced, self._types))
+        found = fingerprint((traced, self._types)) if self._folder else None
         return found and _digest(found, self._target, source_digest(), jax.default_backend())
 
     def linked(self, structure: str | None) -> str | None:
@@ -123,11 +123,12 @@ class Store:
         if not (stored := self._folder and self._folder.get(key)):
             return None
         try:
-            serialized, used, has_witness, uses_lapack = pickle.loads(stored)
+            (code, given, made), used, has_witness, uses_lapack = pickle.loads(stored)
             if uses_lapack:  # JAX finds the library's routines only when it lowers a call of one
                 jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2))
             by_id = {device.id: device for device in self._client.devices()}
-            executable = serialize_executable.deserialize_and_load(*serialized, self._client, [by_id[k] for k in used])
+            devices = [by_id[k] for k in used]
+            executable = serialize_executable.deserialize_and_load(code, given, made, self._client, devices)
         except (ImportError, AttributeError, jax.errors.JaxRuntimeError):  # such as a class that has since moved
             return None
         program = Program(executable, has_witness, uses_lapack)

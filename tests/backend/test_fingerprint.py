@@ -154,6 +154,7 @@ def test_values_that_only_look_alike_differ():
     values += [{1: 0, 2: 0}, {2: 0, 1: 0}, np.exp, jnp.exp, jnp.zeros(2), jnp.ones(2), elementary.exp, elementary.log]
     values += [functools.partial(elementary.polynomial, [k]) for k in (1, 2)]
     values += [jax.vmap(elementary.exp, axis) for axis in (0, 1)]
+    values += [jax.jit(functools.partial(elementary.polynomial, [k])) for k in (1, 2)]
     digests = list(map(fingerprint, values))
     assert all(digests) and len(set(digests)) == len(values)
     assert fingerprint({"a", "b", 8, 0}) == fingerprint({0, 8, "b", "a"})
