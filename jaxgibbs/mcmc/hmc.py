@@ -25,7 +25,7 @@ from jaxgibbs.numerics.random_stream import RandomStream
 _EARLY_STEPS, _MOST_STEPS = 24, 256
 _DIVERGENCE = 1000.0  # an energy error that no sound trajectory has
 _UNSTABLE, _FINER = 6.0, 4  # after this energy error a trajectory is retried, with so many steps for each one
-_ABOVE_MOST = 1.5  # times the cubic mean of the steps that components need
+_ABOVE_MOST = 1.5  # times the cubic mean of what components need
 _CAREFUL = 16  # one sweep in so many takes small steps, which let a chain leave a stiff region
 
 
@@ -104,7 +104,7 @@ def _rotating(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _shared(needs: jax.Array) -> jax.Array:
-    """The steps that components take together. A few that need far more than the rest get shorter trajectories."""
+    """The most that any component needs, of steps or of time, unless a few need far more than the rest."""
     if not needs.ndim:
         return needs
     needs = jnp.minimum(needs, _MOST_STEPS)
@@ -266,6 +266,7 @@ def transition(
     steps = jnp.clip(jnp.ceil(_shared(time / longest)), 1, jnp.where(early, _EARLY_STEPS, _MOST_STEPS))
     climbing = early & (clock.number < climb.SWEEPS) & ascent.active
     steps = jnp.where(jnp.any(climbing), climb.STEPS, steps).astype(jnp.int32)
+    time = jnp.maximum(time, _shared(time))  # a component with steps to spare goes as far as the others
     size, never = jnp.minimum(longest, time / steps), jnp.zeros(climbing.shape, bool)
 
     normal, levels = noise.normal(start.position.shape), -noise.exponential((2, *never.shape))
