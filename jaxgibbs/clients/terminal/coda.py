@@ -45,9 +45,9 @@ class _Nodes:
         self.names = [monitor.nodes[cell] for cell in cells.tolist()]
         self._at = np.unravel_index(cells, monitor.shape, order="F")
 
-    def values(self, chain: int, nodes: slice, *draws: slice) -> np.ndarray:
+    def values(self, chain: int, nodes: slice, draws: slice | None = None) -> np.ndarray:
         own = self._values if self._pooled else self._values[..., chain - 1]
-        return own[(..., *draws)][tuple(at[nodes] for at in self._at)]
+        return (own[..., draws] if draws else own)[tuple(at[nodes] for at in self._at)]
 
 
 def _index(traces: Sequence[_Nodes]) -> Iterator[bytes]:
