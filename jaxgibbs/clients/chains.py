@@ -41,7 +41,8 @@ class Recorded:
         x = self.arrays[name]
         if tuple(map(len, positions)) != (x.shape[2:] or (1,)):
             held = self.partial.get(name)
-            x = x[:, :, *np.ix_(*(map(np.searchsorted, held, positions) if held else positions))]
+            grid = np.ix_(*(map(np.searchsorted, held, positions) if held else positions))
+            x = x[:, :, *grid]  # type: ignore[arg-type]
         return x.reshape(*x.shape[:2], -1)
 
 

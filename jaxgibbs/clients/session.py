@@ -19,7 +19,7 @@ from jaxgibbs.clients.seeds import Values
 from jaxgibbs.errors import ConvergenceWarning, DataError, ModelError, closest, warn
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
-from jaxgibbs.language.syntax import Loop, Program, Relation
+from jaxgibbs.language.syntax import Deterministic, Loop, Program, Relation, Variable
 
 if TYPE_CHECKING:
     from jaxgibbs.clients.chains import SessionChains
@@ -71,10 +71,10 @@ class Session:
         from jaxgibbs.engine.settings import whole_number
         from jaxgibbs.model import Model
 
-        source, self.chains = self.program.source, whole_number("the number of chains", chains, 1)
+        source, chains = self.program.source, whole_number("the number of chains", chains, 1)
         seed = seeds.seed_of([]) if seed is None else seed
         self._compiled = Model(source.text, data, dialect="jags", name=source.name, seed=seed)._compiled
-        self._started, self.iteration, self._owed, self.monitors = None, 0, 0, {}
+        self._started, self.chains, self.iteration, self._owed, self.monitors = None, chains, 0, 0, {}
 
     def initialize(self, inits: Sequence[Values] | None = None, seed: int | None = None) -> None:
         """Finds the starts. `inits` has a mapping for each chain, with NaN for open cells, and may hold `.RNG` items.
@@ -84,6 +84,17 @@ class Session:
         from jaxgibbs.clients.chains import SessionChains
 
         inits = [{}] * self.chains if inits is None else inits
+        self._started = SessionChains(self._model, self._of_unknowns(inits), seeds.seed_of(inits, seed))
+        self.iteration, self._owed = 0, 0
+
+    def set_state(self, values: Sequence[Values]) -> None:
+        """Moves the chains, after any warm-up that is owed. `values` are as `inits`, but `.RNG` items do nothing."""
+        given = self._of_unknowns(values)
+        if self.is_adapted:
+            self._warm_up([])
+        self._chains.set_state(given)
+
+    def _of_unknowns(self, inits: Sequence[Values]) -> list[Values]:
         if len(inits) != self.chains:
             problem = f"there are initial values for {len(inits)} chains, but the model has {self.chains}"
             raise DataError(problem, None, "Give one set for each chain.")
@@ -91,9 +102,18 @@ class Session:
         for name in sorted({name for own in inits for name in own} - {*defined, *seeds.ITEMS}):
             hint = f" Did you mean {near}?" if (near := closest(name, defined)) else ""
             warn(f"The initial value of {name} is not used: it is not an unknown.{hint}")
-        values = [{name: own[name] for name in defined if name in own} for own in inits]
-        self._started = SessionChains(self._model, values, seeds.seed_of(inits, seed))
-        self.iteration, self._owed = 0, 0
+        return [{name: self._without_aliases(name, own) for name in defined if name in own} for own in inits]
+
+    def _without_aliases(self, name: str, given: Values) -> ArrayLike:
+        """To JAGS, `b <- a[1]` is a second name for one node, and the states that it writes hold both."""
+        array, x = self._model.joint.arrays[name], given[name]
+        for statement in array.statements:
+            own = statement.relation
+            source = own.value if isinstance(own, Deterministic) and not own.link else None
+            if isinstance(source, Variable) and source.name in given and np.size(x) == array.size:
+                x = np.array(x, float, order="C")
+                x.flat[statement.cells] = np.nan
+        return x
 
     @property
     def _model(self) -> Compiled:
@@ -169,6 +189,8 @@ class Session:
         left, before = span.stop - start, chains.sweeps
         thin = min((monitor.due - start for monitor in monitors), default=left + 1)
         stride = math.gcd(*(n for monitor in monitors for n in (monitor.thin, monitor.due - start - thin)))
+        if stride and not thin % stride:  # every draw that is due lies on this grid, so one run serves them all
+            thin = stride
         count = left // thin and min(left // thin, self._most_draws(names, thin) if thin == stride else 1)
         try:
             with self._reporting("sampling", (start - span.start) / len(span), (count * thin or left) / len(span)):
