@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from jaxgibbs.numerics.blocks import row_blocks
+
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -46,4 +48,5 @@ def first_of_each(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def hash_columns(table: np.ndarray) -> np.ndarray:
     """A hash of each column, in which the order of its entries counts."""
-    return hashed(np.arange(len(table))[:, None], table).sum(axis=0)
+    blocks = (hashed(np.arange(rows.start, rows.stop)[:, None], table[rows]).sum(axis=0) for rows in row_blocks(table))
+    return sum(blocks, np.zeros(table.shape[1], np.uint64))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxgibbs.library.records import BINARY, REAL, Domain, Function
+from jaxgibbs.numerics.blocks import row_blocks
 
 _End = tuple[float, bool]  # a value, and whether it is excluded
 _ALWAYS_FINITE = {"+", "-", "*", "product", "neg", "square", "abs", "softplus", "minimum", "maximum"}
@@ -17,9 +18,11 @@ _LARGEST_EXPONENT = 88  # whose exp is finite in float32
 
 
 def of_values(values: np.ndarray) -> Domain:
-    if not values.size or np.isnan(values).any():
+    if not values.size or np.isnan(lowest := values.min()):
         return REAL
-    return Domain(float(values.min()), float(values.max()), whole=bool((values == np.round(values)).all()))
+    table = np.atleast_1d(values)
+    whole = all((table[rows] == np.round(table[rows])).all() for rows in row_blocks(table))
+    return Domain(float(lowest), float(values.max()), whole=whole)
 
 
 def _ends(d: Domain) -> tuple[_End, _End]:

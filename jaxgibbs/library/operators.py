@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxgibbs.library.backend import NUMPY
 from jaxgibbs.library.records import BINARY, NONNEGATIVE, PROBABILITY, REAL, Array, Domain, Formula, Function
+from jaxgibbs.numerics.blocks import indicator
 
 _WHOLE = Domain(whole=True)
 
@@ -18,7 +20,12 @@ def _elementwise(name: str, count: int, compute: Formula, values: Domain = REAL,
 
 
 def _test(name: str, count: int, holds: Formula) -> Function:
-    return _elementwise(name, count, lambda xp, *a: xp.where(holds(xp, *a), 1.0, 0.0), BINARY, continuous=False)
+    def formula(xp: Any, *arguments: Array) -> Array:
+        if xp is NUMPY:
+            return indicator(lambda *own: holds(xp, *own), *arguments)
+        return xp.where(holds(xp, *arguments), 1.0, 0.0)
+
+    return _elementwise(name, count, formula, BINARY, continuous=False)
 
 
 def _comparison(name: str, compare: Formula) -> Function:

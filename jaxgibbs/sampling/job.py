@@ -113,7 +113,8 @@ class Job:
 
 def batch_identity(model: Compiled, batch: Batch) -> str:
     """`extend` takes a batch's arrays from its fit, which holds counts as integers, so -0 must count as 0."""
-    values = batch.given.values | {name: batch.given.values[name] + 0.0 for name in batch.batched}
+    own = {name: batch.given.values[name] for name in batch.batched}
+    values = batch.given.values | {name: x + 0.0 for name, x in own.items() if np.signbit(x).any()}
     return model.identity_with(dataclasses.replace(batch.given, values=values))
 
 
