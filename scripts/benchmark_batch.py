@@ -7,7 +7,7 @@ reaches the ESS asked for; jaxgibbs must then pass the ESS of both peers. Times 
 cache. A peer fits only some of the data sets, and its time without compilation is scaled to all.
 
 It then runs 10,000 and 100,000 Stacks data sets in summary-only mode, for the time and the memory.
-jaxgibbs and NumPyro use whatever device JAX has.
+jaxgibbs and NumPyro use whatever device JAX has. `benchmark_host.py` gives the host's share beside a GPU.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import benchmark_tools as tools
 import numpy as np
@@ -31,12 +32,15 @@ from benchmark_tools import CORES
 CHAINS = 2
 QUIET: dict[str, Any] = {"chains": CHAINS, "seed": 1, "progress": False, "check_convergence": False}
 _WIDTH = 16  # data sets under one vmap on a CPU, where all lanes wait for the deepest tree
+_TIMES_JAGS = {"stacks_f": 200, "logistic": 100}  # the targets, for 20,000 data sets
 _BLOCK = 25  # NumPyro's draws per call
 
 
 def batch_of(name: str, count: int) -> tuple[Case, Data]:
     """A larger batch begins with the data sets of a smaller one."""
     case, rng = load(name), np.random.default_rng(1)
+    if name == "field/logit_glmm":  # the case's own response, with one in twenty changed
+        return case, {"readmit": np.abs(case.data["readmit"] - (rng.random((count, len(case.data["readmit"]))) < 0.05))}
     x = case.data["x"]
     if name == "logistic":
         return case, {"y": (rng.logistic(x @ np.linspace(-1, 1, x.shape[1]), size=(count, len(x))) > 0).astype(float)}
@@ -144,16 +148,25 @@ def time_jaxgibbs(name: str, datasets: int, warmup: int, draws: int, summary_onl
     import jax
 
     from jaxgibbs import Model, failures
+    from jaxgibbs.engine.block import Block
+
+    advance, sweeping = Block.advance, []
+
+    def timed(*arguments: Any) -> None:
+        began = time.perf_counter()
+        advance(*arguments)
+        sweeping.append(time.perf_counter() - began)
 
     case, batch = batch_of(name, datasets)
     device = jax.devices()[0].device_kind
     began = time.perf_counter()
     model = Model(case.code, case.data)
-    fit = model.sample_batch(batch, draws, warmup, monitor=case.monitor, summary_only=summary_only, **QUIET)
+    with mock.patch.object(Block, "advance", timed):
+        fit = model.sample_batch(batch, draws, warmup, monitor=case.monitor, summary_only=summary_only, **QUIET)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     ess = math.nan if summary_only else typical_ess(_by_dataset(case, fit, 100))
-    found = {"seconds": seconds, "draws": draws, "ess": ess, "setting": device}
+    found = {"seconds": seconds, "draws": draws, "ess": ess, "setting": device, "outside": seconds - sum(sweeping)}
     return found | {"gigabytes": peak / 1e9, "failed": len(failures(fit))}
 
 
@@ -178,10 +191,11 @@ def race(name: str, options: argparse.Namespace) -> dict[str, bool]:
     for library, run in {"jaxgibbs": ours, **peers}.items():
         figures = f"{run['draws']:7,} {run['ess']:7.0f} {run['seconds']:9.1f} {count / run['seconds']:9.1f}"
         print(f"{name:9} {library:9} {run['setting']:22} {figures}", flush=True)
+    print(f"{name:9} jaxgibbs spent {ours['outside']:.1f} s outside its sweeps, compilation included")
     met = {}
     for library, run in peers.items():
         ratio = run["seconds"] / ours["seconds"]
-        goal = 20 if library == "JAGS" else 3 if ours["setting"] == "cpu" else 5
+        goal = _TIMES_JAGS[name] if library == "JAGS" else 3 if ours["setting"] == "cpu" else 5
         text = f"{name}: {ratio:.1f}x {library} (target {goal}x), with {ours['ess'] / run['ess']:.2f} of its ESS"
         met[f"{text} (target 1)"] = ratio >= goal and ours["ess"] >= run["ess"]
     text = f"{name}: {ours['failed']} failed; members are within {pilot['apart']:.1f} standard errors of single fits"
@@ -192,7 +206,8 @@ def scaling(most: int) -> dict[str, bool]:
     runs = []
     for count in (most // 10, most):
         runs.append(run := _fresh(time_jaxgibbs, "stacks_f", count, 100, 200, True))
-        figures = f"{run['seconds']:.1f} s, {run['gigabytes']:.2f} GB, {run['failed']} failed"
+        figures = f"{run['seconds']:.1f} s ({run['outside']:.1f} outside the sweeps), {run['gigabytes']:.2f} GB"
+        figures += f", {run['failed']} failed"
         print(f"{count:,} Stacks data sets, summary only, {CHAINS} x (100 + 200) sweeps: {figures}", flush=True)
     ratio, peak = runs[1]["seconds"] / runs[0]["seconds"], runs[1]["gigabytes"]
     met = {f"ten times the data sets take {ratio:.1f} times as long (target 12)": ratio <= 12}
@@ -204,7 +219,7 @@ def scaling(most: int) -> dict[str, bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", default=["stacks_f", "logistic"], choices=["stacks_f", "logistic"])
-    parser.add_argument("--datasets", type=int, default=2000)
+    parser.add_argument("--datasets", type=int, default=20_000)
     parser.add_argument("--ess", type=float, default=400)
     parser.add_argument("--warmup", type=int, default=200)
     parser.add_argument("--jags-datasets", type=int, default=24, help="those that JAGS really fits")

@@ -10,7 +10,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,12 +58,16 @@ class Checkpoint(contextlib.AbstractContextManager):
         self._saved = {store: store.sweeps.copy() for store in stores}
         self._next_save = time.monotonic() + INTERVAL
 
-    def save(self, store: Store, first: int, stop: int, force: bool) -> None:
-        """Adds what a block has added, if that is due or forced. A full disk sets `fault`, and the run goes on."""
+    def save(self, store: Store, first: int, stop: int, force: bool, settle: Callable[[], None]) -> None:
+        """Adds what a block has added, if that is due or forced. A full disk sets `fault`, and the run goes on.
+
+        `settle` brings the store up to date.
+        """
         began, since = time.monotonic(), int(self._saved[store][first])
         due = began >= self._next_save
         if not self._writes or not (due or (force and (stop == len(store.sweeps) or not self.fault))):
             return
+        settle()
         try:
             if not self._rewrite:
                 self._append(store.progress(first, stop, since), sync=due or stop == len(store.sweeps))

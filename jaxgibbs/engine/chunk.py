@@ -6,6 +6,7 @@ stride, whose report is ignored) and any thinning. A lane stops at its first fau
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -22,12 +23,13 @@ from jaxgibbs.numerics.random_stream import RandomStream
 
 FINE, STATE_FAULT, REPORT_FAULT, IDLE = range(4)
 DROPPED, KEPT, PILOT = range(3)
-SWEEP_STREAM, REPORT_STREAM = range(2)
+SWEEP_STREAM, REPORT_STREAM, START_STREAM = range(3)
 DATASET, CHAIN, SLOT, ACTIVE = range(4)  # the columns of the table of lanes; the slot is a row of `batched`
 
 # (order, table of lanes, packed states, shared, batched, a spent buffer of draws or None)
 # -> packed states, (sweeps done, status) of each lane, the buffer of draws
 Chunk = Callable[[Any, Any, Packed, Data, Data, Any], tuple[Packed, Any, Any]]
+Across = Callable[[Callable[..., Any]], Callable[..., Any]]  # makes a function of one lane into one of many
 
 
 class Order(NamedTuple):
@@ -53,6 +55,12 @@ def regions(shapes: Mapping[str, tuple[int, ...]], rows: int) -> tuple[dict[str,
         first, end = end, end + rows * math.prod(shape)
         found[name] = slice(first, end)
     return found, end
+
+
+def lane_table(numbers: np.ndarray, chains: int) -> np.ndarray:
+    """The lanes of the data sets with these numbers, which fill the first slots."""
+    slots, chain = np.divmod(np.arange(len(numbers) * chains), chains)
+    return np.stack([numbers[slots], chain, slots, np.ones_like(slots)], 1).astype(np.int32)
 
 
 def seed_words(seed: int, stream: int = 0) -> tuple[int, int]:
@@ -151,41 +159,68 @@ def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
     return chunk
 
 
-def vmapped(sampler: Sampler, layout: Layout, pitch: int) -> Chunk:
-    """Runs all lanes at once. The loops stay outside `vmap`, so that the lanes share the sweep number."""
+def vmapped(sampler: Sampler, layout: Layout, pitch: int, across: Across = jax.vmap) -> Chunk:
+    """Runs all lanes at once. The loops' lengths are the same in every lane, so the lanes share the sweep number.
+
+    Its draws have the axes (lane, draw, cell), with the cells of all results side by side.
+    """
+    cells = regions(sampler.shapes, 1)[1]
 
     def chunk(words: Any, table: Any, packed: Packed, shared: Data, batched: Data, spent: None) -> Any:
         order = _read(words)
-        own = jax.vmap(lambda slot: {name: _row(array, slot) for name, array in batched.items() if len(array) > 1})
-        common = {**shared, **{name: array[0] for name, array in batched.items() if len(array) == 1}}
-        data = own(table[:, SLOT])
 
-        def sweep(row: Any, data: Data, number: Any, state: State, done: Any, status: Any) -> Any:
-            new = _Lane(sampler, layout, words[:2], row, {**common, **data}, {}).sweep(state, number, order.warmup)
-            moving = status == FINE
-            state = jax.tree.map(lambda after, before: jnp.where(moving, after, before), new, state)
-            return state, done + moving, jnp.where(moving, _status(state, False), status)
+        def run_lane(row: Any, packed: Packed, data: Data) -> Any:
+            lane = _Lane(sampler, layout, words[:2], row, {**common, **data}, {})
 
-        def report(row: Any, data: Data, number: Any, state: State, status: Any) -> Any:
-            results, invalid = _Lane(sampler, layout, words[:2], row, {**common, **data}, {}).report(state, number)
-            return results, jnp.where(status == FINE, _status(state, invalid & (order.keeping == KEPT)), status)
+            def sweep(number: Any, carry: Any) -> Any:
+                state, done, status = carry
+                moving = status == FINE
+                state = layout.select(moving, lane.sweep(state, number, order.warmup), state)
+                return state, done + moving, jnp.where(moving, _status(state, False), status)
 
-        def draw(index: Any, carry: Any) -> Any:
-            lanes, draws = carry
-            first = order.first + index * order.stride
-            stop = first + order.stride
-            states, done, status = lax.fori_loop(
-                first, stop, lambda n, lanes: jax.vmap(sweep, (0, 0, None, 0, 0, 0))(table, data, n, *lanes), lanes
-            )
-            results, status = jax.vmap(report, (0, 0, None, 0, 0))(table, data, stop - 1, states, status)
-            return (states, done, status), {name: _put(draws[name], results[name], index, 1) for name in draws}
+            def draw(index: Any, carry: Any) -> Any:
+                first = order.first + index * order.stride
+                state, done, status = lax.fori_loop(first, first + order.stride, sweep, carry[0])
+                results, invalid = lane.report(state, first + order.stride - 1)
+                status = jnp.where(status == FINE, _status(state, invalid & (order.keeping == KEPT)), status)
+                return (state, done, status), _put(carry[1], jnp.concatenate([jnp.zeros(0), *results.values()]), index)
 
-        width = len(table)
-        status = jnp.where(table[:, ACTIVE] != 0, np.int32(FINE), np.int32(IDLE))
-        draws = {name: jnp.zeros((width, pitch, math.prod(shape))) for name, shape in sampler.shapes.items()}
-        start = (layout.unpack(packed), jnp.full(width, order.first), status), draws
-        (states, done, status), draws = lax.fori_loop(np.int32(0), order.count, draw, start)
-        flat = jnp.concatenate([jnp.zeros(0), *(draws[name].ravel() for name in sampler.shapes)])
-        return jax.vmap(layout.pack_traced)(states), jnp.stack([done, status], 1), flat
+            status = jnp.where(row[ACTIVE] != 0, np.int32(FINE), np.int32(IDLE))
+            start = (layout.unpack(packed), order.first, status), jnp.zeros((pitch, cells))
+            (state, done, status), draws = lax.fori_loop(np.int32(0), order.count, draw, start)
+            return layout.pack_traced(state), jnp.stack([done, status]), draws
+
+        common, own = lane_data(shared, batched, table[:, SLOT])
+        return across(run_lane)(table, packed, own)
 
     return chunk
+
+
+def in_groups(across: Across, size: int) -> Across:
+    """Runs so many lanes at a time, as far as the last active one. The first argument is the table of lanes."""
+
+    def grouped(function: Callable[..., Any], table: Any, *others: Any) -> Any:
+        group = jax.jit(across(function))  # so that it is traced once
+        arguments = jax.tree.map(lambda x: x.reshape(len(x) // size, size, *x.shape[1:]), (table, *others))
+
+        def run(number: Any) -> Any:
+            return group(*jax.tree.map(lambda x: _row(x, number), arguments))
+
+        def fill(number: Any, results: Any) -> Any:
+            return jax.tree.map(lambda x, part: _put(x, part, number), results, run(number))
+
+        blank = jax.tree.map(
+            lambda x: jnp.zeros((len(table) // size, *x.shape), x.dtype), jax.eval_shape(run, np.int32(0))
+        )
+        count = (table[:, ACTIVE].sum(dtype=np.int32) + size - 1) // size
+        return jax.tree.map(
+            lambda x: x.reshape(len(table), *x.shape[2:]), lax.fori_loop(np.int32(0), count, fill, blank)
+        )
+
+    return lambda function: functools.partial(grouped, function)
+
+
+def lane_data(shared: Data, batched: Data, slots: Any) -> tuple[Data, Data]:
+    """The data that all lanes have in common, and the rest with a first axis of lanes."""
+    common = {**shared, **{name: array[0] for name, array in batched.items() if len(array) == 1}}
+    return common, {name: array[slots] for name, array in batched.items() if len(array) > 1}

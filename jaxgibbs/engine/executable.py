@@ -9,17 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxgibbs.backend.compile import Precision, cast, compiled, devices, precision_scope
-from jaxgibbs.engine import chunk
-from jaxgibbs.engine.geometry import Geometry, for_devices
+from jaxgibbs.backend.compile import Precision, cast, devices, precision_scope
+from jaxgibbs.engine import chunk, simd
+from jaxgibbs.engine.geometry import SIMD_LANES, Geometry, for_devices
 from jaxgibbs.engine.packing import Layout
+from jaxgibbs.engine.placement import Placement
 from jaxgibbs.engine.sampler import Data, Sampler
 from jaxgibbs.engine.saved import Packed
 from jaxgibbs.engine.settings import Settings
 
-_SPLIT, _WHOLE = PartitionSpec("lanes"), PartitionSpec()
 _memos: dict[int, dict[Any, Any]] = {}
 
 
@@ -36,22 +35,29 @@ class Executable:
     def __init__(
         self, sampler: Sampler, layout: Layout, geometry: Geometry, while_compiling: Callable[[], None] | None
     ) -> None:
-        self.geometry = geometry
+        self.geometry, self.placement = geometry, Placement(geometry.devices)
         self.pace: dict[int, float] = {}  # seconds per sweep of a lane, by thinning; 0 stands for warm-up
-        self._mesh = Mesh(np.array(geometry.devices), ("lanes",)) if len(geometry.devices) > 1 else None
-        self._shared = self._place({name: cast(array) for name, array in sampler.shared.items()}, _WHOLE)
-        self._first_block = self._place(_block_data(sampler, geometry, 0), _WHOLE)
-        self._regions, self._length = chunk.regions(sampler.shapes, geometry.rows // len(geometry.devices))
+        self.programs: dict[object, Callable[..., Any]] = {}  # those that a resident block runs beside the chunk
+        self._shared = self.placement.put({name: cast(array) for name, array in sampler.shared.items()})
+        self._first_block = self.placement.rows(sampler.batched, 0, geometry.slots)
+        rows = 1 if geometry.vmap else geometry.rows // len(geometry.devices)
+        self._regions, self._length = chunk.regions(sampler.shapes, rows)
         self._spent: deque[Any] = deque()
-        function = _function(sampler, layout, geometry)
-        if self._mesh is not None:
-            function = _sharded(function, self._mesh)
-        arguments = self._arguments(*_example(layout, geometry), self._first_block)
-        self._executable = compiled(function, *arguments, self._blank(), donate=(5,), while_compiling=while_compiling)
+        self._executable = self.placement.compile(
+            _function(sampler, layout, geometry),
+            *(*_example(layout, geometry), self._shared, self._first_block, self._blank()),
+            split=[1, 2],
+            donate=(2,) if geometry.resident else (5,),
+            while_compiling=while_compiling,
+        )
 
     def data(self, sampler: Sampler, first: int) -> Data:
         """The batched data of the block that begins with this data set."""
-        return self._place(_block_data(sampler, self.geometry, first), _WHOLE) if first else self._first_block
+        return self.placement.rows(sampler.batched, first, self.geometry.slots) if first else self._first_block
+
+    def launch(self, order: chunk.Order, table: np.ndarray, packed: Packed, batched: Data, spent: Any = None) -> Any:
+        """What the chunk returns, as arrays on the device that may not be ready yet."""
+        return self._executable(np.array(order, np.uint32), table, packed, self._shared, batched, spent)
 
     def __call__(
         self,
@@ -61,59 +67,42 @@ class Executable:
         batched: Data,
         take: Callable[[str, np.ndarray], None],
     ) -> tuple[Packed, np.ndarray]:
-        """Returns the states and outcomes. `take` gets each result's flat draws, which it must copy and let go."""
+        """Returns the states and outcomes. `take` gets each result's draws, which it must copy and let go.
+
+        They have the axes (lane, draw, cell), and cover at least the active lanes.
+        """
         try:
             spent = self._spent.pop()
         except IndexError:
             spent = self._blank()
-        arguments = self._arguments(np.array(order, np.uint32), table, packed, batched)
-        packed, outcomes, draws = self._executable(*arguments, spent)
+        packed, outcomes, draws = self.launch(order, table, packed, batched, spent)
         outcomes = np.asarray(outcomes)
-        if order.keeping:
-            by_device = np.asarray(draws).reshape(len(self.geometry.devices), self._length)
-            for name, region in self._regions.items():
-                take(name, by_device[:, region].reshape(-1))
-            del by_device  # a view would bar the next call from consuming the buffer
+        for name, region in self._regions.items() if order.keeping else ():
+            take(name, self._by_lane(np.asarray(draws), region, order.pitch))
         if spent is not None:
             self._spent.append(draws)
         return {dtype: np.asarray(cells) for dtype, cells in packed.items()}, outcomes
 
+    def _by_lane(self, draws: np.ndarray, region: slice, pitch: int) -> np.ndarray:
+        if self.geometry.vmap:
+            return draws[..., region]
+        flat, lanes = draws.reshape(len(self.geometry.devices), self._length)[:, region], self.geometry.rows // pitch
+        rows = flat.reshape(self.geometry.rows, flat.size // self.geometry.rows)
+        return rows[: lanes * pitch].reshape(lanes, pitch, rows.shape[1])
+
     def _blank(self) -> Any:
         """On a CPU the buffers of draws go round, as the page faults of a fresh one cost as much as a short call."""
-        if not self.geometry.threaded:
+        if self.geometry.vmap or not self.geometry.threaded:
             return None
         return jax.device_put(cast(np.zeros(self._length)), self.geometry.devices[0], may_alias=False)
-
-    def _arguments(self, order: np.ndarray, table: np.ndarray, packed: Packed, batched: Data) -> tuple[Any, ...]:
-        if self._mesh is not None:
-            order, (table, packed) = self._place(order, _WHOLE), self._place((table, packed), _SPLIT)
-        return order, table, packed, self._shared, batched
-
-    def _place(self, arrays: Any, spec: PartitionSpec) -> Any:
-        if self._mesh is None:
-            return jax.device_put(arrays, self.geometry.devices[0])
-        sharding = NamedSharding(self._mesh, spec)
-        return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), arrays)
 
 
 def _function(sampler: Sampler, layout: Layout, geometry: Geometry) -> chunk.Chunk:
     """The chunk of one device."""
     if geometry.vmap:
-        return chunk.vmapped(sampler, layout, geometry.rows // geometry.width)
+        across = chunk.in_groups(simd.across_lanes, SIMD_LANES) if geometry.simd else jax.vmap
+        return chunk.vmapped(sampler, layout, geometry.pitch, across)
     return chunk.looped(sampler, layout, geometry.rows // len(geometry.devices))
-
-
-def _sharded(function: chunk.Chunk, mesh: Mesh) -> chunk.Chunk:
-    """Each device runs its own loops, so none waits for another within a chunk."""
-    specs = (_WHOLE, _SPLIT, _SPLIT, _WHOLE, _WHOLE, None)
-    mapped = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
-    # Every host retunes and keeps the results, so each needs them whole.
-    return jax.jit(mapped, out_shardings=NamedSharding(mesh, _WHOLE)) if mesh.is_multi_process else mapped
-
-
-def _block_data(sampler: Sampler, geometry: Geometry, first: int) -> Data:
-    rows = np.minimum(first + np.arange(geometry.slots), sampler.datasets - 1)
-    return {name: cast(array[rows]) for name, array in sampler.batched.items()}
 
 
 def _example(layout: Layout, geometry: Geometry) -> tuple[np.ndarray, np.ndarray, Packed]:
@@ -129,5 +118,6 @@ def lower_for(sampler: Sampler, platform: str, chains: int = 4, precision: Preci
         layout = Layout(sampler)
         geometry, _ = for_devices(sampler, layout, settings, devices()[:1], vmap=True)
         shared = {name: cast(array) for name, array in sampler.shared.items()}
+        batched = {name: cast(array[: geometry.slots]) for name, array in sampler.batched.items()}
         export = jax.export.export(jax.jit(_function(sampler, layout, geometry)), platforms=[platform])
-        return export(*_example(layout, geometry), shared, _block_data(sampler, geometry, 0), None)
+        return export(*_example(layout, geometry), shared, batched, None)

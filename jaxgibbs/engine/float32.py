@@ -23,23 +23,25 @@ class Judge(Protocol):
         """`values` are those of states, with the leading axes (sweep, data set, chain)."""
 
 
+def is_due(store: Store, settings: Settings, at: int) -> bool:
+    """When warm-up ends, before any draw is kept. If warm-up is too short for that, after the last draw."""
+    due = at == settings.warmup if settings.warmup >= _SETTLED else at == store.last_sweep and at >= _SETTLED
+    return settings.precision == "float32" and due and isinstance(store.sampler, Judge)
+
+
 def judge_float32(
     store: Store, executable: Executable, settings: Settings, first: int, stop: int, workers: Workers
 ) -> list[str]:
-    """Call it after each step of the rows `first:stop`. It leaves their chains as they were, and returns warnings.
+    """Call it when it `is_due` for the rows `first:stop`. It leaves their chains as they were, and returns warnings.
 
-    It acts when warm-up ends, before any draw is kept: a single run is refused, and a data set of a batch fails. If
-    warm-up is too short for that it acts after the last draw, and a single run keeps its draws.
+    A data set of a batch fails. A single run is refused, unless it has its draws already.
     """
-    at, before_draws = int(store.sweeps[first]), settings.warmup >= _SETTLED
-    due = at == settings.warmup if before_draws else at == store.last_sweep and at >= _SETTLED
-    if settings.precision != "float32" or not due or not isinstance(store.sampler, Judge):
-        return []
+    assert isinstance(store.sampler, Judge)
     values, rows = _traced(store, executable, settings, first, stop, workers)
     faults = store.sampler.float32_faults(values, rows) if len(rows) else {}
     if settings.batch:
         store.failures.update(faults)
-    elif faults and before_draws:
+    elif faults and settings.warmup >= _SETTLED:
         raise faults[first]
     return [] if settings.batch else [f"THE DRAWS MAY BE WRONG. {fault}" for fault in faults.values()]
 
@@ -48,7 +50,7 @@ def _traced(
     store: Store, executable: Executable, settings: Settings, first: int, stop: int, workers: Workers
 ) -> tuple[State, np.ndarray]:
     """The values after each further sweep, of the rows that meet no fault, and those rows."""
-    states, at, failed = store.views(first, stop)[0], int(store.sweeps[first]), set(store.failures)
+    states, at, failed = store.states(first, stop), int(store.sweeps[first]), set(store.failures)
     before = {dtype: cells.copy() for dtype, cells in states.items()}
     block, trace = Block(store, executable, dataclasses.replace(settings, batch=True), first, stop), []
     for sweep in range(at, at + _SWEEPS):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxgibbs.engine.packing import Layout
@@ -21,11 +21,23 @@ _MOST_SLOTS = 256
 _BLOCK_BYTES = 2**26
 _BLOCK_WORK = 2 * 10**7  # so that one sweep of a block is over before Ctrl-C feels slow
 
+# A batch is large once it repays the compilation of programs that start, move and pool many lanes at once.
+_MANY_LANES = 256
+_MUCH_WORK = 2**21  # array elements in one sweep of all its lanes
+SIMD_LANES = 32  # four vector registers, which hide each other's latency
+_SIMD_ELEMENTS = 2**17  # of those lanes together, that stay in a core's own cache
+_MOST_UNEVEN = 0.5  # those lanes wait for the longest trajectory among them, which takes back all that they gain
+_SIMD_GROUPS, _SIMD_PITCH, _SIMD_SLOTS, _SIMD_BLOCK_BYTES = 8, 64, 2048, 2**28
+_SEARCH_ELEMENTS = 2**22
+
 _DEVICE_BYTES = 2**30  # where a device does not say
 _DEVICE_DRAW_BYTES = 2**26
 _DEVICE_BLOCK_BYTES = 2**29
 _DEVICE_LANES = 2**16  # enough to fill any device
+_RESIDENT_LANES = 2**18
 _DEVICE_PITCH = 256
+# Shares of a device's memory: for a resident block, for one call's draws, and for pooling or summarising.
+_BLOCK_SHARE, _DRAW_SHARE, _SCRATCH_SHARE = 0.8, 0.015, 0.1
 
 
 @dataclass(frozen=True)
@@ -37,11 +49,24 @@ class Geometry:
     width: int  # lanes per call, over all devices
     rows: int  # draws per call, over all lanes
     slots: int  # data sets whose data are on the device at once
+    simd: bool = False  # whether a CPU's lanes lie across its vector registers, `SIMD_LANES` at a time
+    search_group: int = 0  # lanes that look for their starts together on the device; 0 leaves that to the host
+    scratch: int = 0  # bytes of each device for pooling and summarising; 0 leaves those to the host
 
     @property
     def threaded(self) -> bool:
-        """Whether calls run side by side on threads and share out their rows freely."""
-        return not self.vmap and len(self.devices) == 1
+        """Whether calls run side by side on threads."""
+        return (self.simd or not self.vmap) and len(self.devices) == 1
+
+    @property
+    def resident(self) -> bool:
+        """Whether a block is one call, and stays on the devices."""
+        return self.scratch > 0
+
+    @property
+    def pitch(self) -> int:
+        """The draws of each lane in a full call."""
+        return self.rows // self.width
 
 
 def draw_bytes(sampler: Sampler, settings: Settings) -> int:
@@ -54,9 +79,43 @@ def choose(sampler: Sampler, layout: Layout, settings: Settings, devices: list[A
     style = os.environ.get("JAXGIBBS_LANES") or ("loop" if devices[0].platform == "cpu" else "vmap")
     if style not in ("loop", "vmap"):
         raise ModelError(f"JAXGIBBS_LANES must be 'loop' or 'vmap', not {style!r}")
+    lanes = sampler.datasets * settings.chains
+    large = settings.batch and lanes >= _MANY_LANES and lanes * sampler.work >= _MUCH_WORK
     if style == "loop" and len(devices) == 1:
-        return _for_threads(sampler, layout, settings, devices[0])
+        if not large:
+            return _for_threads(sampler, layout, settings, devices[0])
+        small = SIMD_LANES * (sampler.work + layout.bytes // 8) <= _SIMD_ELEMENTS
+        # Threefry, the generator of float32, does not vectorise on a CPU.
+        pays = small and sampler.uneven <= _MOST_UNEVEN and settings.precision == "float64"
+        geometry, block = (_for_simd if pays else _for_threads)(sampler, layout, settings, devices[0])
+        return replace(geometry, search_group=_fitting(_SEARCH_ELEMENTS, sampler.work, SIMD_LANES)), block
     return for_devices(sampler, layout, settings, devices, style == "vmap")
+
+
+def _for_simd(sampler: Sampler, layout: Layout, settings: Settings, device: Any) -> tuple[Geometry, int]:
+    width = SIMD_LANES * _SIMD_GROUPS
+    pitch = _fitting(_CALL_DRAW_BYTES, width * draw_bytes(sampler, settings), _SIMD_PITCH)
+    slots = _fitting(_BLOCK_BYTES, _data_bytes(sampler), _SIMD_SLOTS)
+    block = _fitting(_SIMD_BLOCK_BYTES, _held(sampler, layout, settings), slots)
+    block = block // SIMD_LANES * SIMD_LANES or block
+    return Geometry((device,), True, width, width * pitch, slots, simd=True), min(block, sampler.datasets)
+
+
+def resident(
+    sampler: Sampler, layout: Layout, settings: Settings, devices: list[Any], memory: int
+) -> tuple[Geometry, int] | None:
+    """The largest block for devices with so many bytes each. None if one data set is too large for a device."""
+    row, chains = draw_bytes(sampler, settings), settings.chains
+    lane = _lane_bytes(sampler, layout, settings) + row * (settings.draws * settings.summary_only)
+    # Every device has all the data of this block and of the next, and of the search for its starts.
+    room = int(_BLOCK_SHARE * memory) // (chains * lane + 3 * len(devices) * _data_bytes(sampler))
+    if not room:
+        return None
+    block = _even_share(sampler.datasets, len(devices) * _fitting(_RESIDENT_LANES, chains, room))
+    each = -(-block // len(devices)) * chains
+    width, pitch = each * len(devices), _fitting(int(_DRAW_SHARE * memory), each * row, _DEVICE_PITCH)
+    sizes = {"search_group": width, "scratch": int(_SCRATCH_SHARE * memory)}
+    return Geometry(tuple(devices), True, width, width * pitch, block, simd=False, **sizes), block
 
 
 def _for_threads(sampler: Sampler, layout: Layout, settings: Settings, device: Any) -> tuple[Geometry, int]:
@@ -76,13 +135,18 @@ def for_devices(
     sampler: Sampler, layout: Layout, settings: Settings, devices: list[Any], vmap: bool
 ) -> tuple[Geometry, int]:
     row = draw_bytes(sampler, settings)
-    lane = 4 * layout.bytes + 2 * _data_bytes(sampler) + 2 * row + 16 * sampler.work
+    lane = _lane_bytes(sampler, layout, settings)
     room = len(devices) * _fitting(_device_memory(devices) // 2, lane, _DEVICE_LANES if vmap else _MOST_SLOTS)
     most = _fitting(_DEVICE_BLOCK_BYTES, _held(sampler, layout, settings), max(1, room // settings.chains))
     block = _even_share(sampler.datasets, most)
     each = -(-_even_share(block * settings.chains, room) // len(devices))
     pitch = _fitting(_DEVICE_DRAW_BYTES, each * row, _DEVICE_PITCH)
     return Geometry(tuple(devices), vmap, each * len(devices), each * len(devices) * pitch, block), block
+
+
+def _lane_bytes(sampler: Sampler, layout: Layout, settings: Settings) -> int:
+    """What a call needs for each lane that it runs at once."""
+    return 4 * layout.bytes + 2 * _data_bytes(sampler) + 2 * draw_bytes(sampler, settings) + 16 * sampler.work
 
 
 def _held(sampler: Sampler, layout: Layout, settings: Settings) -> int:

@@ -52,7 +52,7 @@ class Layout:
 
     def pack(self, states: State) -> Packed:
         """From NumPy states with leading (data set, chain) axes."""
-        packed, named = self.zeros(*np.shape(states["fault"])[:2]), self._named(states)
+        packed, named = self.zeros(*np.shape(states["fault"])[:2]), self.named(states)
         with np.errstate(all="ignore"):  # a data set without a start may hold anything
             for place in self.places:
                 place.view(packed)[...] = named[place.name]
@@ -60,7 +60,7 @@ class Layout:
 
     def pack_traced(self, state: State) -> Packed:
         """From the state of one chain."""
-        named = self._named(state)
+        named = self.named(state)
         return {
             dtype: jnp.concatenate([named[place.name].reshape(-1) for place in self.places if place.dtype == dtype])
             for dtype in self.sizes
@@ -68,10 +68,17 @@ class Layout:
 
     def conform(self, state: State) -> State:
         """The traced state of one chain in the dtypes that it started with, as a loop requires."""
-        named = self._named(state)
+        named = self.named(state)
         return self.from_named({place.name: jnp.asarray(named[place.name], place.dtype) for place in self.places})
 
-    def _named(self, state: State) -> dict[str, Any]:
+    def select(self, condition: Any, new: State, old: State) -> State:
+        """One of two traced states. What only warm-up needs is always the new one's, as it is too large to copy."""
+        chosen, before = self.named(new), self.named(old)
+        return self.from_named(
+            chosen | {p.name: jnp.where(condition, chosen[p.name], before[p.name]) for p in self.lasting}
+        )
+
+    def named(self, state: State) -> dict[str, Any]:
         return dict(zip(self._blank, self._leaves(state), strict=True))
 
     def _leaves(self, state: State) -> list[Any]:

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgibbs.backend.compile import default_precision, devices, precision_scope
 from jaxgibbs.backend.machine import cores
 from jaxgibbs.engine import geometry, hosts
-from jaxgibbs.engine.block import Block, Stretch, Workers
+from jaxgibbs.engine.block import Block, Stretch, Workers, summaries
 from jaxgibbs.engine.checkpoint import Checkpoint
 from jaxgibbs.engine.console import Bar, Interrupt
 from jaxgibbs.engine.executable import Executable, lower_for, memo
-from jaxgibbs.engine.float32 import judge_float32
+from jaxgibbs.engine.float32 import is_due, judge_float32
 from jaxgibbs.engine.hosts import fresh_seed
 from jaxgibbs.engine.memory import check_memory
 from jaxgibbs.engine.packing import Layout
+from jaxgibbs.engine.resident import ResidentBlock
 from jaxgibbs.engine.result import Result, Stopped, collect
-from jaxgibbs.engine.sampler import Failures, Job, Sampler, State
+from jaxgibbs.engine.sampler import Data, Failures, Job, Sampler, State
 from jaxgibbs.engine.saved import failures_from_json
 from jaxgibbs.engine.settings import CHAIN_SETTINGS, MOST_SWEEPS, Settings, check_sweeps
 from jaxgibbs.engine.snapshot import Snapshot
-from jaxgibbs.engine.statistics import LEAST_DRAWS, STATISTICS, summarise
+from jaxgibbs.engine.starting import CompiledSearch, Searching, search_for
+from jaxgibbs.engine.statistics import LEAST_DRAWS, STATISTICS
 from jaxgibbs.engine.store import UNSTARTED, Progress, Store
 from jaxgibbs.errors import ModelError
 
@@ -74,6 +77,14 @@ def _remembered(sampler: Sampler, key: tuple[Any, ...], make: Callable[[], Any])
     return built[key]
 
 
+class _Prepared(NamedTuple):
+    """What the host does for a block before its first sweep."""
+
+    states: State
+    failures: Failures
+    data: Data | None
+
+
 class _Run:
     def __init__(
         self,
@@ -95,6 +106,7 @@ class _Run:
         chosen = {name: getattr(settings, name) for name in CHAIN_SETTINGS}
         self._identity = {**job.identity, "datasets": job.datasets, **chosen}
         self._notices: list[str] = []
+        self._prepared: dict[tuple[Store, int], _Prepared] = {}  # by the first row of a block
         self._origin = 0 if resume is None else resume.sweeps
         self._checkpoint = self._open_checkpoint(stack, resume, stage)
         if resume is not None:
@@ -115,9 +127,10 @@ class _Run:
         while True:
             self._done = sum(int(np.maximum(store.sweeps - self._origin, 0).sum()) for store in stores)
             for store in stores:
-                for first, stop in list(store.blocks(self._sizes[store][1])):
-                    if store.sweeps[first] < store.last_sweep and not self._interrupted:
-                        self._sample(store, first, stop)
+                blocks = [own for own in store.blocks(self._sizes[store][1]) if store.sweeps[own[0]] < store.last_sweep]
+                for (first, stop), following in itertools.zip_longest(blocks, blocks[1:]):
+                    if not self._interrupted:
+                        self._sample(store, first, stop, following)
             if any((store.sweeps < store.last_sweep).any() for store in stores):
                 return "interrupted"
             if settings.until_ess is None:
@@ -165,50 +178,99 @@ class _Run:
             for row in np.flatnonzero(store.sweeps == UNSTARTED).tolist():  # the earlier run had rejected it
                 store.failures[row], store.sweeps[row] = failures[store.sampler.numbers[row]], resume.sweeps
 
-    def _executable(self, store: Store) -> Executable:
+    def _executable(self, store: Store, meanwhile: Callable[[], object] = lambda: None) -> Executable:
+        def beside() -> None:
+            with precision_scope(self._settings.precision):
+                meanwhile()
+            if self._while_compiling:
+                self._while_compiling()
+
         sampler, sizes = store.sampler, self._sizes[store][0]
         key = (self._settings.precision, sizes)
-        return _remembered(sampler, key, lambda: Executable(sampler, store.layout, sizes, self._while_compiling))
+        return _remembered(sampler, key, lambda: Executable(sampler, store.layout, sizes, beside))
 
-    def _place(self, store: Store, first: int, stop: int, states: State, failures: Failures) -> None:
+    def _search(self, store: Store) -> CompiledSearch | None:
+        """If the starts are found on the device. It is compiled beside the chunk."""
+        sampler, sizes = store.sampler, self._sizes[store][0]
+        if not (search := search_for(sampler, self._inits[store], sizes, self._settings.chains)):
+            return None
+        key = ("search", self._settings.precision, sizes)
+        build = functools.partial(_remembered, sampler, key, lambda: CompiledSearch(search, sizes))
+        self._executable(store, build)
+        return build()
+
+    def _prepare(self, store: Store, first: int, stop: int) -> None:
+        sampler, settings, rows = store.sampler, self._settings, np.arange(first, stop)
+        if (search := self._search(store)) and isinstance(sampler, Searching):
+            found = search(rows, store.sampler.numbers[rows], settings, self._workers)
+            started = sampler.start_from(*found, rows, settings.seed)
+        else:
+            started = sampler.start(rows, settings.chains, settings.seed, self._inits[store])
+        data = self._executable(store).data(store.sampler, first) if settings.batch else None
+        self._prepared[store, first] = _Prepared(*started, data)
+
+    def _note(self, store: Store, failures: Failures) -> None:
         if failures and not self._settings.batch:
             raise failures[min(failures)]
         store.failures = {int(row): error for row, error in failures.items()} | store.failures
-        store.put(first, stop, store.layout.pack(states))
 
-    def _sample(self, store: Store, first: int, stop: int) -> None:
-        """Takes a block to the last sweep, or as far as it gets before Ctrl-C."""
-        settings, rows = self._settings, np.arange(first, stop)
+    def _block(self, store: Store, first: int, stop: int) -> Block | None:
+        """Ready to go on. None after Ctrl-C."""
+        fresh = data = None
         if store.sweeps[first] == UNSTARTED:
-            self._place(
-                store, first, stop, *store.sampler.start(rows, settings.chains, settings.seed, self._inits[store])
-            )
+            if (store, first) not in self._prepared:
+                self._prepare(store, first, stop)
+            fresh, failures, data = self._prepared.pop((store, first))
+            self._note(store, failures)
             store.sweeps[first:stop] = 0
         elif not store.tuned[first] and not self._adapt_again(store, first, stop):
+            return None
+        kind = ResidentBlock if self._sizes[store][0].resident else Block
+        return kind(store, self._executable(store), self._settings, first, stop, fresh, data)
+
+    def _sample(self, store: Store, first: int, stop: int, following: tuple[int, int] | None) -> None:
+        """Takes a block to the last sweep, or as far as it gets before Ctrl-C."""
+        if (block := self._block(store, first, stop)) is None:
             return
-        block, at = Block(store, self._executable(store), settings, first, stop), int(store.sweeps[first])
-        before_pilot = None
+        settings, at, before_pilot = self._settings, int(store.sweeps[first]), None
         while at < store.last_sweep and not self._interrupted:
             if settings.pilot and at == settings.unkept:
                 before_pilot = store.copy(first, stop)
+            if following and at >= settings.unkept and store.sweeps[following[0]] == UNSTARTED:
+                block.meanwhile(functools.partial(self._prepare, store, *following))
+                following = None
             reached = self._step(store, block, at) if len(block.lanes) else store.last_sweep
             self._done += (reached - at) * (stop - first)
             store.sweeps[first:stop] = at = reached
-            self._notices += judge_float32(store, block.executable, settings, first, stop, self._workers)
-            if settings.summary_only and at == store.last_sweep:
-                store.summarise(first, stop, self._summaries(store.views(first, stop)[1]))
-            self._save(store, first, stop, force=at == store.last_sweep or self._interrupted)
+            if is_due(store, settings, at):
+                block.settle(draws=False)
+                self._notices += judge_float32(store, block.executable, settings, first, stop, self._workers)
+            self._keep(store, block, first, stop)
             self._show("warm-up" if at < settings.warmup and self._job.datasets == 1 else "sampling")
         if before_pilot is not None and at < store.last_sweep:  # no fit keeps a pilot's draws, so it must begin again
             store.put(first, stop, before_pilot)
             store.sweeps[first:stop] = settings.unkept
+
+    def _keep(self, store: Store, block: Block, first: int, stop: int) -> None:
+        """After each step, brings back from the block what the results and the checkpoint need."""
+        finished = store.sweeps[first] == store.last_sweep
+        ends, summary_only = finished or self._interrupted, self._settings.summary_only
+        if summary_only and finished:
+            store.summarise(first, stop, block.summaries(self._workers))
+        elif ends and not summary_only:
+            block.settle()
+        is_current = finished if summary_only else ends
+        if self._checkpoint is not None and (is_current or block.can_settle):
+            self._checkpoint.save(store, first, stop, ends, (lambda: None) if is_current else block.settle)
 
     def _adapt_again(self, store: Store, first: int, stop: int) -> bool:
         """Gives values from another plan a whole warm-up. False after Ctrl-C, which leaves them as they were."""
         settings, sweeps = self._settings, int(store.sweeps[first])
         before = store.copy(first, stop)
         states, rows = store.layout.unpack(before), np.arange(first, stop)
-        self._place(store, first, stop, *store.sampler.complete(states, rows, settings.seed, self._inits[store]))
+        states, failures = store.sampler.complete(states, rows, settings.seed, self._inits[store])
+        self._note(store, failures)
+        store.put(first, stop, store.layout.pack(states))
         if sweeps:
             self._notices.append(ADAPTED_AGAIN)
         if sweeps < settings.warmup:  # no draw is kept yet, so the run's own warm-up can begin again
@@ -225,10 +287,6 @@ class _Run:
                 self._show("adapting")
         store.tuned[first:stop] = True
         return True
-
-    def _save(self, store: Store, first: int, stop: int, force: bool) -> None:
-        if self._checkpoint is not None:
-            self._checkpoint.save(store, first, stop, force)
 
     def _show(self, label: str) -> None:
         total = (self._stores[0].last_sweep - self._origin) * sum(store.sampler.datasets for store in self._stores)
@@ -253,7 +311,7 @@ class _Run:
         # A short step is mostly overhead, and says only that sweeps are no slower than this.
         executable.pace[phase] = pace if seconds > STEP_SECONDS / 10 else min(pace, executable.pace[phase])
         if stretch.stop in windows:
-            block.retune(stretch.stop)
+            block.retune(stretch.stop, self._workers)
         return stretch.stop
 
     def _stretch(self, store: Store, settings: Settings, at: int, most: int) -> Stretch:
@@ -265,28 +323,14 @@ class _Run:
         count = min(most // settings.thin, store.target - drawn) if to_draw == settings.thin else 1
         return Stretch(at, to_draw, count, drawn)
 
-    def _summaries(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """(data set, statistic, cell) by name, computed on all threads."""
-        tables = {name: np.empty((len(a), len(STATISTICS), a.shape[3])) for name, a in draws.items()}
-        queue: deque[tuple[str, slice]] = deque()
-        for name, array in draws.items():
-            step = -(-len(array) // (2 * self._workers.count))
-            queue.extend((name, slice(at, at + step)) for at in range(0, len(array), step))
-
-        def fill(item: tuple[str, slice]) -> None:
-            name, rows = item
-            tables[name][rows] = summarise(draws[name][rows])
-
-        self._workers.drain(queue, fill)
-        return tables
-
     def _draws_wanted(self, target: float) -> int:
         """The present number of draws if they suffice, else a guess at a number that does."""
         ess, r_hat, draws = math.inf, 1.0, self._stores[0].target
         for store in self._stores:
             healthy = np.ones(store.sampler.datasets, bool)
             healthy[list(store.failures)] = False
-            for table in self._summaries({n: a for n, a in store.draws.items() if n.startswith("posterior/")}).values():
+            posterior = {name: x for name, x in store.draws.items() if name.startswith("posterior/")}
+            for table in summaries(posterior, self._workers).values():
                 ess = np.fmin.reduce(table[healthy, STATISTICS.index("ess_bulk")], None, initial=ess)
                 r_hat = np.fmax.reduce(table[healthy, STATISTICS.index("r_hat")], None, initial=r_hat)
         ess = min(ess, draws * self._settings.chains) if math.isinf(ess) else ess

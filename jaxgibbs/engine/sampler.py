@@ -33,6 +33,10 @@ class Sampler(Protocol):
     updates: list[Any]  # JSON that changes whenever the other arrays change their meaning
 
     @property
+    def uneven(self) -> float:
+        """The share of a sweep's cost in loops that are much longer in some chains than in others."""
+
+    @property
     def names(self) -> State:
         """A state with, in place of each array, the name under which it is stored."""
 
@@ -54,8 +58,8 @@ class Sampler(Protocol):
     def windows(self, warmup: int) -> tuple[int, ...]:
         """The increasing numbers of completed sweeps, at most `warmup`, at which to call `retune`."""
 
-    def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
-        """Pools adaptation over each data set's chains, on the host: `xp` is NumPy and the axes are as in `start`."""
+    def retune(self, xp: Any, state: State, number: Any, warmup: Any) -> State:
+        """Pools adaptation over each data set's chains, in NumPy or traced. The axes are as in `start`."""
 
     def report(self, state: State, data: Data, noise: RandomStream) -> dict[str, Any]:
         """Traced. One kept draw, named "group/variable". The result "fault" is nonzero if one of them is invalid."""

@@ -80,7 +80,7 @@ class Store:
         for name in self.shapes if settings.summary_only else ():
             self.summary[name] = self._no_summary(name)
         if not settings.summary_only:
-            self._hold(0, sampler.datasets)
+            self.draws_of(0, sampler.datasets)
 
     @property
     def draws(self) -> dict[str, np.ndarray]:
@@ -95,19 +95,31 @@ class Store:
         """The draws of this run that a chain has kept after so many sweeps."""
         return max(0, sweeps - self._settings.unkept) // self._settings.thin
 
-    def views(self, first: int, stop: int) -> tuple[Packed, dict[str, np.ndarray]]:
-        """The states and draws of these rows."""
+    def states(self, first: int, stop: int) -> Packed:
+        """Of these rows."""
+        held, rows = self._holding(first, stop)
+        return {dtype: cells[rows] for dtype, cells in held.states.items()}
+
+    def draws_of(self, first: int, stop: int) -> dict[str, np.ndarray]:
+        """In summary-only mode they take no room until they are asked for, as they may stay on a device."""
+        held, rows = self._holding(first, stop)
+        held.draws |= {
+            name: self._no_draws(held.stop - held.first, name) for name in self.shapes if name not in held.draws
+        }
+        return {name: array[rows] for name, array in held.draws.items()}
+
+    def _holding(self, first: int, stop: int) -> tuple[_Held, slice]:
         held = next((own for own in self._held if own.first <= first < stop <= own.stop), None)
-        held = held or self._hold(first, stop)
-        rows = slice(first - held.first, stop - held.first)
-        return {d: cells[rows] for d, cells in held.states.items()}, {n: a[rows] for n, a in held.draws.items()}
+        if held is None:
+            self._held.append(held := _Held(first, stop, self.layout.zeros(stop - first, self._settings.chains), {}))
+        return held, slice(first - held.first, stop - held.first)
 
     def copy(self, first: int, stop: int) -> Packed:
         """The states of these rows, for `put` to bring back."""
-        return {dtype: cells.copy() for dtype, cells in self.views(first, stop)[0].items()}
+        return {dtype: cells.copy() for dtype, cells in self.states(first, stop).items()}
 
     def put(self, first: int, stop: int, packed: Packed) -> None:
-        for dtype, cells in self.views(first, stop)[0].items():
+        for dtype, cells in self.states(first, stop).items():
             cells[...] = packed[dtype]
 
     def summarise(self, first: int, stop: int, tables: Mapping[str, np.ndarray]) -> None:
@@ -133,7 +145,7 @@ class Store:
                 yield first, min(first + (most or end), end)
 
     def saved(self, first: int, stop: int) -> SavedChains:
-        sampler, states, places = self.sampler, self.views(first, stop)[0], self.layout.places
+        sampler, states, places = self.sampler, self.states(first, stop), self.layout.places
         if self.sweeps[first] >= self._settings.warmup:
             states, places = self.layout.without_adaptation(states), self.layout.lasting
         updates = sampler.updates if self.tuned[first] else None
@@ -146,7 +158,7 @@ class Store:
         if self._settings.summary_only and sweeps == self.last_sweep:
             summary = {name: table[first:stop] for name, table in self.summary.items()}
             return Progress(numbers[first:stop], sweeps, self.target, failures, None, summary=summary)
-        draws = {name: x[:, :, draw : self.drawn(sweeps)] for name, x in self.views(first, stop)[1].items()}
+        draws = {name: x[:, :, draw : self.drawn(sweeps)] for name, x in self.draws_of(first, stop).items()}
         return Progress(numbers[first:stop], sweeps, self.target, failures, self.saved(first, stop), draw, draws)
 
     def restore(self, progress: Progress) -> None:
@@ -169,7 +181,7 @@ class Store:
                 self.summarise(first, stop, {name: table[own] for name, table in progress.summary.items()})
                 continue
             self._restore_states(first, stop, progress.chains.select(own))
-            draws = self.views(first, stop)[1]
+            draws = self.draws_of(first, stop)
             for name, x in progress.draws.items():
                 draws[name][:, :, progress.first_draw : self.drawn(progress.sweeps)] = x[own]
 
@@ -187,7 +199,7 @@ class Store:
         healthy = np.flatnonzero([row not in self.failures for row in range(first, stop)])
         if healthy.size:
             packed = layout.pack(sampler.adopt(saved.select(healthy), first + healthy))
-            for dtype, cells in self.views(first, stop)[0].items():
+            for dtype, cells in self.states(first, stop).items():
                 cells[healthy] = packed[dtype]
 
     def _match(self, results: Mapping[str, np.ndarray]) -> None:
@@ -214,8 +226,3 @@ class Store:
         """Fresh zeros leave their pages untouched, so that the threads that fill them also pay for them."""
         shape = (rows, self._settings.chains, self.target, math.prod(self.shapes[name]))
         return np.zeros(shape, self._settings.precision)
-
-    def _hold(self, first: int, stop: int) -> _Held:
-        draws = {name: self._no_draws(stop - first, name) for name in self.shapes}
-        self._held.append(_Held(first, stop, self.layout.zeros(stop - first, self._settings.chains), draws))
-        return self._held[-1]

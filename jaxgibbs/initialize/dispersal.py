@@ -27,10 +27,11 @@ from jaxgibbs.initialize import lines
 from jaxgibbs.initialize.lanes import Lanes
 
 _ROWS, _ROWS_PER_CELL = 32, 6  # of each factor that a search reads
-_EVEN = 0.2  # the share of the weight that all rows divide evenly
-_MOST_MOVES = 16  # for one latent. If its rows read more cells than that, it moves in one random direction.
+EVEN = 0.2  # the share of the weight that all rows divide evenly
+MOST_MOVES = 16  # for one latent. If its rows read more cells than that, it moves in one random direction.
 _MOST_WORK = 200_000  # numbers in one evaluation of a move
 _AT_ONCE = 1_000_000  # numbers in memory
+_EVALUATIONS = 250  # of a move's rows, over all stages
 _RIVAL = 7  # how far a mode's log density may lie below that of a start for a chain to be sent there
 _SCAN = 2 ** np.linspace(-4, 4, 65)  # the steps at which other modes are looked for, on each side
 _GOLDEN = (5**0.5 - 1) / 2
@@ -70,12 +71,12 @@ class _Move:
         return np.add.reduceat(x, np.flatnonzero(np.diff(self.line, prepend=-1)), axis=-1)
 
 
-def _some_rows(factor: Factor, count: int) -> np.ndarray:
+def some_rows(factor: Factor, count: int) -> np.ndarray:
     """Spread over the data in a way that follows no design."""
     return np.sort(np.argsort(factor.rows * _GOLDEN % 1)[:count])
 
 
-def _is_effect(latent: Latent) -> bool:
+def is_effect(latent: Latent) -> bool:
     """Whether its prior is yet to be fitted to it, and so only says what is valid. That of a missing value is not."""
     return not latent.prior.checked.leaves <= {latent.leaf} and latent.statement.array.data is None
 
@@ -92,7 +93,7 @@ def _moves(latent: Latent, readers: Sequence[Factor]) -> Iterator[_Move]:
         return
     if any(map(is_slow, dependants([factor.checked for factor in readers], frozenset([latent.leaf])))):
         return
-    chosen = {factor: _some_rows(factor, count) for factor in readers}
+    chosen = {factor: some_rows(factor, count) for factor in readers}
     density = g.concat([g.take(factor.checked, at) for factor, at in chosen.items()])
     shares = [np.full(at.size, (f is not latent.prior) * f.rows.size / at.size) for f, at in chosen.items()]
     stands_for, keys = np.concatenate(shares), np.concatenate([f.rows[at] for f, at in chosen.items()])
@@ -107,7 +108,7 @@ def _moves(latent: Latent, readers: Sequence[Factor]) -> Iterator[_Move]:
         colours = depends.colour(reads)
     except depends.Entangled:
         colours = np.arange(size)
-    if colours.max() >= _MOST_MOVES:
+    if colours.max() >= MOST_MOVES:
         yield from move(np.arange(size), np.arange(density.size), np.zeros(density.size, int))
         return
     for cells in g.groups(colours).values():
@@ -132,18 +133,20 @@ class Dispersal:
     ) -> None:
         self._coordinates, self._readers, self._priors = coordinates, readers, priors
         owners, depth = {latent.prior: latent for latent in order}, dict[Latent, int]()
-        self._children = {p: [owners[f] for f in readers[p.leaf] if f in owners and f is not p.prior] for p in order}
+        self.children = {p: [owners[f] for f in readers[p.leaf] if f in owners and f is not p.prior] for p in order}
         for latent in reversed(order):
-            depth[latent] = max((depth.get(child, 0) + 1 for child in self._children[latent]), default=0)
+            depth[latent] = max((depth.get(child, 0) + 1 for child in self.children[latent]), default=0)
         latents = [p for p in order if p in coordinates and p.support.elementwise and not p.discrete]
         # Upwards from the data. An intercept goes before the effects around it, and a location before its scale.
         latents.sort(key=lambda p: (depth[p], p.leaf.size > 1, bool(coordinates[p].logarithmic.any()), p.leaf.size))
         self._moves = [(latent, move) for latent in latents for move in _moves(latent, readers[latent.leaf])]
+        self.work = _EVALUATIONS * sum(move.work for _, move in self._moves)
+        self.latents = list(dict.fromkeys(latent for latent, _ in self._moves))
 
     def begin(self, lanes: Lanes, chosen: np.ndarray, anchored: Container[Latent]) -> None:
         """Fits what only the data read, around the `anchored` latents, so that a scatter can heed the data's scale."""
-        moves = [(p, move) for p, move in self._moves if not (self._children[p] or p in anchored or move.is_joint)]
-        if any(_is_effect(latent) for latent, _ in moves):  # they leave less for a residual variance to explain
+        moves = [(p, move) for p, move in self._moves if not (self.children[p] or p in anchored or move.is_joint)]
+        if any(is_effect(latent) for latent, _ in moves):  # they leave less for a residual variance to explain
             moves += [(p, move) for p, move in moves if p.leaf.size == 1 and self._coordinates[p].logarithmic.any()]
         for latent, move in moves:
             self._make(lanes, chosen, latent, move, _Stage.BEGIN)
@@ -153,14 +156,14 @@ class Dispersal:
         for latent, move in self._moves:
             self._make(lanes, chosen, latent, move, _Stage.FIT)
         for latent, move in self._moves:
-            if not (move.is_joint or _is_effect(latent)):
+            if not (move.is_joint or is_effect(latent)):
                 self._make(lanes, chosen, latent, move, _Stage.SHARE)
                 self._make(lanes, chosen, latent, move, _Stage.SHAKE)
 
     def _make(self, lanes: Lanes, chosen: np.ndarray, latent: Latent, move: _Move, stage: _Stage) -> None:
         """Moves the chosen lanes, which stay valid."""
         # The user's values for effects are often all equal, and a variance fitted to them would be 0.
-        live = np.all([chosen, *(lanes.free[child].all(axis=-1) for child in self._children[latent])], axis=0)
+        live = np.all([chosen, *(lanes.free[child].all(axis=-1) for child in self.children[latent])], axis=0)
         live &= lanes.free[latent][:, move.cells].any(axis=-1)
         if live.any():
             x = _Search(lanes, latent, self._coordinates[latent], move, stage, self._priors).values()
@@ -181,7 +184,7 @@ class _Search:
         self.lines = int(move.line[-1]) + 1
         self.direction = 2 * self._uniform(move.cells, 0) - 1 if move.is_joint else np.ones(1)
         self.slopes = g.take(coordinates.transforms[latent].log_jacobian, move.cells)
-        self.is_effect = _is_effect(latent)
+        self.is_effect = is_effect(latent)
         self.has_prior = priors and not self.is_effect
         self.weights = np.zeros(move.line.size)
         lanes.ev.hoist([move.density], [latent.leaf])
@@ -243,7 +246,7 @@ class _Search:
             return self._placed(np.where((rows > 0) & (heights[-1] < floor), step, 0.0))[1]
         if self.stage == _Stage.SHARE:
             return self._placed(self._shared_out(self._weigh(probes, even=1.0), logarithmic))[1]
-        rows = self._weigh(probes, _EVEN)
+        rows = self._weigh(probes, EVEN)
         if self.stage == _Stage.SHAKE:
             return self._placed(np.where(rows > 0, self._shaken(steps[middle]), 0.0))[1]
         heights, rest = np.empty_like(steps), np.delete(np.arange(len(steps)), probed)

@@ -12,16 +12,18 @@ import numpy as np
 
 Score = Callable[[np.ndarray], np.ndarray]
 
-_RUNGS = 25.0 ** np.arange(-4, 7)
-_LOG_RUNGS = 60 * 0.4 ** np.arange(8)[::-1]  # for a log or a logit, which has a scale of its own
+RATIO, LONGEST = 25.0, 25.0**6
+LOG_RATIO, LONGEST_LOG = 0.4, 60.0  # for a log or a logit, which has a scale of its own
+_RUNGS = RATIO ** np.arange(-4, 7)
+_LOG_RUNGS = LONGEST_LOG * LOG_RATIO ** np.arange(8)[::-1]
 _MOST_HILLS = 4  # as many as there are chains by default
-_ROUNDING = 1e-6  # of a log density
+ROUNDING = 1e-6  # of a log density
 _SHOULDER = 0.05  # of the rise, and of the log density of each row
 
 
 def ladder(phase: np.ndarray, logarithmic: bool) -> np.ndarray:
     """Steps of every magnitude and both signs, in rising order around 0. `phase`, from 0 to 1, moves the rungs."""
-    rungs = (_LOG_RUNGS if logarithmic else _RUNGS)[:, None, None] * (0.4 if logarithmic else 0.04) ** phase
+    rungs = (_LOG_RUNGS if logarithmic else _RUNGS)[:, None, None] * (LOG_RATIO if logarithmic else 1 / RATIO) ** phase
     return np.concatenate([-rungs[::-1], np.zeros_like(rungs[:1]), rungs])
 
 
@@ -64,7 +66,7 @@ def nth_hill(heights: np.ndarray, turn: np.ndarray) -> tuple[np.ndarray, np.ndar
     They are counted from the left, so that lines which are much alike take different ones for different turns.
     """
     rises = np.diff(heights, axis=0)
-    tops = np.where((rises[:-1] > _ROUNDING) & (rises[1:] < -_ROUNDING), heights[1:-1], -np.inf)
+    tops = np.where((rises[:-1] > ROUNDING) & (rises[1:] < -ROUNDING), heights[1:-1], -np.inf)
     is_hill = (tops > -np.inf) & (tops >= np.sort(tops, axis=0)[-_MOST_HILLS])
     count = is_hill.sum(axis=0)
     return count, 1 + (np.cumsum(is_hill, axis=0) > turn % np.maximum(count, 1)).argmax(axis=0)

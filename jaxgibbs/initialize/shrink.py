@@ -14,9 +14,10 @@ from jaxgibbs.initialize.lanes import Lanes
 
 _SHIFTS = [sign * 2.0**power for power in (-1, 0, 1, 2, 3, 4, 6, 8) for sign in (-1, 1)]
 _MOST_ROUNDS = 30
+FAR_OUT = 50  # below the log density at a prior's centre: ten standard deviations of a normal one
 
 
-def _allowance(factor: Factor) -> float:
+def allowance(factor: Factor) -> float:
     """How far below 0 a row's log density may be. A normal law is safe much further out, as it is only quadratic."""
     return 1e24 if factor.law.distribution.normal_form else 2e3
 
@@ -27,7 +28,7 @@ def shrink(lanes: Lanes, factors: Sequence[Factor], coordinates: Mapping[Latent,
 
     def excess(ev: Evaluator, own: Sequence[Factor]) -> np.ndarray:
         """Not finite in a state that is invalid."""
-        gaps = (-_allowance(factor) - ev(factor.checked) for factor in own)
+        gaps = (-allowance(factor) - ev(factor.checked) for factor in own)
         return sum((np.where(gap > -np.inf, np.maximum(gap, 0), np.nan).sum(axis=-1) for gap in gaps), zero)
 
     for _ in range(_MOST_ROUNDS):

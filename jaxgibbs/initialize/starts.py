@@ -22,14 +22,15 @@ from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph import depends, ranges
 from jaxgibbs.graph.convexity import are_concave
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.nodes import Leaf, Node, ordered
+from jaxgibbs.graph.nodes import Leaf, Node, dependants, ordered
 from jaxgibbs.initialize.anchors import Anchors
-from jaxgibbs.initialize.dispersal import Dispersal
+from jaxgibbs.initialize.dispersal import Dispersal, is_slow
 from jaxgibbs.initialize.lanes import Lanes
 from jaxgibbs.initialize.least_squares import LeastSquares
 from jaxgibbs.initialize.prior_location import PriorLocations, Tilt
 from jaxgibbs.initialize.repair import Repair, ramp
-from jaxgibbs.initialize.shrink import shrink
+from jaxgibbs.initialize.search import Search
+from jaxgibbs.initialize.shrink import FAR_OUT, shrink
 from jaxgibbs.initialize.totals import meet_total
 from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.library.discrete import CATEGORICAL
@@ -37,7 +38,7 @@ from jaxgibbs.library.supports import FIXED_SUM
 
 _SHRINKING = (1.0, 0.1, 1e-2, 1e-4, 1e-7, 1e-10)
 _RESTARTS = 8
-_FAR_OUT = 50  # below the log density at a prior's centre: ten standard deviations of a normal one
+_EVALUATIONS = 10  # of the whole density, for a start that needs no repair
 
 
 class Starter:
@@ -104,10 +105,34 @@ class Starter:
                 self._dispersal.finish(lanes, dispersed)
                 shrink(lanes, self._factors, self._coordinates)
             falls = (before - lanes.ev(prior) for prior, before in zip(self._fixed_priors, at_centres, strict=True))
-            far = np.any([np.zeros(lanes.count, bool), *((fall > _FAR_OUT).any(axis=-1) for fall in falls)], axis=0)
+            far = np.any([np.zeros(lanes.count, bool), *((fall > FAR_OUT).any(axis=-1) for fall in falls)], axis=0)
             if (far := far & dispersed).any():
                 self._recall(lanes, far, self(given, datasets[far.reshape(-1, chains).any(axis=1)], seed, chains)[0])
         return {p: lanes.values[p.leaf].reshape(len(datasets), chains, -1) for p in self.joint.latents}, failures
+
+    def work(self, density: int) -> int:
+        """The array elements that the host computes for one chain, given those of the whole density."""
+        return _EVALUATIONS * density + self._dispersal.work
+
+    @functools.cached_property
+    def search(self) -> Search | None:
+        """The compiled search, unless the model needs a step that only the host has."""
+        latents, nodes = self.joint.latents, [factor.checked for factor in self._factors]
+        constrained = self.joint.sums or any(latent.tied or latent.support == FIXED_SUM for latent in latents)
+        chained = self._centres.recursive or any(map(is_slow, dependants(nodes, frozenset(self._readers))))
+        clustered = any(latent.prior.law.distribution is CATEGORICAL for latent in latents)
+        curved = self._curves.latents or self._anchors.data
+        if constrained or chained or clustered or curved or all(latent.discrete for latent in self._coordinates):
+            return None
+        return Search(self._centres, self._dispersal, self._factors, self._fixed_priors)
+
+    def centres(self, datasets: np.ndarray) -> dict[Leaf, np.ndarray]:
+        """Of the priors, with the axes (data set, cell)."""
+        none = {latent: np.full((len(datasets), latent.leaf.size), np.nan) for latent in self.joint.latents}
+        lanes = Lanes(datasets, datasets, np.zeros_like(datasets), np.uint64(0), none)
+        with np.errstate(all="ignore"):
+            self._centres(lanes)
+        return lanes.values
 
     def _recall(self, lanes: Lanes, far: np.ndarray, central: dict[Latent, np.ndarray]) -> None:
         """Starts that are `far` out in a prior give way to the `central` ones of their data sets, if those are denser.

@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.outputs import Output, explain_invalid
 from jaxgibbs.engine.sampler import ADAPTATION, Data, Failures, State
 from jaxgibbs.engine.saved import SavedChains
+from jaxgibbs.engine.starting import Values as Keyed
 from jaxgibbs.errors import ModelError, SamplingError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.initialize.search import Search
 from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.mcmc import schedule
 from jaxgibbs.mcmc.schedule import Clock
@@ -28,12 +29,9 @@ from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.stored_values import Values, stored_values, value_names
 from jaxgibbs.planner.update import Tuning, like
 
+_AT_ONCE = 2**21  # array elements of all the chains whose starts the host looks for together
+
 Inits = Sequence[dict[Latent, np.ndarray]]  # for each chain, with NaN where there is none
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def _stored_names(tuning: Tuning, update: str) -> Tuning:
@@ -50,6 +48,18 @@ def _held_after_warm_up(new: Tuning, old: Tuning, clock: Clock) -> Tuning:
     """Parameters that went on changing would make the draws no Markov chain."""
     held = jax.tree.map(lambda a, b: b if a is b else jnp.where(clock.adapting, a, b), new.parameters, old.parameters)
     return like(new._replace(parameters=held), old)
+
+
+class _KeyedSearch:
+    """A search whose values have the keys of a state."""
+
+    def __init__(self, starter: Starter, search: Search, keys: Mapping[Leaf, str]) -> None:
+        self.origins = lambda rows: {keys[leaf]: x for leaf, x in starter.centres(rows).items()}
+        self._search, self._keys, self.shared, self.batched = search, keys, search.shared, search.batched
+
+    def __call__(self, origin: Keyed, data: Data, noise: RandomStream) -> tuple[Keyed, jax.Array]:
+        values, valid = self._search({leaf: origin[key] for leaf, key in self._keys.items()}, data, noise)
+        return {self._keys[leaf]: x for leaf, x in values.items()}, valid
 
 
 class Sweep:
@@ -76,6 +86,13 @@ class Sweep:
         self._value_names = {self._keys[latent.leaf]: name for latent, name in stored.items()}
 
     @property
+    def uneven(self) -> float:
+        """The updates that count their steps are those that choose how many to take."""
+        counting = {key for key, name in self._statistics.values() if name == "n_steps"}
+        costs = {key: update.cost for update, key in self._updates.items()}
+        return sum(costs[key] for key in counting) / max(sum(costs.values()), 1)
+
+    @property
     def names(self) -> State:
         tuning = {
             key: _stored_names(self._tuning[key], f"{k}.{update.name}.{update.version}")
@@ -98,9 +115,36 @@ class Sweep:
         return {"values": keyed, "tuning": tuning, "fault": np.zeros(lead, np.int32)}
 
     def start(self, rows: np.ndarray, chains: int, seed: int, inits: Inits | None = None) -> tuple[State, Failures]:
-        none = {latent: np.full(latent.cells.size, np.nan) for latent in self.plan.joint.latents}
-        values, failures = self._starter(inits or [none] * chains, rows, seed)
+        values = {latent: np.empty((len(rows), chains, latent.cells.size)) for latent in self.plan.joint.latents}
+        failures = self._find(values, np.arange(len(rows)), rows, seed, inits or self._no_inits(chains))
         return self._untuned(values, (len(rows), chains), inits), failures
+
+    @property
+    def start_work(self) -> int:
+        return self._starter.work(self.work)
+
+    def search(self, inits: Inits | None) -> _KeyedSearch | None:
+        search = None if inits else self._starter.search
+        return None if search is None else _KeyedSearch(self._starter, search, self._keys)
+
+    def start_from(self, found: Keyed, valid: np.ndarray, rows: np.ndarray, seed: int) -> tuple[State, Failures]:
+        values = {latent: np.array(found[self._keys[latent.leaf]], float) for latent in self.plan.joint.latents}
+        chains = next(iter(values.values())).shape[1]
+        failures = self._find(values, np.flatnonzero(~valid), rows, seed, self._no_inits(chains))
+        return self._untuned(values, (len(rows), chains)), failures
+
+    def _no_inits(self, chains: int) -> Inits:
+        return [{latent: np.full(latent.cells.size, np.nan) for latent in self.plan.joint.latents}] * chains
+
+    def _find(self, values: Values, wanted: np.ndarray, rows: np.ndarray, seed: int, inits: Inits) -> Failures:
+        """Writes the starts of `rows[wanted]` into `values`, a few at a time so that memory stays small."""
+        failures, step = Failures(), max(1, _AT_ONCE // (len(inits) * max(self.work, 1)))
+        for first in range(0, len(wanted), step):
+            found, failed = self._starter(inits, rows[own := wanted[first : first + step]], seed)
+            failures |= failed
+            for latent, x in found.items():
+                values[latent][own] = x
+        return failures
 
     def adopt(self, saved: SavedChains, rows: np.ndarray) -> State:
         lead = next(iter(saved.packed.values())).shape[:2]
@@ -146,27 +190,26 @@ class Sweep:
     def windows(self, warmup: int) -> tuple[int, ...]:
         return schedule.window_ends(warmup, sorted({end for update in self._updates for end in update.pools}))
 
-    def retune(self, xp: Any, state: State, number: Any, warmup: int) -> State:
-        tuning = {}
-        # BLAS threads would spin on the cores that the chains need, and their number could change the rounding.
-        with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
+    def retune(self, xp: Any, state: State, number: Any, warmup: Any) -> State:
+        """Given only the `tuning`, it moves no chain."""
+        tuning, clock = {}, Clock(number, warmup)
+        with np.errstate(all="ignore"):
             for update, key in self._updates.items():
                 old = state["tuning"][key]
-                new = update.retune(xp, old, Clock(number, warmup))
+                new = update.retune(xp, old, clock)
                 tuning[key] = jax.tree.map(lambda a, b: xp.broadcast_to(xp.asarray(a, b.dtype), b.shape), new, old)
-        state = state | {"tuning": tuning}
-        clock = Clock(number, warmup)
-        in_time = xp is np and clock.within(schedule.METRIC) and not clock.within(schedule.FIRST)
-        return self._rescued(state) if in_time else state
+            state = state | {"tuning": tuning}
+            in_time = xp.logical_and(clock.within(schedule.METRIC), xp.logical_not(clock.within(schedule.FIRST)))
+            return self._rescued(xp, state, in_time) if "values" in state else state
 
-    def _rescued(self, state: State) -> State:
+    def _rescued(self, xp: Any, state: State, in_time: Any) -> State:
         for update, key in self._updates.items():
-            if (found := update.stranded(state["tuning"][key])) and found[0].any():
+            if (found := update.stranded(state["tuning"][key])) and (xp is not np or (in_time & found[0]).any()):
                 datasets, chains = np.indices(found[0].shape)
-                source = datasets, np.where(found[0], found[1][:, None], chains)
+                source = operator.itemgetter((datasets, xp.where(in_time & found[0], found[1][:, None], chains)))
                 moved = [self._keys[latent.leaf] for own in (update, *update.partners) for latent in own.latents]
-                values = state["values"] | {name: state["values"][name][source] for name in moved}
-                tuning = state["tuning"] | {key: jax.tree.map(operator.itemgetter(source), state["tuning"][key])}
+                values = state["values"] | {name: source(state["values"][name]) for name in moved}
+                tuning = state["tuning"] | {key: jax.tree.map(source, state["tuning"][key])}
                 state = state | {"values": values, "tuning": tuning}
         return state
 

@@ -1,0 +1,107 @@
+"""Runs a sampler's compiled search for starts over a block of data sets."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+from jaxgibbs.backend.compile import cast, precision_scope
+from jaxgibbs.engine import chunk, simd
+from jaxgibbs.engine.block import Workers
+from jaxgibbs.engine.geometry import Geometry
+from jaxgibbs.engine.placement import Placement
+from jaxgibbs.engine.sampler import Data, Failures, Sampler, State
+from jaxgibbs.engine.settings import Settings
+from jaxgibbs.numerics.random_stream import RandomStream
+
+_COMPILATION = 2 * 10**9  # the array elements that NumPy computes in the time that a search takes to compile
+
+Values = dict[str, Any]  # of the unknowns, as a state holds them
+
+
+class Search(Protocol):
+    """Finds most starts. Its data are as a sampler's."""
+
+    shared: dict[str, np.ndarray]
+    batched: dict[str, np.ndarray]
+
+    def origins(self, rows: np.ndarray) -> Values:
+        """From where each data set's chains search, in NumPy."""
+
+    def __call__(self, origin: Values, data: Data, noise: RandomStream) -> tuple[Values, Any]:
+        """Traced. One chain's values, and whether they will do."""
+
+
+@runtime_checkable
+class Searching(Protocol):
+    """A sampler whose starts may be found on the device."""
+
+    @property
+    def start_work(self) -> int:
+        """The array elements that `start` computes for one chain."""
+
+    def search(self, inits: Any) -> Search | None:
+        """None if only `start` can find them."""
+
+    def start_from(self, found: Values, valid: np.ndarray, rows: np.ndarray, seed: int) -> tuple[State, Failures]:
+        """As `start`, given what the search found. It is `valid` for some data sets, and the others start anew."""
+
+
+def search_for(sampler: Sampler, inits: Any, geometry: Geometry, chains: int) -> Search | None:
+    """None if the host is to find the starts. On a CPU it does, unless that costs more than a compilation."""
+    if not (geometry.search_group and isinstance(sampler, Searching)):
+        return None
+    pays = geometry.resident or sampler.datasets * chains * sampler.start_work > _COMPILATION
+    return sampler.search(inits) if pays else None
+
+
+class CompiledSearch:
+    """Build and call it inside the precision scope."""
+
+    def __init__(self, search: Search, geometry: Geometry) -> None:
+        self._search, self._geometry, self._placement = search, geometry, Placement(geometry.devices)
+        self._shared = self._placement.put({name: cast(array) for name, array in search.shared.items()})
+        across = chunk.in_groups(simd.across_lanes, geometry.search_group) if geometry.threaded else jax.vmap
+        self._width = geometry.width if geometry.vmap else geometry.search_group
+        examples = np.zeros(2, np.uint32), np.zeros((self._width, 4), np.int32), self._shared, *self._data(np.arange(1))
+        self._program = self._placement.compile(_function(search, across), *examples, split=[1])
+
+    def _data(self, rows: np.ndarray) -> tuple[Data, Data]:
+        put, slots = self._placement.rows, self._geometry.slots
+        return put(self._search.batched, rows[0], slots), put(self._search.origins(rows), 0, slots)
+
+    def __call__(
+        self, rows: np.ndarray, numbers: np.ndarray, settings: Settings, workers: Workers
+    ) -> tuple[Values, np.ndarray]:
+        """Values with the axes (data set, chain, cell), and the data sets for which all will do."""
+        words, data = np.array(chunk.seed_words(settings.seed), np.uint32), self._data(rows)
+        table, found = chunk.lane_table(numbers, settings.chains), {}
+
+        def call(first: int) -> None:
+            lanes = np.minimum(first + np.arange(self._width), len(table) - 1)
+            with precision_scope(settings.precision):
+                found[first] = jax.device_get(self._program(words, table[lanes], self._shared, *data))
+
+        def joined(*parts: np.ndarray) -> np.ndarray:
+            return np.concatenate(parts)[: len(table)].reshape(len(rows), settings.chains, *parts[0].shape[1:])
+
+        workers.drain(deque(range(0, len(table), self._width)), call)
+        values, valid = jax.tree.map(joined, *(found[first] for first in sorted(found)))
+        return values, valid.all(axis=1)
+
+
+def _function(search: Search, across: chunk.Across) -> Callable[..., Any]:
+    def function(words: Any, table: Any, shared: Data, batched: Data, origins: Values) -> Any:
+        common, own = chunk.lane_data(shared, batched, table[:, chunk.SLOT])
+
+        def lane(row: Any, origin: Values, data: Data) -> Any:
+            noise = chunk.noise_of(words, row[chunk.DATASET], row[chunk.CHAIN], chunk.START_STREAM)
+            return search(origin, {**common, **data}, noise)
+
+        return across(lane)(table, {name: x[table[:, chunk.SLOT]] for name, x in origins.items()}, own)
+
+    return function
