@@ -15,6 +15,7 @@ from pathlib import Path
 
 VARIABLE = "JAXGIBBS_CACHE_DIR"
 MOST_BYTES = 512 * 2**20
+MOST_ENTRIES = 2_000  # each write looks at them all, and each data set adds a small one
 _SUFFIX = ".jaxgibbs"  # only files named so are ever deleted
 _DIGEST = hashlib.sha256().digest_size
 
@@ -34,9 +35,13 @@ class Folder:
             return None
         if _checksum(key, stored[_DIGEST:]) != stored[:_DIGEST]:
             return None
-        with contextlib.suppress(OSError):
-            os.utime(entry)
+        self.touch(key)
         return stored[_DIGEST:]
+
+    def touch(self, key: str) -> None:
+        """Counts as a use."""
+        with contextlib.suppress(OSError):
+            os.utime(self._path / (key + _SUFFIX))
 
     def put(self, key: str, value: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -56,9 +61,9 @@ class Folder:
                 status = entry.stat()
                 entries.append((status.st_mtime_ns, status.st_size, entry))
         total = 0
-        for _, size, entry in sorted(entries, reverse=True):
+        for count, (_, size, entry) in enumerate(sorted(entries, reverse=True), 1):
             total += size
-            if total > MOST_BYTES:
+            if total > MOST_BYTES or count > MOST_ENTRIES:
                 entry.unlink(missing_ok=True)
 
 

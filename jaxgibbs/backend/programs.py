@@ -94,6 +94,7 @@ class Store:
 
     def link(self, structure: str | None, key: str | None) -> None:
         if structure and key and self._folder:
+            self._folder.touch(key)
             self._folder.put(structure, key.encode())
 
     def key(self, lowered: Any, text: str) -> str | None:

@@ -137,6 +137,10 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(tmp_path, monke
     store.get("a")
     store.put("c", bytes(1_000))
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "c", "notes"]
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 2)
+    os.utime(tmp_path / "c.jaxgibbs", (0, 0))
+    store.put("d", b"")
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "d", "notes"]
 
 
 def test_concurrent_writers_never_show_half_an_entry(tmp_path):
