@@ -66,8 +66,8 @@ def _directions(terms: Sequence[Node], counts: Sequence[Latent], size: int, long
     earlier = [
         (cell, later, other) for cell, later in survivors if cell not in bounded for other in arrivals.get(later, ())
     ]
-    kinds = [
-        (np.arange(size), [1]),
+    kinds: list[tuple[Sequence[object], list[int]]] = [
+        (range(size), [1]),
         (rivals, [1, -1]),  # a survivor in place of a recruit
         (survivors, [1, 1]),  # one more, which survives the next step
         (earlier, [1, 1, -1]),  # a recruit that arrives a step earlier

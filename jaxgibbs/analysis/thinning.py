@@ -45,10 +45,10 @@ _NOTHING = -1e4  # a log mean whose powers all vanish, and whose product with 0 
 
 
 class Sightings(NamedTuple):
-    """Observations of counts. Each array has the rows as its last axis, after that of the data sets of a batch."""
+    """The rows of one statement that observes counts."""
 
-    cell: np.ndarray
-    seen: np.ndarray
+    cell: np.ndarray  # the count that each reads
+    seen: np.ndarray  # (data set, row)
     log_missed: Node  # the log of the chance that one animal adds nothing to the observation
     is_binomial: bool
 
@@ -81,7 +81,7 @@ def _sightings(factor: Factor, cells: dict[Leaf, np.ndarray]) -> Sightings:
         log_missed = g.apply("log1p", g.apply("neg", *chance))  # a huge mean multiplies it where the chance is tiny
     mask = factor.mask or g.literal(1)
     seen = np.round(g.value_of(g.apply("*", mask, factor.x.flat(rows)))).astype(np.int64)
-    return Sightings(cell, seen, g.apply("*", mask, log_missed, size=rows), bool(chance))
+    return Sightings(cell, np.atleast_2d(seen), g.apply("*", mask, log_missed, size=rows), bool(chance))
 
 
 def find_sightings(factors: Sequence[Factor], counts: Sequence[Latent]) -> list[Sightings]:
@@ -98,11 +98,11 @@ def find_sightings(factors: Sequence[Factor], counts: Sequence[Latent]) -> list[
 
 def extents(sightings: Sequence[Sightings], size: int) -> tuple[np.ndarray, np.ndarray]:
     """The least value of each count, and the degree of its series. Both have the axes (data set, cell)."""
-    sets = max((len(np.atleast_2d(own.seen)) for own in sightings), default=1)
+    sets = max((len(own.seen) for own in sightings), default=1)
     least, total = np.zeros((2, sets, size), np.int64)
     for cell, seen, _, is_binomial in sightings:
-        np.maximum.at(least, (slice(None), cell), seen if is_binomial else np.minimum(seen, 1))
-        np.add.at(total, (slice(None), cell), seen)
+        np.maximum.at(least.T, cell, (seen if is_binomial else np.minimum(seen, 1)).T)
+        np.add.at(total.T, cell, seen.T)
     return least, total - least
 
 
@@ -129,9 +129,8 @@ def _series(sightings: Sequence[Sightings], least: np.ndarray, width: int) -> np
     # None above the degree comes twice, as the second largest observation is part of the degree.
     times, numbers = np.zeros((sets, size, width), np.int64), np.arange(width)
     for cell, seen, _, is_binomial in sightings:
-        np.add.at(
-            times, (slice(None), cell), seen[..., None] > numbers if is_binomial else seen[..., None] * (numbers == 0)
-        )
+        by_row = seen.T[..., None]
+        np.add.at(times.swapaxes(0, 1), cell, by_row > numbers if is_binomial else by_row * (numbers == 0))
     keys = np.c_[least.ravel(), np.maximum(times - 1, 0).reshape(-1, width)]
     keys, which = np.unique(keys, axis=0, return_inverse=True)
     roots = np.full((width - 1, len(keys)), -1)

@@ -40,6 +40,7 @@ LEAST_RELAXED_SUCCESS = 0.03  # below which a trajectory on relaxed counts gains
 MOST_ROUGHNESS = 100.0  # the sum of h^2 over the counts that move, at which half of the proposals still succeed
 # Where some counts must be held and the middle one has this curvature, a spread of 2, random steps do as well for less.
 MOST_MIDDLE_CURVATURE = 0.25
+STEPS_BESIDE_RELAXED = 0.15  # of its cost, however well it does: it fails in a tail where counts are 0
 LONGEST_LOCAL_SUM = 24  # terms; one of more changes little with a few of them, and would need a colour for each
 LONGEST_RELAXED_PERIOD = 30  # sweeps between rounds of slices, which reach the states that the smooth model lacks
 MOST_EXCHANGES = 30  # pairs of cells of one sum in a sweep; each pair evaluates the density of the whole sum
@@ -238,7 +239,8 @@ def _move_chains(selection: Selection, counts: Sequence[Latent]) -> None:
         selection.passed_over += relaxed
         return
     moved, share = [p for own in relaxed for p in own.writes if p.discrete], 2 / LONGEST_RELAXED_PERIOD
-    steps = [*selection.ask(Walking(LONGEST_LOCAL_SUM, steps_are_due, share), moved)]
+    budget = STEPS_BESIDE_RELAXED * sum(own.cost for own in relaxed)
+    steps = [*selection.ask(Walking(LONGEST_LOCAL_SUM, steps_are_due, budget), moved)]
     selection.take([*relaxed, *(steps or selection.ask(OccasionalSlicing(steps_are_due, share), moved))])
 
 

@@ -81,8 +81,8 @@ class Regenerate(Update):
         self._rounds = min(int(numbers.max()), most_rounds)
         self._unit, self._cells = Index.of(unit), g.concat([p.leaf for p in self.latents])
         self._bounds, laws = bounds_of(self.latents), [node for own in self._laws.values() for node in own]
-        self.needs = [self._judged, self._kept, *draws.values(), *laws, *self._bounds]
-        self.needs += [self._place, self._numbers, self._unit, self._cells]
+        tables = self._place, self._numbers, self._unit, *self._bounds
+        self.needs = [self._judged, self._kept, self._cells, *draws.values(), *laws, *tables]
 
     @property
     def cost(self) -> float:

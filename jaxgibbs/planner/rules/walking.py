@@ -7,6 +7,7 @@ at once, and each is accepted on its own, so a colour costs one evaluation of th
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -47,7 +48,7 @@ class _Position(NamedTuple):
 
 
 class Walk(Update):
-    """Random-walk Metropolis along each direction, in every sweep or `when` another update says that it is due.
+    """Random-walk Metropolis along each direction, as often as a budget allows and `when` another update asks.
 
     The groups that a colour changes only through long sums then accept or reject its steps as a whole (delayed
     acceptance, Christen and Fox 2005).
@@ -56,8 +57,8 @@ class Walk(Update):
     name = "count_walk"
     method = "Random steps change up to three counts at once, such as a survivor for a recruit, by Metropolis's rule."
 
-    def __init__(self, counts: Sequence[Latent], directions: Directions, when: Leaf | None, share: float) -> None:
-        self.latents, self._directions, self._when, self._share = counts, directions, when, share
+    def __init__(self, counts: Sequence[Latent], directions: Directions, when: Leaf | None, budget: float) -> None:
+        self.latents, self._directions, self._when = counts, directions, when
         self._counts, self._bounds = g.concat([latent.leaf for latent in counts]), bounds_of(counts)
         self._densities = [*directions.narrow, *directions.wide]
         self._sign = g.constant(directions.sign)
@@ -65,13 +66,18 @@ class Walk(Update):
         self.needs = [*self._densities, self._counts, *self._bounds, self._sign, self._slot, self._owner]
         self.title = f"random steps in {directions.colours} colours"
         self.title += ", in as many sweeps as warm-up finds a need for" if when else ""
+        self._period = max(math.ceil(self._cost_of_a_round / budget), 1)
 
     @property
     def cost(self) -> float:
+        return self._cost_of_a_round / self._period
+
+    @property
+    def _cost_of_a_round(self) -> float:
         moving, own = leaves_of(self.latents), self._directions
         colour = operations(self._densities, moving) + operations(own.wide, moving)
         colour += _BOOKKEEPING * (self._counts.size + own.owner.shape[1])
-        return self._share * (operations(self.needs) + own.colours * colour)
+        return operations(self.needs) + own.colours * colour
 
     def initial_tuning(self) -> Tuning:
         return UNTUNED._replace(
@@ -141,7 +147,8 @@ class Walk(Update):
     def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
         still = ev(self._counts), tuning.parameters
         walk = functools.partial(self._walk, ev.given({}), tuning.parameters, noise, clock)
-        counts, own = lax.cond(ev(self._when), walk, lambda: still) if self._when else walk()
+        is_due = clock.number % self._period == 0
+        counts, own = lax.cond(ev(self._when) | is_due, walk, lambda: still) if self._when else walk()
         return Move(self._values(counts), True, tuning._replace(parameters=own))
 
 
@@ -151,7 +158,7 @@ class Walking:
 
     longest_sum: int  # terms, beyond which a sum is judged once for a whole colour
     when: Leaf | None = None  # a signal of another update, without which it runs in every sweep
-    share: float = 1.0  # of the sweeps, as a rule
+    budget: float = math.inf  # operations a sweep, for the rounds that it makes without the signal
     name = "random steps"
 
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
@@ -160,4 +167,4 @@ class Walking:
         except Declined as reason:
             yield Declined(reason, free)
             return
-        yield Candidate(free, functools.partial(Walk, free, directions, self.when, self.share))
+        yield Candidate(free, functools.partial(Walk, free, directions, self.when, self.budget))
