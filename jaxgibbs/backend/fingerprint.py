@@ -110,9 +110,7 @@ def _parts(own: Any) -> Parts:
         return "class", _class_parts(own)
     if _is_ours(kind.__module__):
         if _is_plain(kind):
-            # An `id` that serves as the hash only names the object, as an address does.
-            named = "id" in vars(own) and kind.__hash__ is not None and hash(own) == own.id
-            return "object", [kind, *_items(vars(own), skip="id" if named else None)]
+            return "object", [kind, *_items(_state(own))]
     elif name := _library_name(own):
         return "library", name
     elif kind.__module__ == "typing" or isinstance(own, types.GenericAlias | types.UnionType):
@@ -124,6 +122,24 @@ def _parts(own: Any) -> Parts:
     if isinstance(own, enum.Enum):
         return "member", [kind, own.name, own.value]
     return "pickle", [kind, *_pickled(own)]
+
+
+def _state(own: Any) -> dict[str, object]:
+    """The attributes, without those that only tell the history of the process."""
+    kind, state = type(own), dict(vars(own))
+    if "id" in state and kind.__hash__ is not None and hash(own) == own.id:
+        del state["id"]  # it only names the object, as an address does
+    for name in state.keys() & _cached_properties(kind):
+        value = state[name]
+        is_simple = all(type(part) in (int, bool, type(None)) for part in (value if type(value) is tuple else [value]))
+        if is_simple and getattr(kind, name).func(own) == value:  # or else it may have been assigned
+            del state[name]
+    return state
+
+
+@functools.cache
+def _cached_properties(kind: type) -> set[str]:
+    return {name for name in dir(kind) if isinstance(getattr(kind, name, None), functools.cached_property)}
 
 
 def _pickled(own: Any) -> list[object]:
@@ -163,8 +179,8 @@ def _library_name(own: object) -> list[object] | None:
     return [*_library(module), name] if found is own else None
 
 
-def _items(mapping: Any, skip: str | None = None) -> list[object]:
-    return [part for name in sorted(mapping) if name != skip for part in (name, mapping[name])]
+def _items(mapping: Any) -> list[object]:
+    return [part for name in sorted(mapping) for part in (name, mapping[name])]
 
 
 def _globals(namespace: dict[str, Any], names: Iterable[str]) -> list[object]:

@@ -1,6 +1,7 @@
 """A stored program is found without tracing, and never after a change of anything that the trace could read."""
 
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import jaxgibbs as jg
 from jaxgibbs.backend import compile as compiling
 from jaxgibbs.backend import programs
 from jaxgibbs.backend.fingerprint import fingerprint
+from jaxgibbs.graph.index import Index
 from jaxgibbs.numerics import elementary, random_stream
 from jaxgibbs.planner.sweep import Sweep
 
@@ -72,6 +74,7 @@ def test_a_stored_fit_is_not_traced_and_gives_the_same_draws(folder, monkeypatch
         programs.recent.programs.clear()
         return jg.Model(CODE, data).sample(**RUN)["posterior"]["a"].values
 
+    gc.collect()  # models share equal nodes, and with them what other models have noted there
     first = draws()
     with monkeypatch.context() as patch:
         patch.setattr(jax.stages.Traced, "lower", None)
@@ -86,6 +89,7 @@ def test_a_stored_fit_is_not_traced_and_gives_the_same_draws(folder, monkeypatch
 
 
 def test_only_what_the_program_takes_as_arguments_leaves_the_key_alone():
+    gc.collect()
     key = looked_up()
     assert key and key == looked_up(seed=2, draws=50, warmup=30, thin=2)
     others = [
@@ -123,6 +127,7 @@ def test_a_change_of_the_target_or_of_the_loaded_code_changes_the_key(change, mo
 
 
 def test_a_change_of_a_source_file_or_of_a_setting_of_jax_changes_the_key(monkeypatch):
+    gc.collect()
     key, read = looked_up(), programs.Path.read_bytes
     with jax.threefry_partitionable(False):
         assert looked_up() != key
@@ -158,6 +163,14 @@ def test_values_that_only_look_alike_differ():
     digests = list(map(fingerprint, values))
     assert all(digests) and len(set(digests)) == len(values)
     assert fingerprint({"a", "b", 8, 0}) == fingerprint({0, 8, "b", "a"})
+
+
+def test_a_cached_property_counts_only_if_it_was_assigned():
+    table = Index(np.array([0, 2, 4]), b"")
+    before = fingerprint(table)
+    assert table.stride == 2 and fingerprint(table) == before
+    table.stride = 1
+    assert fingerprint(table) != before
 
 
 def test_what_cannot_be_read_has_no_fingerprint():
