@@ -23,8 +23,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.grids import ranks
-from jaxgibbs.graph.index import Index
+from jaxgibbs.graph.index import Index, ranks_within
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import Value, opaque
@@ -98,7 +97,7 @@ class DiscreteSum(Marginalization):
                     rest.append(g.take(term, rows))
                 else:
                     # In the table's order, with a cell's second rows after all first ones, sums need no subscripts.
-                    rows = rows[np.lexsort((position[later[rows]], ranks(later[rows])))]
+                    rows = rows[np.lexsort((position[later[rows]], ranks_within(later[rows])))]
                     node = stand_ins[None if kind == 2 else kind](g.take(term, rows))
                     parts[kind < 2].append(Part.whole(node, position[later[rows]]))
         return parts, rest

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph.index import Index, distinct, elements_of
+from jaxgibbs.graph.index import Index, distinct, elements_of, ranks_within
 from jaxgibbs.graph.nodes import Apply, Evaluation, Leaf, Node, Reduce, Segment, Take, ordered
 from jaxgibbs.graph.rewrites import PRODUCTS
 from jaxgibbs.library.records import Array
@@ -73,16 +73,9 @@ class _Grid:
         return filled
 
 
-def ranks(groups: np.ndarray) -> np.ndarray:
-    """How many earlier rows are in the same group."""
-    order, found = np.argsort(groups, kind="stable"), np.empty(groups.size, np.int64)
-    found[order] = np.arange(groups.size) - np.searchsorted(groups[order], groups[order])
-    return found
-
-
 def _nested(groups: np.ndarray) -> Iterator[_Grid]:
     """Each group fills whole lines of some width."""
-    counts, rank = np.bincount(groups), ranks(groups)
+    counts, rank = np.bincount(groups), ranks_within(groups)
     for width in {min(width, int(counts.max())) for width in _WIDTHS}:
         lines = -(-counts // width)
         yield _Grid((rank % width, (np.cumsum(lines) - lines)[groups] + rank // width))
@@ -90,7 +83,7 @@ def _nested(groups: np.ndarray) -> Iterator[_Grid]:
 
 def _crossed(few: np.ndarray, many: np.ndarray) -> _Grid:
     """A line for each of the many groups. One of the few has as many columns as it has rows on any line."""
-    rank, columns = ranks(few * (many.max() + 1) + many), np.zeros(few.max() + 1, np.int64)
+    rank, columns = ranks_within(few * (many.max() + 1) + many), np.zeros(few.max() + 1, np.int64)
     np.maximum.at(columns, few, rank + 1)
     return _Grid(((np.cumsum(columns) - columns)[few] + rank, many))
 
