@@ -1,8 +1,11 @@
 """Many random effects follow the fixed effects that the data cannot tell from them."""
 
 import numpy as np
+from geweke import Experiment
+from scipy.special import expit
 from test_normal_structure import plan_of
 
+from jaxgibbs.analysis import noncentering
 from jaxgibbs.analysis.confounding import confounded_part
 from jaxgibbs.graph.evaluate import Evaluator
 
@@ -29,3 +32,19 @@ def test_intercepts_slopes_and_a_subjects_covariate_are_found():
 
 def test_a_contrast_within_subjects_is_not():
     assert added("b[1] * v[j] + u[i, 1] + u[i, 2]") is None
+
+
+def test_effects_that_follow_an_intercept_keep_the_posterior(monkeypatch):
+    def simulate(rng, lanes):
+        a, s = rng.logistic(0, 0.5, (lanes, 1)), rng.uniform(0.3, 1.5, (lanes, 1))
+        u = rng.normal(0, s, (lanes, 3))
+        return {}, {"a": a, "s": s, "u": u}, {"y": rng.binomial(4, expit(a + u))}
+
+    monkeypatch.setattr(noncentering, "_MANY", 0)
+    code = """model { a ~ dlogis(0, 2); s ~ dunif(0.3, 1.5)
+        for (j in 1:3) { u[j] ~ dnorm(0, pow(s, -2)); y[j] ~ dbin(ilogit(a + u[j]), 4) } }"""
+    own = Experiment(code, simulate)
+    assert {leaf.name for leaf in own.plan.updates[0]._effects._added.leaves} == {"a"}
+    outcome = own.run()
+    assert min(outcome.moved.values()) > 0.2, outcome.moved
+    assert outcome.z < outcome.limit, outcome.worst
