@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgibbs.mcmc.stretches import Stretch, most_tied
+
 _DENSE = 160  # coordinates up to which every direction has its own stretch
 _RANK = 32
 
@@ -107,16 +109,27 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) 
     stretch = xp.ones((datasets, _rank(size)), draws.dtype)
     basis = xp.broadcast_to(xp.eye(_rank(size), size, dtype=draws.dtype), (*stretch.shape, size))
     full = (size <= _DENSE) & (count >= 1.5 * size + 10)
+    tied = Stretch(stretch, basis)
+    if size > _DENSE and (xp is not np or count >= 2 * _RANK):
+        # Among many coordinates, noise hides a ridge of a few from the search for directions. So those go first.
+        rows = most_tied(xp, q / s, g * s, _RANK)
+        few, turn = _geometric_mean(xp, *(x @ _transposed(xp, rows) for x in (q / s, g * s)), xp.maximum(count, 1.0))
+        tied = Stretch(xp.where(count >= 2 * _RANK, few, 1.0), turn @ rows)
+
+    def whitened(used: Any) -> list[Any]:
+        return [tied.applied(xp, centred(draws, used) / s, -0.5), tied.applied(xp, centred(slopes, used) * s, 0.5)]
+
     if size > _RANK and (xp is not np or (not full and count >= 4 * _RANK)):
         # Directions come from one half of the history and their stretch from the other, or noise would pass for both.
         older, newer = (age >= recent // 2) & (age < recent), age < recent // 2
-        found = [_leading(xp, centred(x, older) * factor, _RANK // 2) for x, factor in ((draws, 1 / s), (slopes, s))]
+        found = [_leading(xp, x, _RANK // 2) for x in whitened(older)]
         frame = xp.linalg.qr(xp.concatenate(found, axis=-1))[0]
-        halves = centred(draws, newer) / s @ frame, centred(slopes, newer) * s @ frame
-        few, turn = _geometric_mean(xp, *halves, xp.maximum(count / 2, 1.0))
+        few, turn = _geometric_mean(xp, *(x @ frame for x in whitened(newer)), xp.maximum(count / 2, 1.0))
         stretch = xp.concatenate([xp.where(count >= 4 * _RANK, few, 1.0), stretch[:, _RANK:]], axis=1)
         basis = xp.concatenate([turn @ _transposed(xp, frame), basis[:, _RANK:]], axis=1)
-    if size <= _DENSE and (xp is not np or full):
+    if size > _DENSE:
+        stretch, basis = tied.around(xp, Stretch(stretch, basis))
+    elif xp is not np or full:
         every, turn = _geometric_mean(xp, q / s, g * s, xp.maximum(count, 1.0))
         stretch, basis = xp.where(full, every, stretch), xp.where(full, turn, basis)
     return Metric.of(xp, scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))

@@ -97,7 +97,7 @@ class Gradient(Update):
         guide = None if sums else find_guide(model, [p for p in unbounding if not model.off_edge(p).leaves], every)
         guided = guide.latents if guide else []
         self._effects = effects = choose_effects(
-            [p for p in unbounding if p not in guided], leaves_of([*hidden, *guided]), most_work
+            [p for p in unbounding if p not in guided], leaves_of([*hidden, *guided]), most_work, every
         )
         ordinary = [latent for latent in latents if not effects or latent not in effects.latents]
         self._parts = parts = [BoundRelativeCoordinates(ordinary), *([effects.own] if effects else [])]
