@@ -126,7 +126,8 @@ def _parts(own: Any) -> Parts:
 
 def _state(own: Any) -> dict[str, object]:
     """The attributes, without those that only tell the history of the process."""
-    kind, state = type(own), dict(vars(own))
+    kind: Any = type(own)
+    state = dict(vars(own))
     if "id" in state and kind.__hash__ is not None and hash(own) == own.id:
         del state["id"]  # it only names the object, as an address does
     for name in state.keys() & _cached_properties(kind):
