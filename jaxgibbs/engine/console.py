@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from jaxgibbs.backend import waiting
+
 Listener = Callable[[str, int, int], None]  # takes the stage of a run, the sweeps done and their total
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
@@ -31,6 +33,15 @@ class Bar(contextlib.AbstractContextManager):
     def __init__(self, wanted: bool) -> None:
         self._wanted = wanted and _is_watched()
         self._bar: Any = None
+        self._listening = waiting.listening(self._say_compiling)
+
+    def __enter__(self) -> Bar:
+        self._listening.__enter__()
+        return self
+
+    def _say_compiling(self) -> None:
+        if self._wanted:
+            (print if self._bar is None else self._bar.write)("Compiling the sampler...", file=sys.stderr)
 
     def show(self, label: str, done: int, total: int) -> None:
         if listener := _listener.get():
@@ -47,6 +58,7 @@ class Bar(contextlib.AbstractContextManager):
         self._bar.update(done - self._bar.n)
 
     def __exit__(self, *exception: object) -> None:
+        self._listening.__exit__(None, None, None)
         if self._bar is not None:
             self._bar.close()
 

@@ -108,7 +108,9 @@ class Evaluator:
         """A new evaluator with some leaves changed. It adds nothing to this one, so it is safe inside a loop."""
         other = copy.copy(self)
         changed = frozenset(values)
-        other._known = {node: x for node, x in self._known.items() if node.leaves.isdisjoint(changed)}
+        other._known = self._known.copy()  # which hashes no node again
+        for node in [node for node in self._known if not node.leaves.isdisjoint(changed)]:
+            del other._known[node]
         other._known.update(values.items())
         return other
 
