@@ -177,9 +177,8 @@ class _Lanes(NamedTuple):
         if name in _REDUCTIONS:
             return _reduce(name, x, params["axes"])
         if name == "dot_general":
-            return self._product(operands[0], operands[1], params["dimension_numbers"]).astype(
-                eqn.outvars[0].aval.dtype
-            )  # type: ignore[attr-defined]
+            product = self._product(operands[0], operands[1], params["dimension_numbers"])
+            return product.astype(eqn.outvars[0].aval.dtype)  # type: ignore[attr-defined]
         if name == "broadcast_in_dim":
             return lax.broadcast_in_dim(x, shape, (*params["broadcast_dimensions"], last))
         if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):

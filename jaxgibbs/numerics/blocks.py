@@ -23,4 +23,4 @@ def indicator(holds: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarr
     result = np.empty(spread[0].shape, bool)
     for rows in row_blocks(result):
         result[rows] = holds(*(x[rows] for x in spread))
-    return np.broadcast_to(np.ones(result.shape[-1]), result.shape) if result.all() else result.astype(float)
+    return np.broadcast_to(np.ones(result.shape[-1:]), result.shape) if result.all() else result.astype(float)
