@@ -89,7 +89,11 @@ def choose(sampler: Sampler, layout: Layout, settings: Settings, devices: list[A
         pays = small and sampler.uneven <= _MOST_UNEVEN and settings.precision == "float64"
         geometry, block = (_for_simd if pays else _for_threads)(sampler, layout, settings, devices[0])
         return replace(geometry, search_group=_fitting(_SEARCH_ELEMENTS, sampler.work, SIMD_LANES)), block
-    return for_devices(sampler, layout, settings, devices, style == "vmap")
+    alone = len({device.process_index for device in devices}) == 1
+    found = (
+        large and alone and style == "vmap" and resident(sampler, layout, settings, devices, _device_memory(devices))
+    )
+    return found or for_devices(sampler, layout, settings, devices, style == "vmap")
 
 
 def _for_simd(sampler: Sampler, layout: Layout, settings: Settings, device: Any) -> tuple[Geometry, int]:
