@@ -38,7 +38,8 @@ def building() -> Iterator[None]:
 
 def canonical_bytes(values: np.ndarray) -> memoryview:
     """What a digest reads of an array. NaN has many bit patterns, so it gets one of them."""
-    return np.where(np.isnan(values), np.nan, values).ravel().data
+    missing = np.isnan(values)
+    return (np.where(missing, np.nan, values) if missing.any() else np.asarray(values, float)).ravel().data
 
 
 class Compiled:

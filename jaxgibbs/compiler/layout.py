@@ -59,7 +59,7 @@ class Array:
 
     def snap(self, cells: np.ndarray) -> None:
         """Observed counts that rounding error has moved off a whole number go back to it."""
-        if self.data is not None:
+        if self.data is not None and self.node is not None and not self.node.range.whole:
             own = self.data[..., cells]
             if (off := np.isclose(own, np.round(own), rtol=0, atol=1e-8) & (own != np.round(own))).any():
                 self.data = self.data.copy()

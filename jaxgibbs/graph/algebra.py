@@ -197,6 +197,8 @@ def apply(function: Function | str, *arguments: Node | float, size: int = 1) -> 
 def _apply(function: Function, nodes: list[Node]) -> Node:
     size = max(node.size for node in nodes)
     if not any(node.leaves for node in nodes):
+        if function is BY_NAME["*"] and 1 in (factors := list(map(literal_value, nodes))):
+            return nodes[1 - factors.index(1)]  # a batch's data may be too large to copy lightly
         if function.name == "/" and (value_of(nodes[1]) == 0).any():
             nodes = [nodes[0], Constant(np.where(value_of(nodes[1]) == 0, np.nan, value_of(nodes[1])))]
         return _folded(Apply(function, tuple(nodes)))

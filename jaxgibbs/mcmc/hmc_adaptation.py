@@ -184,12 +184,13 @@ def outweighed(height: np.ndarray, volume: np.ndarray, size: int, margin: float)
 
     The mass is Laplace's estimate. A chain that cannot move shows no volume, and gets a far larger one than any other.
     """
-    known = np.isfinite(volume)
-    mass = np.where(known & np.isfinite(height), height + volume, -np.inf)
-    widest = np.max(np.where(known, volume, -np.inf), axis=1, keepdims=True)
-    at_most = height + np.where(known, volume, widest + _UNSEEN_WIDTH * size)
+    xp = volume.__array_namespace__()  # a large batch pools its chains on the device
+    known = xp.isfinite(volume)
+    mass = xp.where(known & xp.isfinite(height), height + volume, -np.inf)
+    widest = xp.max(xp.where(known, volume, -np.inf), axis=1, keepdims=True)
+    at_most = height + xp.where(known, volume, widest + _UNSEEN_WIDTH * size)
     best = mass.argmax(axis=1)
-    lower = height < np.take_along_axis(height, best[:, None], axis=1) - margin
+    lower = height < xp.take_along_axis(height, best[:, None], axis=1) - margin
     return lower & (at_most < mass.max(axis=1, keepdims=True) - margin), best
 
 

@@ -276,23 +276,24 @@ class Gradient(Update):
         height = tuning.cache.log_density.reshape(*volume.shape, -1).sum(axis=-1)
         return hmc_adaptation.outweighed(height, volume, self._size, _NEGLIGIBLE + self._size)
 
-    def _parts_restarted(self, tuning: GradientTuning, volume: np.ndarray) -> GradientTuning:
+    def _parts_restarted(self, xp: Any, tuning: GradientTuning, volume: np.ndarray, clock: Clock) -> GradientTuning:
         """Each stranded component goes on from another chain's. With many, no chain is free of them as a whole."""
         cache, own, window = tuning.cache, tuning.parameters.trajectory, tuning.adaptation.trajectory.window
-        size, mean = self._components.shape[0], window.log_densities / np.maximum(window.sweeps, 1)
+        size, mean = self._components.shape[0], window.log_densities / xp.maximum(window.sweeps, 1)
         margin = _NEGLIGIBLE_PART + size**0.5
         lost, best = hmc_adaptation.outweighed(mean, volume, size, margin)
-        lost &= cache.log_density < np.take_along_axis(mean, best[:, None], axis=1) - margin  # it may just have arrived
-        source = np.where(lost, best[:, None], np.arange(lost.shape[1])[:, None])
-        cache = cache._replace(position=np.take_along_axis(cache.position, source[:, :, None], axis=1), restarted=lost)
-        own = own._replace(log_step=np.take_along_axis(own.log_step, source, axis=1))
+        lost &= cache.log_density < xp.take_along_axis(mean, best[:, None], axis=1) - margin  # it may just have arrived
+        lost &= xp.logical_and(clock.within(schedule.METRIC), xp.logical_not(clock.within(schedule.FIRST)))
+        source = xp.where(lost, best[:, None], np.arange(lost.shape[1])[:, None])
+        cache = cache._replace(position=xp.take_along_axis(cache.position, source[:, :, None], axis=1), restarted=lost)
+        own = own._replace(log_step=xp.take_along_axis(own.log_step, source, axis=1))
         return tuning._replace(parameters=tuning.parameters._replace(trajectory=own), cache=cache)
 
     def retune(self, xp: Any, tuning: Tuning, clock: Clock) -> GradientTuning:
         volume = hmc_adaptation.log_volume(xp, tuning.adaptation.trajectory, clock)
         if self._components.count > 1:
-            if xp is np and self._alone and clock.within(schedule.METRIC) and not clock.within(schedule.FIRST):
-                tuning = self._parts_restarted(tuning, volume)
+            if self._alone and volume.shape[1] > 1:
+                tuning = self._parts_restarted(xp, tuning, volume, clock)
             volume = xp.sum(volume, axis=-1)
         (trajectory, stand_ins), cache, diagnostics, (history, probes, _) = tuning
         magnified = 1.0
