@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxgibbs.compiled.model import Compiled
+from jaxgibbs.compiled.uneven import Uneven
+from jaxgibbs.compiler.ragged import extents_name
 from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.graph.algebra import groups
 from jaxgibbs.graph.symbolic import describe
 from jaxgibbs.io.coding import read_further
 from jaxgibbs.io.data import Data
+from jaxgibbs.io.datasets import DATASET, labels_of_datasets, own_levels_name, stacked
 from jaxgibbs.language import walk
 
 _AXIS = "Stack the data sets along a new first axis, as np.stack does, and give shared data to Model."
@@ -24,7 +27,7 @@ _AXIS = "Stack the data sets along a new first axis, as np.stack does, and give 
 class Batch:
     """Data sets in groups that each share one graph. Each is in one group, by its `numbers`, or else is rejected."""
 
-    given: Data  # the model's data, with the batch's arrays as they came
+    given: Data  # the model's data, with the batch's arrays as they came, and the notes of `io.datasets`
     batched: tuple[str, ...]  # the names of those arrays
     groups: Sequence[Compiled]
     rejected: Mapping[int, ModelError]  # by position from 0
@@ -33,15 +36,28 @@ class Batch:
     def size(self) -> int:
         return len(self.given.values[self.batched[0]])
 
+    @property
+    def labels(self) -> Sequence[Any]:
+        """Of the data sets. Empty if they are only counted."""
+        return labels_of_datasets(self.given)
 
-def split_batch(compiled: Compiled, data: Any, prepare: Callable[[Compiled], object] = lambda group: None) -> Batch:
+
+def split_batch(
+    compiled: Compiled, data: Any, prepare: Callable[[Compiled], object] = lambda group: None, pad: bool = True
+) -> Batch:
     """The model over the data sets, in as few groups as give each the answer of its own fit.
 
     `prepare` does whatever else may refuse a group, such as planning it, so that only those to blame are rejected.
+    Without `pad`, data sets of different sizes never share a group, so that every group has the model's own program.
     """
-    batch = read_further(compiled.program, compiled.data, data, batch=True)
-    _check(compiled, batch)
+    data, fitted = stacked(compiled.program, compiled.data, data), compiled.data
+    if isinstance(data, Mapping) and (recoded := {name for name in fitted.values if own_levels_name(name) in data}):
+        indexes = {axis: index for axis, index in fitted.indexes.items() if axis[0] not in data}
+        fitted = replace(fitted, indexes=indexes).only(fitted.values.keys() - recoded)
+    batch = read_further(compiled.program, fitted, data, batch=True)
     given, names = compiled.data | batch, tuple(batch.values)
+    notes = {DATASET, *map(extents_name, names), *map(own_levels_name, names)}
+    _check(compiled, batch := replace(batch.only(set(names) - notes), faults=batch.faults))
     size = len(given.values[names[0]])
 
     def build(numbers: np.ndarray) -> Compiled:
@@ -52,9 +68,13 @@ def split_batch(compiled: Compiled, data: Any, prepare: Callable[[Compiled], obj
         )
         return group
 
-    division = _Division(build)
+    uneven = Uneven(compiled, given, list(batch.values), prepare, pad) if len(batch.values) < len(names) else None
+    division = _Division(uneven.build if uneven else build)
     division.rejected |= batch.faults
-    found = division.divide(np.setdiff1d(np.arange(size), list(batch.faults)))
+    valid = np.setdiff1d(np.arange(size), list(batch.faults))
+    found = [group for part in (uneven.by_cost(valid) if uneven else [valid]) for group in division.divide(part)]
+    if uneven:
+        uneven.report(len(found))
     rejected = dict(sorted(division.rejected.items()))
     if not found:
         first = rejected[0]

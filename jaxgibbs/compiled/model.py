@@ -15,7 +15,9 @@ from jaxgibbs.compiler import outputs
 from jaxgibbs.compiler.build import compile_joint, deep_recursion
 from jaxgibbs.compiler.extensions import extends, traced_digest
 from jaxgibbs.compiler.joint import FactorGraph
+from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.monitors import part_of, partial_variables, variable_of
+from jaxgibbs.compiler.ragged import PaddedProgram
 from jaxgibbs.compiler.relations import Library
 from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.io.data import Data
@@ -62,9 +64,14 @@ class Compiled:
         self.program, self.data, self.library, self.plain, self.batched = program, data, library, plain, batched
         self.datasets = max((len(data.values[name]) for name in batched), default=1)
         self.numbers, self.seed = np.arange(self.datasets) if numbers is None else numbers, seed
+        values = data.values
+        if isinstance(program, PaddedProgram):
+            values, batched = program.without_absent(values, batched)
         with building():
-            self.joint = compile_joint(program, data.values, batched, library, self.numbers, seed)
+            self.joint = compile_joint(program, values, batched, library, self.numbers, seed)
         self.relations = self.joint.relations
+        if isinstance(program, PaddedProgram):
+            program.mark_absent(self.relations)
         self._joints: dict[frozenset[str], FactorGraph] = {frozenset(): self.joint}
         self._densities: dict[FactorGraph, LogDensity] = {}
         self._sweeps: dict[tuple[tuple[str, ...], Variant], Sweep] = {}
@@ -107,7 +114,15 @@ class Compiled:
 
     @functools.cached_property
     def default_names(self) -> list[str]:
-        return outputs.default_names(self.joint)
+        """A response whose only gaps are padding is no unknown."""
+        absent = self.program.absent if isinstance(self.program, PaddedProgram) else {}
+
+        def is_observed(array: Array) -> bool:
+            cells = np.concatenate([statement.cells for statement in array.statements])
+            return bool((array.given(cells) | absent[array.name][:, cells]).all())
+
+        names = outputs.default_names(self.joint)
+        return [name for name in names if name not in absent or not is_observed(self.joint.arrays[name])] or names
 
     @functools.cached_property
     def arranger(self) -> Arranger:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from jaxgibbs.graph.symbolic import Ragged, Value, align, describe, elementwise,
 from jaxgibbs.library.records import Shape
 
 _SPELLED_OUT = 200_000  # terms of a matrix-matrix product up to which it is written as sums
+
+# The functions that `ragged.py` puts into a model for data sets of different sizes. No model can spell them.
+LARGEST, WITHIN, MEAN_WITHIN, SD_WITHIN = "<largest>", "<within>", "<mean within>", "<sd within>"
 
 
 def _over_all(operation: str, combine: str) -> Callable[..., Value]:
@@ -38,16 +42,44 @@ def length(v: Value) -> Value:
     return make(g.constant(v.filled.reshape(v.width, -1).sum(axis=0)), (), v.rows)
 
 
-def _mean(v: Value) -> Value:
-    return reduced("sum", v) / length(v)
+def _largest(v: Value) -> Value:
+    """Over the data sets of a batch."""
+    if v.node.leaves:
+        raise ValueError("it must follow from the data alone")
+    return replace(v, node=g.constant(np.fmax.reduce(np.atleast_2d(g.value_of(v.node)))))
 
 
-def _sd(v: Value) -> Value:
+def _within(v: Value, fill: Value | float, *lengths: Value) -> Value:
+    """With `fill` in the elements that are beyond a data set's own length along some axis."""
+    if not lengths or not v.shape:
+        return v
+    if len(lengths) != len(v.shape):
+        raise ValueError("one of its axes has length 1")
+    pairs = zip(np.indices(v.shape), lengths, strict=True)
+    inside = functools.reduce(Value.__and__, (Value(g.constant(at), v.shape) < n for at, n in pairs))
+    if v.filled is None:
+        return elementwise("ifelse", inside, v, fill)
+    v = v.expanded(inside.count)
+    return replace(elementwise("ifelse", inside, replace(v, filled=None), fill).expanded(v.count), filled=v.filled)
+
+
+def _count(v: Value, lengths: Sequence[Value]) -> Value:
+    if not lengths:
+        return length(v)
+    return reduced("sum", _within(replace(v, node=g.literal(1, v.node.size)), 0.0, *lengths))
+
+
+def _mean(v: Value, *lengths: Value) -> Value:
+    return reduced("sum", _within(v, 0.0, *lengths)) / _count(v, lengths)
+
+
+def _sd(v: Value, *lengths: Value) -> Value:
     if v.width < 2:
         raise ValueError("it needs at least two values")
-    if v.rows:  # so that each distinct row is centred once
-        return make(_sd(Value(v.dense().node, v.shape)).node, (), v.rows)
-    return elementwise("sqrt", reduced("sum", elementwise("square", v - _mean(v))) / (length(v) - 1))
+    if v.rows and all(g.single(n.node).size == 1 for n in lengths):  # so that each distinct row is centred once
+        return make(_sd(Value(v.dense().node, v.shape), *lengths).node, (), v.rows)
+    squares = _within(elementwise("square", v - _mean(v, *lengths)), 0.0, *lengths)
+    return elementwise("sqrt", reduced("sum", squares) / (_count(v, lengths) - 1))
 
 
 def _by_column(v: Value) -> Value:
@@ -135,6 +167,10 @@ ARRAY_FUNCTIONS: dict[str, tuple[Callable[..., Value], int, float]] = {
     "inprod": (_inprod, 2, 2),
     "rep": (_repeat, 2, 2),
     "%*%": (matrix_product, 2, 2),
+    LARGEST: (_largest, 1, 1),
+    WITHIN: (_within, 3, math.inf),
+    MEAN_WITHIN: (_mean, 2, math.inf),
+    SD_WITHIN: (_sd, 2, math.inf),
 }
 
 

@@ -131,7 +131,9 @@ def read_inits(
 def read_parts(source: Any, needed: Container[str] | None) -> Iterator[Part]:
     pandas = sys.modules.get("pandas")
     for item in source if isinstance(source, list | tuple) else [source]:
-        if isinstance(item, Data):
+        if isinstance(item, Part):
+            yield item
+        elif isinstance(item, Data):
             yield _part({name: _variable(item, name) for name in item.values})
         elif isinstance(item, Mapping):
             yield _part(item)

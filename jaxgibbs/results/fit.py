@@ -38,6 +38,7 @@ def make_fit(
     batched: Collection[str] = (),
     leading: Mapping[str, Sequence[Any]] | None = None,
     others: Mapping[str, xr.Dataset] = _NONE,
+    datasets: Sequence[Any] = (),
 ) -> Fit:
     """A fit that holds the arrays, without copying them.
 
@@ -45,7 +46,7 @@ def make_fit(
     their labels, before the shape. `constants` have their own shape only, after a dataset axis if their key is in
     `batched`. `labels[variable, k]` names the cells along axis k of the shape, counted from 0, and for the constants
     `constant_labels` may differ. A variable that has the name of a dimension gets a trailing `_`. `others` are further
-    groups, ready made.
+    groups, ready made. `datasets` labels the data sets, which are otherwise counted.
     """
     import xarray as xr
 
@@ -54,20 +55,21 @@ def make_fit(
     for key, array in (*arrays.items(), *constants.items()):
         group, _, name = key.partition("/")
         axes = leading if key in arrays else {"dataset": ()} if key in batched else {}
+        axes = {**axes, "dataset": datasets} if datasets and "dataset" in axes else axes
         groups.setdefault(group, {})[name] = axes, np.asarray(array)
     # netCDF has no Boolean or empty attributes, and no integers beyond 64 bits.
     stored = {key: _storable(value) for key, value in attrs.items() if value is not None}
     order = sorted(groups, key=lambda group: group != "posterior")
     named = {key.partition("/")[0]: constant_labels for key in constants if constant_labels is not None}
-    datasets = {g: _dataset(groups[g], named.get(g, labels), {} if i else stored) for i, g in enumerate(order)}
-    datasets.update(others)
+    made = {g: _dataset(groups[g], named.get(g, labels), {} if i else stored) for i, g in enumerate(order)}
+    made.update(others)
     if arviz := _old_arviz():
-        return arviz.InferenceData(attrs=stored, **datasets)
-    return xr.DataTree(xr.Dataset(attrs=stored), {group: xr.DataTree(ds) for group, ds in datasets.items()})
+        return arviz.InferenceData(attrs=stored, **made)
+    return xr.DataTree(xr.Dataset(attrs=stored), {group: xr.DataTree(ds) for group, ds in made.items()})
 
 
-def failures(fit: Fit) -> dict[int, str]:
-    """Why data sets of a batch have no results, by their number, which counts from 1 as the `dataset` axis does."""
+def failures(fit: Fit) -> dict[Any, str]:
+    """Why data sets of a batch have no results, by their place on the `dataset` axis: a label, or a number from 1."""
     if FAILURES not in group_names(fit):
         return {}
     messages = fit[FAILURES]["message"]

@@ -77,8 +77,9 @@ def report(job: Job, settings: Settings, result: Result) -> None:
         )
         warn(text, ConvergenceWarning)
     if result.failures:
-        failed = [dataset + 1 for dataset in result.failures]
+        labels, first = job.batch.labels if job.batch else (), next(iter(result.failures.values()))
+        failed = [labels[dataset] if labels else dataset + 1 for dataset in result.failures]
         listed = ", ".join(map(str, failed[:_NAMED])) + ", ..." * (len(failed) > _NAMED)
-        text = f"{len(failed):,} of {job.datasets:,} data sets failed, and their results are NaN: {listed} "
-        text += f"(counted from 1). jaxgibbs.failures(fit) has every reason.\nData set {failed[0]}: "
-        warn(text + str(result.failures[failed[0] - 1]))
+        text = f"{len(failed):,} of {job.datasets:,} data sets failed, and their results are NaN: {listed}"
+        text += f"{'' if labels else ' (counted from 1)'}. jaxgibbs.failures(fit) has every reason.\n"
+        warn(f"{text}Data set {failed[0]}: {first}")

@@ -11,6 +11,7 @@ import jaxgibbs
 from jaxgibbs.compiled.matching import RECORD, record
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.ragged import extents_name
 from jaxgibbs.engine.result import Result, padded
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.engine.snapshot import Snapshot
@@ -26,8 +27,10 @@ _WHOLE = {"sample_stats/diverging": bool, "sample_stats/n_steps": np.int32}
 
 
 def as_fit(job: Job, settings: Settings, result: Result) -> Fit:
+    import pandas as pd
     import xarray as xr
 
+    datasets = job.batch.labels if job.batch else ()
     arrays = {key: x if settings.batch else x[:, :, 0] for key, x in result.arrays.items()}
     attrs = _attributes(job.model, settings, result)
     for key in _WHOLE.keys() & arrays.keys():
@@ -37,7 +40,8 @@ def as_fit(job: Job, settings: Settings, result: Result) -> Fit:
     others = {}
     if result.failures:
         messages = np.array([str(error) for error in result.failures.values()], object)
-        others[FAILURES] = xr.Dataset({"message": ("failed", messages)}, {"failed": np.add(list(result.failures), 1)})
+        failed = [datasets[k] if datasets else k + 1 for k in result.failures]
+        others[FAILURES] = xr.Dataset({"message": ("failed", messages)}, {"failed": pd.Index(failed)})
     if result.snapshot is not None:
         given, names = (job.batch.given, job.batch.batched) if job.batch else (job.model.data, ())
         batched = {name: (given.values[name].shape, given.levels.get(name)) for name in names}
@@ -56,6 +60,7 @@ def as_fit(job: Job, settings: Settings, result: Result) -> Fit:
         constants=constants,
         batched=by_dataset,
         leading={"statistic": STATISTICS, "dataset": ()} if settings.summary_only else None,
+        datasets=datasets,
         others=others,
     )
 
@@ -76,21 +81,44 @@ def _constants(job: Job) -> tuple[dict[str, np.ndarray], set[str]]:
             if array.data is not None and name in used:
                 holders.setdefault(name, []).append((group, array, array.data))
     found, batched = {}, set()
+    notes = {name: batch.given.values[name] for name in batch.batched if name not in used} if batch else {}
+    made = {relation.target.name for relation, _ in walk.relations(job.model.program.data)}
     for name, own in holders.items():
         group, array, data = own[0]
         observed = any(isinstance(s.relation, Stochastic) for _, array, _ in own for s in array.statements)
         key = f"{'observed' if observed else 'constant'}_data/{name}"
         if batch and name in batch.batched:
-            values = batch.given.values[name].reshape(batch.size, *array.shape)
-        elif data.ndim > 1:  # from the data block
-            values = padded([(g.numbers, x.reshape(-1, *a.shape)) for g, a, x in own], job.datasets, np.nan)
+            values = batch.given.values[name]
+            values = values.reshape(batch.size, *array.shape) if values[0].size == array.size else values
+        elif batch and name in batch.given.values and name not in made:  # a padded group may have blanked its copy
+            values = batch.given.values[name].reshape(array.shape)
+        elif data.ndim > 1 or any(not np.array_equal(x, data, True) for _, _, x in own):  # from the data block
+            values = padded([(g.numbers, _by_dataset(g, a, x)) for g, a, x in own], job.datasets, np.nan)
+            if batch and not used.issuperset(batch.batched) and array.shape:  # its data sets may differ in size
+                shapes = padded([(g.numbers, _extents(g, a)) for g, a, _ in own], job.datasets, 0)
+                notes[extents_name(name)] = shapes
         else:
             values = data.reshape(array.shape)
         values.flags.writeable = False  # every fit shares it with the model
         found[key] = as_counts(group.relations, name, values) if observed else values
         if values.ndim > len(array.shape):
             batched.add(key)
-    return found, batched
+    notes = {f"constant_data/{name}": x for name, x in notes.items()}
+    return found | notes, batched | notes.keys()
+
+
+def _extents(group: Compiled, array: Array) -> np.ndarray:
+    """Each data set's own shape of an array."""
+    return group.data.values.get(extents_name(array.name), np.tile(np.array(array.shape, float), (group.datasets, 1)))
+
+
+def _by_dataset(group: Compiled, array: Array, data: np.ndarray) -> np.ndarray:
+    """What the data block made, without the rows that padding repeats."""
+    x = np.broadcast_to(data, (group.datasets, array.size)).reshape(-1, *array.shape)
+    if extents_name(array.name) not in group.data.values:
+        return x
+    beyond = np.indices(array.shape) >= _extents(group, array).reshape(len(x), -1, *[1] * len(array.shape))
+    return np.where(beyond.any(axis=1), np.nan, x)
 
 
 def _attributes(model: Compiled, settings: Settings, result: Result) -> dict[str, Any]:

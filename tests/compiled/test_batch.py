@@ -143,7 +143,7 @@ def test_new_values_never_recompile(model, fit, compilations):
         ({"y": YS[:0]}, "empty"),
         ({"Y": YS}, "Did you mean y"),
         ({"y": YS, "x": YS[:2]}, "5 for y, 2 for x"),
-        ({"y": [[1, 2], [1]]}, "fill short rows with NA"),
+        ({"y": [[1, 2], [1]]}, "no data set of the batch is valid"),
         ({"y": np.full((2, 12), np.inf)}, "no data set of the batch is valid"),
     ],
 )
