@@ -20,6 +20,7 @@ from jaxgibbs.compiler.unread import unread_rows
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.errors import ModelError, closest, warn
 from jaxgibbs.io.coding import read_for, read_further
+from jaxgibbs.io.datasets import stacked
 from jaxgibbs.io.text import FilePath, read_text
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from jaxgibbs.optimize.api import Estimate
     from jaxgibbs.plots.diagram import Diagram
     from jaxgibbs.predict.scores import DIC
+    from jaxgibbs.studies.result import Study
+    from jaxgibbs.studies.run import Observe
 
 
 class Model:
@@ -178,20 +181,23 @@ class Model:
         progress: bool = True,
         check_convergence: bool = True,
         *,
+        by: str | None = None,
         summary_only: bool = False,
         precision: Precision | None = None,
         checkpoint: FilePath | None = None,
         until_ess: float | None = None,
         max_draws: int | None = None,
     ) -> Fit:
-        """One fit for many data sets. The arrays in `data` have a leading data-set axis, and all other data is shared.
+        """One fit for many data sets. What `data` does not give, they share with the model.
 
+        `data` is a list of data sets, a table whose column `by` names them, or arrays with a leading data-set axis.
         A data set that is invalid or fails has NaN results, and `jaxgibbs.failures(fit)` says why. `summary_only` keeps
         each node's statistics and drops its draws.
         """
         run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
         run |= {"batch": True, "summary_only": summary_only}
         settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=thin, **run)
+        data = stacked(self._compiled.program, self._compiled.data, data, by)
         return runs.sample_batch(self._compiled, data, settings, monitor, inits, check_convergence)
 
     @guarded
@@ -231,11 +237,20 @@ class Model:
 
     @guarded
     def optimize_batch(
-        self, data: Any, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
+        self,
+        data: Any,
+        kind: str = "map",
+        fixed: Any = None,
+        inits: Any = None,
+        monitor: Names = None,
+        seed: int = 0,
+        *,
+        by: str | None = None,
     ) -> Estimate:
         """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.optimize.api import optimize_batch
 
+        data = stacked(self._compiled.program, self._compiled.data, data, by)
         return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed)
 
     @guarded
@@ -262,6 +277,40 @@ class Model:
         from jaxgibbs.predict.predictive import simulate
 
         return simulate(self._compiled, draws, monitor, seed, fixed)
+
+    @guarded
+    def study(
+        self,
+        truth: Any,
+        replicates: int,
+        data: Any = None,
+        seed: int | None = 1,
+        *,
+        monitor: Names = None,
+        responses: Names = None,
+        observe: Observe | None = None,
+        method: str = "sample",
+        level: float = 0.95,
+        inits: Any = None,
+        draws: int = 1000,
+        warmup: int = 1000,
+        chains: int = 4,
+        thin: int = 1,
+        progress: bool = True,
+        precision: Precision | None = None,
+    ) -> Study:
+        """Simulates data sets at the true values and fits them. Its `table()` has bias, RMSE, coverage and power.
+
+        Lists in `truth` and `data` make a grid. Unknowns without a true value are drawn afresh from their priors.
+        `responses` names the observed variables, and `observe` turns a simulated replicate into the data of its fit.
+        `method` is "sample" or a kind of `optimize`, and `level` is the probability of the intervals.
+        """
+        from jaxgibbs.studies.run import study
+
+        run = {"warmup": warmup, "chains": chains, "thin": thin, "progress": progress, "precision": precision}
+        settings = runs.settings_for(seed, None, draws, batch=True, **run)
+        options: dict[str, Any] = {"monitor": monitor, "responses": responses, "observe": observe, "inits": inits}
+        return study(self._compiled, truth, replicates, data, settings, method=method, level=level, **options)
 
     @guarded
     def log_likelihood(self, fit: Fit, data: Any = None, cases: Literal["same", "new"] | None = None) -> Fit:

@@ -11,7 +11,7 @@ import jaxgibbs
 
 ROOT = Path(jaxgibbs.__file__).parent
 ORDER = """limits errors closed_form language backend numerics mcmc library graph compiler analysis initialize results
-io engine planner compiled optimize predict plots sampling model examples clients pyjags cli __main__""".split()  # noqa: SIM905
+io engine planner compiled optimize predict plots sampling studies model examples clients pyjags cli __main__""".split()  # noqa: SIM905
 MODEL = {"language", "library", "graph", "compiler", "analysis", "initialize"}
 BLIND = {"engine": MODEL, "mcmc": MODEL, "numerics": MODEL, "graph": {"language"}}
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.rglob("*.py")}

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
+from jaxgibbs import limits
 from jaxgibbs.errors import DataError
-from jaxgibbs.language import syntax
+from jaxgibbs.io.text import read_text
+from jaxgibbs.language import syntax, walk
+from jaxgibbs.language.parser import parse
 
 if TYPE_CHECKING:
     from jaxgibbs.model import Model
@@ -37,6 +40,13 @@ Monitor = Annotated[
     list[str] | None,
     typer.Option(metavar="NAMES", help="Variables, such as beta,sigma. By default unknowns and derived quantities."),
 ]
+By = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="A column of --data that names data sets, each with its own fit.")
+]
+Draws = Annotated[int, typer.Option(help="Draws kept per chain.")]
+Warmup = Annotated[int, typer.Option(help="Sweeps before the first draw: adaptation and burn-in.")]
+Chains = Annotated[int, typer.Option(help="Chains, each from a start of its own.")]
+Progress = Annotated[bool, typer.Option(help="Show a progress bar on a terminal.")]
 Plain = Annotated[bool, typer.Option("--plain", help="Use only scalar updates, to compare with the fast ones.")]
 Dialect = Annotated[
     DialectName | None, typer.Option(help="How to read 1:n + k. By default, the reading that suits the data.")
@@ -53,11 +63,26 @@ def load_model(
     dialect: Dialect,
     plain: bool = False,
     seed: int | None = None,
+    *,
+    by: str | None = None,
+    defaults: Callable[[syntax.Program], Mapping[str, Any]] | None = None,
 ) -> Model:
-    sources = [*(data or ()), assignments(given, "--set")]
+    """With `by`, it is the model of one data set. `defaults` gives values for the data that the options do not."""
+    sources: list[Any] = sources_of(data, given)
+    from jaxgibbs.io.data import merge, read_parts
+    from jaxgibbs.io.datasets import first_dataset
     from jaxgibbs.model import Model
 
+    if by is not None or defaults:
+        program = parse(read_text(path, limits.MODEL_BYTES), path.name)
+        sources = list(read_parts(sources, walk.names(program))) if by is None else first_dataset(program, sources, by)
+        known = {name for part in sources for name in merge([part])} if defaults else set()
+        sources.append({name: x for name, x in defaults(program).items() if name not in known} if defaults else {})
     return Model.from_file(path, sources, dialect=dialect and dialect.value, plain=plain, seed=seed)
+
+
+def sources_of(files: Iterable[Path] | None, given: Iterable[str] | None, option: str = "--set") -> list[Any]:
+    return [*(files or ()), assignments(given, option)]
 
 
 def names(lists: Iterable[str] | None) -> list[str] | None:

@@ -5,33 +5,43 @@ from __future__ import annotations
 import enum
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import jaxgibbs as jg
 from jaxgibbs import examples, limits
+from jaxgibbs.cli import simulating
 from jaxgibbs.cli.arguments import (
     Assignments,
+    By,
+    Chains,
     Coda,
     Csv,
     DataFiles,
     DataSeed,
     Dialect,
+    Draws,
     ModelFile,
     Monitor,
     Plain,
+    Progress,
+    Warmup,
     assignments,
     file_option,
     load_model,
     names,
+    sources_of,
 )
 from jaxgibbs.cli.console import application, fail, note, show
 from jaxgibbs.cli.finishing import INTERRUPTED, Steps
 from jaxgibbs.cli.outputs import check_outputs
+from jaxgibbs.errors import ModelError
 from jaxgibbs.io.text import read_text
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
+
+_LISTED = 10  # data sets whose fault is spelt out
 
 app = application("Fit BUGS and JAGS models. To start, try: jaxgibbs example line")
 
@@ -44,6 +54,7 @@ class Precision(enum.StrEnum):
 class Estimate(enum.StrEnum):
     map = "map"
     mle = "mle"
+    marginal = "marginal"
 
 
 class Format(enum.StrEnum):
@@ -65,12 +76,13 @@ def sample(
     model: ModelFile,
     data: DataFiles = None,
     given: Assignments = None,
+    by: By = None,
     dialect: Dialect = None,
     inits: Annotated[list[Path] | None, file_option("--inits", "Initial values: one file, or one per chain.")] = None,
     monitor: Monitor = None,
-    draws: Annotated[int, typer.Option(help="Draws kept per chain.")] = 1000,
-    warmup: Annotated[int, typer.Option(help="Sweeps before the first draw: adaptation and burn-in.")] = 1000,
-    chains: Annotated[int, typer.Option(help="Chains, each from a start of its own.")] = 4,
+    draws: Draws = 1000,
+    warmup: Warmup = 1000,
+    chains: Chains = 4,
     thin: Annotated[int | None, typer.Option(help="Sweeps per kept draw. Warm-up chooses it, up to 20.")] = None,
     seed: Annotated[int | None, typer.Option(help="Repeats a run. By default a fresh one, which is printed.")] = None,
     data_seed: DataSeed = None,
@@ -79,8 +91,9 @@ def sample(
     precision: Annotated[Precision | None, typer.Option(help="Of the sampler's arithmetic.")] = None,
     checkpoint: Annotated[Path | None, file_option("--checkpoint", "Save progress here, and resume from it.")] = None,
     log_likelihood: Annotated[bool, typer.Option("--log-likelihood", help="Keep it in --out, for az.loo.")] = False,
+    summary_only: Annotated[bool, typer.Option("--summary-only", help="With --by, keep no draws.")] = False,
     plain: Plain = False,
-    progress: Annotated[bool, typer.Option(help="Show a progress bar on a terminal.")] = True,
+    progress: Progress = True,
     check_convergence: Annotated[bool, typer.Option(help="Warn of a poor R-hat or ESS.")] = True,
     out: Annotated[Path | None, file_option("--out", "Save the fit as NetCDF, such as fit.nc.")] = None,
     coda: Coda = None,
@@ -92,27 +105,37 @@ def sample(
 
     inits = inits or []
     check_outputs({"--out": out, "--report": report, "--checkpoint": checkpoint}, [model, *(data or ()), *inits], coda)
-    loaded = load_model(model, data, given, dialect, plain, data_seed)
+    for option, wanted in {"--report": report, "--coda": coda, "--log-likelihood": log_likelihood}.items():
+        if wanted and by is not None:
+            raise ModelError(
+                f"{option} is for one data set, so it cannot go with --by", None, "Save the fit with --out."
+            )
+    if summary_only and by is None:
+        raise ModelError("--summary-only is for many data sets", None, "Give --by too, or leave it out.")
+    loaded = load_model(model, data, given, dialect, plain, data_seed, by=by)
     if data_seed is None and walk.stochastic_names(parse(loaded.code).data):
         note("The data block draws the same data whatever --seed is. For other data, give --data-seed.")
-    fit = loaded.sample(
-        draws=draws,
-        warmup=warmup,
-        chains=chains,
-        thin=thin,
-        seed=seed,
-        monitor=names(monitor),
-        inits=inits[0] if len(inits) == 1 else inits or None,
-        progress=progress,
-        check_convergence=False,
-        precision=precision.value if precision else None,
-        checkpoint=checkpoint,
-        until_ess=until_ess,
-        max_draws=max_draws,
-        log_likelihood=log_likelihood,
-    )
+    settings: dict[str, Any] = {
+        "draws": draws,
+        "warmup": warmup,
+        "chains": chains,
+        "seed": seed,
+        "monitor": names(monitor),
+        "inits": inits[0] if len(inits) == 1 else inits or None,
+        "progress": progress,
+        "check_convergence": False,
+        "precision": precision.value if precision else None,
+        "checkpoint": checkpoint,
+        "until_ess": until_ess,
+        "max_draws": max_draws,
+    }
+    if by is None:
+        fit = loaded.sample(thin=thin, log_likelihood=log_likelihood, **settings)
+    else:
+        settings |= {"thin": 1 if thin is None else thin, "summary_only": summary_only}
+        fit = loaded.sample_batch(sources_of(data, given), by=by, **settings)
     interrupted = fit.attrs["stopped"] == "interrupted"
-    if interrupted and not fit["posterior"].sizes.get("draw"):
+    if interrupted and not summary_only and not fit["posterior"].sizes.get("draw"):
         raise typer.Exit(INTERRUPTED)  # an empty fit must not replace an earlier one
     if seed is None:
         note(f"Repeat this run with --seed {fit.attrs['seed']}")
@@ -150,9 +173,12 @@ def optimize(
     model: ModelFile,
     data: DataFiles = None,
     given: Assignments = None,
+    by: By = None,
     dialect: Dialect = None,
     data_seed: DataSeed = None,
-    kind: Annotated[Estimate, typer.Option(help="The posterior mode, or maximum likelihood.")] = Estimate.map,
+    kind: Annotated[
+        Estimate, typer.Option(help="The posterior mode, maximum likelihood, or that with latent nodes integrated out.")
+    ] = Estimate.map,
     fix: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Hold an unknown at a value. May be repeated.")
     ] = None,
@@ -162,14 +188,27 @@ def optimize(
 ) -> None:
     """Print the most likely values and their standard errors."""
     fixed = assignments(fix, "--fix")
-    loaded = load_model(model, data, given, dialect, seed=data_seed)
-    best = loaded.optimize(kind.value, fixed=fixed or None, inits=inits, monitor=names(monitor))
-    show(best.table(), csv)
+    loaded = load_model(model, data, given, dialect, seed=data_seed, by=by)
+    options: dict[str, Any] = {"fixed": fixed or None, "inits": inits, "monitor": names(monitor)}
+    if by is None:
+        best = loaded.optimize(kind.value, **options)
+    else:
+        best = loaded.optimize_batch(sources_of(data, given), kind.value, by=by, **options)
+    show(table := best.table(), csv)
     if best.dropped:
         note(f"Left out: the priors of {', '.join(best.dropped)}.")
+    if by is not None:
+        endings = zip(table.index.unique("dataset"), best.converged, best.status, best.message, strict=True)
+        if faults := [f"\n{label} ({status}): {text}" for label, regular, status, text in endings if not regular]:
+            fail(f"no regular maximum in {len(faults)} of {len(best.status)} data sets{''.join(faults[:_LISTED])}")
+        return
     if not best.converged:
         fail(f"no regular maximum ({best.status}): the table holds the point where the search ended\n{best.message}")
     note(f"Log {'density' if kind is Estimate.map else 'likelihood'} {best.log_density:.6g}. {best.message}")
+
+
+app.command()(simulating.predict)
+app.command()(simulating.study)
 
 
 @app.command()

@@ -271,3 +271,29 @@ def test_a_full_disk_leaves_the_table_and_the_older_files(run):
         "new/coda/CODAchain1.txt",
     ]
     assert contents() == before
+
+
+def test_by_fits_each_data_set_of_a_long_table(run):
+    data = pd.read_csv("line/data.csv")
+    pd.concat([data.assign(site="all"), data[2:].assign(site="late")]).to_csv("long.csv", index=False)
+    done = run("sample line/model.bug --data long.csv --by site --warmup 50 --seed 1 --csv")
+    slopes = done.table.query("node == 'beta'")
+    assert list(slopes.index) == ["all", "late"]
+    for (_, row), own in zip(slopes.iterrows(), (data, data[2:]), strict=True):
+        assert row["median"] == pytest.approx(np.polyfit(own["x"], own["y"], 1)[0], abs=6 * row["mcse"])
+    assert "cannot go with --by" in run("sample line/model.bug --data long.csv --by site --report r.html").err
+
+
+def test_predict_finds_the_number_of_new_rows(run):
+    Path("m.bug").write_text("model { for (i in 1:N) { y[i] ~ dnorm(b * x[i], 1.0E6) }  b ~ dnorm(0, 1) }")
+    jg.save(make_fit({"posterior/b": np.full((1, 50), 2.0)}, {}), "fit.nc")
+    pd.DataFrame({"x": [3, 4, 5]}).to_csv("new.csv", index=False)
+    done = run("predict m.bug fit.nc --set N=2 --set x=1:2 --set 'y=c(2,4)' --new new.csv --csv")
+    assert done.table["mean"].to_dict() == pytest.approx({"y[1]": 6, "y[2]": 8, "y[3]": 10}, abs=0.01)
+
+
+def test_study_takes_the_size_of_the_model_from_its_grid(run):
+    Path("m.bug").write_text("model { for (i in 1:N) { y[i] ~ dnorm(m, 1) }  m ~ dnorm(0, 1) }")
+    done = run("study m.bug --truth m=9 --design 'N=c(2,8)' --null m=7 --replicates 200 --warmup 20 --draws 200 --csv")
+    assert done.table["bias"].to_dict() == pytest.approx({2: -3, 8: -1}, abs=0.15)  # the prior is worth one case
+    assert done.table.loc[8, "power"] > 0.7
