@@ -2,12 +2,14 @@
 
 `models/<name>/model.bug` is the example `<name>`. Models that share data share a folder, where
 `<folder>/<variant>.bug` is the example `<folder>_<variant>`. The data are the folder's `data.*` files.
+A model that calls functions of its own has a script, `fit.py`, which lists them as `FUNCTIONS` and fits it.
 """
 
 from __future__ import annotations
 
 import filecmp
 import os
+import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,6 +35,12 @@ def files(name: str) -> tuple[Path, list[Path]]:
     return model, sorted(model.parent.glob("data.*"))
 
 
+def script(name: str) -> Path | None:
+    """The script that defines an example's own functions and fits it, if it has any."""
+    path = files(name)[0].with_name("fit.py")
+    return path if path.is_file() else None
+
+
 def describe(name: str) -> str:
     """One line on what an example is and where its data come from: the first comment of its model."""
     model, _ = files(name)
@@ -44,19 +52,28 @@ def load(name: str) -> Model:
     model, data = files(name)
     from jaxgibbs.model import Model  # listing the examples must not wait for JAX
 
-    return Model.from_file(model, data=[*data])
+    own = script(name)
+    return Model.from_file(model, data=[*data], functions=_functions(name, own) if own else None)
+
+
+def _functions(name: str, path: Path) -> dict[str, object]:
+    try:
+        return runpy.run_path(str(path))["FUNCTIONS"]
+    except ModuleNotFoundError as fault:
+        raise ModelError(f"the example {name} needs {fault.name}", remedy='Run pip install "jaxgibbs[ode]".') from fault
 
 
 def copy(name: str, folder: FilePath) -> tuple[list[Path], list[Path]]:
     """Write an example's model and data into a folder, and return their paths. `stacks` stands for all its models.
 
-    A file that is there already is left as it is, and nothing is written if it differs.
+    Its script is written too. A file that is there already is left as it is, and nothing is written if it differs.
     """
     models = sorted(path for path in _catalogue().values() if path.parent.name == name) or [files(name)[0]]
     data = sorted(models[0].parent.glob("data.*"))
     target = make_folder(folder)
-    missing = [source for source in (*models, *data) if not os.path.lexists(target / source.name)]
-    for source in (*models, *data):
+    sources = [*models, *data, *models[0].parent.glob("fit.py")]
+    missing = [source for source in sources if not os.path.lexists(target / source.name)]
+    for source in sources:
         there = target / source.name
         if source not in missing and not (there.is_file() and filecmp.cmp(source, there, shallow=False)):
             raise ModelError(f"{there} exists and differs from the example's", remedy="Name another folder.")

@@ -2,13 +2,16 @@
 
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from scipy import integrate
 
 from jaxgibbs import examples
 from jaxgibbs.errors import ModelError
@@ -32,8 +35,35 @@ def test_an_example_has_data_and_credits_them(name):
 @pytest.mark.parametrize("name", examples.names())
 def test_an_example_loads_and_has_a_plan(name):
     unknown = {"capture_recapture": "phi", "hidden_markov": "stay", "mixture": "weight"}
-    unknown |= {"meta_analysis": "effect", "mixed_model": "sigma"}
+    unknown |= {"meta_analysis": "effect", "mixed_model": "sigma", "pharmacokinetics": "Hamiltonian"}
+    if examples.script(name):
+        pytest.importorskip("diffrax")
     assert unknown.get(name, "beta") in str(examples.load(name).plan())
+
+
+def test_the_ode_example_solves_its_equation():
+    pytest.importorskip("diffrax")
+    levels = runpy.run_path(str(examples.script("pharmacokinetics")))["concentrations"]
+    times, point = np.array([0.5, 2, 8, 24]), np.array([9, 1.2, 0.7, 3])
+
+    def reference(dose, ka, vmax, km):
+        def slope(t, level):
+            return dose * ka * np.exp(-ka * t) - vmax * level / (km + level)
+
+        return integrate.solve_ivp(slope, (0, 24), [0], t_eval=times, rtol=1e-11, atol=1e-12).y[0].sum()
+
+    with jax.enable_x64(True):
+        value, gradient = jax.jit(jax.value_and_grad(lambda p: levels(times, *p).sum()))(point)
+    differences = [(reference(*point + step) - reference(*point - step)) / 2e-4 for step in 1e-4 * np.eye(4)]
+    np.testing.assert_allclose([value, *gradient], [reference(*point), *differences], rtol=1e-3)
+
+
+def test_the_ode_example_is_copied_with_its_script_and_names_its_extra(tmp_path, monkeypatch):
+    examples.copy("pharmacokinetics", tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"model.bug", "data.json", "fit.py"}
+    monkeypatch.setitem(sys.modules, "diffrax", None)
+    with pytest.raises(ModelError, match=r"(?s)needs diffrax.*jaxgibbs\[ode\]"):
+        examples.load("pharmacokinetics")
 
 
 def test_the_stacks_models_share_one_data_file():
