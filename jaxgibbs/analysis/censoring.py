@@ -342,9 +342,8 @@ def _log_probability(latent: Latent, cells: np.ndarray, evidence: Node, points: 
     inside = opaque("inside", _whole_inside if latent.discrete else _inside, [edges], (width + 1,))
     steps = [_at(evidence, leaf, cells, inside.rearranged(np.array(k)).flat(count)) for k in range(width + 1)]
     ends = [end or lift(nowhere) for end, nowhere in zip(exclusive(law), (-np.inf, np.inf), strict=True)]
-    truncated = not law.censored and any(exclusive(law))
     arguments = [edges, Value(g.concat(steps), (width + 1,)), *ends, *law.parameters]
-    total = opaque("censored", _sum_of_steps(law.distribution, truncated), arguments).flat(count)
+    total = opaque("censored", _sum_of_steps(law.distribution, law.truncated), arguments).flat(count)
     valid = [check.holds for check in prior.checks if check.kind == "parameter" and leaf not in check.holds.leaves]
     return g.add_all([total, *(g.apply("penalty", g.take(holds, cells)) for holds in valid)])
 

@@ -30,7 +30,7 @@ def can_follow_bounds(latent: Latent, informed: frozenset[Leaf]) -> bool:
 
     Bounds that censoring sets do not qualify, as two cells might then bound each other.
     """
-    if latent.tied or latent.prior.law.shape or not latent.prior.edges:
+    if latent.tied or latent.prior.law.mutual or latent.prior.law.shape or not latent.prior.edges:
         return False
     bounds = [bound for side in _moving_bounds(latent) for bound in side]
     censored = sum(bool(bound.node.leaves) for side in latent.bounds for bound in side) > len(bounds)

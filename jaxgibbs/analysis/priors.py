@@ -17,7 +17,7 @@ def law_draw(latent: Latent) -> Node | None:
     """A fresh draw of all its cells from their law, which ignores any bounds that evidence puts on them."""
     prior, law = latent.prior, latent.prior.law
     known = DISTRIBUTIONS.get(law.distribution.name) is law.distribution and law.distribution.draw is not None
-    if not known or law.censored or prior.observed or prior.mask is not None or law.shape != latent.shape:
+    if not known or law.censored or law.mutual or prior.observed or prior.mask is not None or law.shape != latent.shape:
         return None
     return Simulation(latent.leaf, latent.statement, prior.rows, law, (None, None), None).draw
 

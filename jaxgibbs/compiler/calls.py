@@ -12,6 +12,8 @@ from jaxgibbs.errors import ModelError, closest
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Value, elementwise
 from jaxgibbs.language.syntax import Call, Deterministic, Stochastic
+from jaxgibbs.language.unsupported import OWN_CODE, unsupported
+from jaxgibbs.library.continuous import FLAT, UNIFORM
 from jaxgibbs.library.records import Array, Distribution, Parameter, Shape
 from jaxgibbs.library.supports import FIXED_SUM, INDICATOR
 
@@ -25,10 +27,24 @@ TOTAL = Distribution(
     "dsum", (Parameter("sum"),), _sum_density, None, lambda xp, total: (total, 0.0), support=INDICATOR, symbolic=True
 )
 
+# `dloglik`, which multiplies the joint density by the exponential of its parameter. Its own value is a dummy.
+LIKELIHOOD = Distribution(
+    "dloglik",
+    (Parameter("log likelihood", infinite=True),),
+    lambda xp, x, term: 0.0 * x + term,
+    None,
+    lambda xp, term: (xp.zeros_like(term), xp.ones_like(term)),
+    symbolic=True,
+)
+_DEVICES = {"dsum": TOTAL, "sum": TOTAL, "dloglik": LIKELIHOOD}
+
 
 @dataclass(frozen=True)
 class DistributionCall:
-    """A distribution applied to arguments. Bounds are inclusive; `censored` ones are evidence and not truncation."""
+    """A distribution applied to arguments. Bounds are inclusive; `censored` ones are evidence and not truncation.
+
+    `mutual` ones are nodes that this one bounds in turn (see `mutual_bounds.py`).
+    """
 
     distribution: Distribution
     parameters: tuple[Value, ...]
@@ -36,6 +52,13 @@ class DistributionCall:
     lower: Value | None = None
     upper: Value | None = None
     censored: bool = False
+    mutual: bool = False
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the density is divided by the mass between the bounds."""
+        bounded = self.lower is not None or self.upper is not None
+        return bounded and not (self.censored or self.mutual) and self.distribution.log_cdf is not None
 
     @property
     def values(self) -> list[Value]:
@@ -52,11 +75,13 @@ class DistributionCall:
 def distribution_of(call: Call, known: Mapping[str, Distribution]) -> Distribution:
     if call.name in known:
         return known[call.name]
-    if call.name in ("dsum", "sum"):
-        return TOTAL
+    if call.name in _DEVICES:
+        return _DEVICES[call.name]
+    if error := unsupported(call.name, call.span):
+        raise error
     near = closest(call.name, known)
     remedy = f"Did you mean {near}?" if near else "docs/distributions.md lists the distributions."
-    raise ModelError(f"unknown distribution {call.name}", call.span, remedy)
+    raise ModelError(f"unknown distribution {call.name}", call.span, f"{remedy} {OWN_CODE}")
 
 
 def is_indicator(relation: Stochastic, known: Mapping[str, Distribution]) -> bool:
@@ -78,9 +103,13 @@ def _snapped(value: Value) -> Value:
     return elementwise("ifelse", elementwise("is_whole", value), elementwise("round", value), value)
 
 
+def _any_unknown(values: list[Value]) -> bool:
+    return any(node.leaves for value in values for node in value.nodes)
+
+
 def compile_law(relation: Stochastic, record: Distribution, compile_: Expressions) -> DistributionCall:
     call, bounds = relation.distribution, relation.bounds
-    if bounds and record.log_cdf is None:
+    if bounds and record.log_cdf is None and record is not FLAT:
         remedy = "Put the bounds in its parameters, or observe a dinterval node below it."
         raise ModelError(f"{call.name} cannot be bounded with {bounds.kind}(,)", bounds.span, remedy)
     if record is TOTAL:
@@ -101,6 +130,11 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
         return DistributionCall(record, tuple(parameters), shape)
     with blamed_on(f"{bounds.kind}(,)", bounds.span):
         lower, upper = (arrays.with_rank(compile_(end), 0) if end else None for end in (bounds.lower, bounds.upper))
+    ends = [end for end in (lower, upper) if end]
+    if record is FLAT:
+        proper = len(ends) == 2 and all(end.node.finite for end in ends) and not _any_unknown(ends)
+        return DistributionCall(UNIFORM, tuple(ends), ()) if proper else DistributionCall(FLAT, (), (), lower, upper)
     # JAGS reads I(,) as truncation and refuses it under unknown parameters, where WinBUGS means censoring.
-    censored = bounds.kind == "I" and any(node.leaves for value in parameters for node in value.nodes)
+    # If nothing is unknown, the two differ by a constant.
+    censored = bounds.kind != "T" and _any_unknown(parameters + ends * (bounds.kind == "C"))
     return DistributionCall(record, tuple(parameters), shape, lower, upper, censored)

@@ -19,6 +19,7 @@ def cycle_error(cells: Sequence[tuple[Statement, int]]) -> ModelError:
     remedy = "A node cannot be among its own ancestors. Check the subscripts, such as t for t - 1."
     if any(statement.array.ever_given[statement.cells[cell]] for statement, cell in cells):
         remedy += " To set a prior from the data, compute its parameters in a data { } block."
+        remedy += ' With dialect="winbugs", observed values are constants wherever they are read.'
     return ModelError(f"there is a directed cycle through {names}", cells[0][0].relation.span, remedy)
 
 
@@ -31,7 +32,7 @@ def names_read(relation: Relation) -> Iterator[str]:
     return (variable.name for expression in expressions for variable in walk.variables(expression))
 
 
-def _on_cycles(tails: np.ndarray, heads: np.ndarray, count: int) -> np.ndarray:
+def on_cycles(tails: np.ndarray, heads: np.ndarray, count: int) -> np.ndarray:
     """Each vertex's strong component if it is on a cycle, and else -1."""
     from scipy.sparse.csgraph import connected_components
 
@@ -51,7 +52,7 @@ class ObservedCycles:
         self._circle: dict[str, int] = {}
         if observed and edges:
             tails, heads = np.transpose(edges)
-            labels = _on_cycles(tails, heads, len(number))
+            labels = on_cycles(tails, heads, len(number))
             watched = set(labels[observed].tolist()) - {-1}
             self._circle = {name: int(labels[k]) for name, k in number.items() if labels[k] in watched}
         self._reads: list[tuple[Statement, np.ndarray, str, Selection]] = []
@@ -77,7 +78,7 @@ class ObservedCycles:
             edges.append((count + np.arange(chosen.cells.size) % stored, first[name] + chosen.cells))
             count += stored
         tails, heads = (np.concatenate(side) for side in zip(*edges, strict=True))
-        labels = _on_cycles(tails, heads, count)
+        labels = on_cycles(tails, heads, count)
         if (cyclic := labels >= 0).any():
             inside = labels == labels[cyclic.argmax()]
             starts = [(own, start) for own, start in first.items() if isinstance(own, Statement)]

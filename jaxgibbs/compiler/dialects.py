@@ -10,11 +10,13 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from jaxgibbs.compiler.relations import Relations
+from jaxgibbs.compiler.transformed import ComputedObservation, with_data_block
 from jaxgibbs.compiler.unread import modelled_cells
 from jaxgibbs.errors import ModelError
+from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
 from jaxgibbs.language.ranges import SAY_WHICH, both_readings
-from jaxgibbs.language.syntax import Program
+from jaxgibbs.language.syntax import Program, Stochastic
 
 
 class _Built(Protocol):
@@ -43,7 +45,49 @@ def choose_reading(program: Program, build: Callable[[Program], _B]) -> tuple[_B
     The program that was built has that dialect. It has none if the readings agree on this data, so that nothing is
     settled before there is a reason.
     """
-    if program.dialect or not program.ambiguous:
+    if program.dialect == "winbugs":
+        return _transforming_data(build, program), []
+    if program.dialect:
+        return build(program), []
+    try:
+        built, doubts = _by_ranges(program, build)
+    except ComputedObservation as clash:
+        assert isinstance(clash.observed, Stochastic)
+        if not any(walk.variables(clash.observed.distribution)):  # such an observation says nothing, so it is a slip
+            raise
+        doubt = f"{clash.observed.span.place}: {clash.label} has both <- and ~, which JAGS refuses. The model is read "
+        doubt += 'as in WinBUGS, where the computed value is observed. If you mean that, give dialect="winbugs".'
+        return _transforming_data(build, parse(program.source.text, program.source.name, "winbugs")), [doubt]
+    return built, doubts + _truncating_intervals(built.relations)
+
+
+def _transforming_data(build: Callable[[Program], _B], program: Program) -> _B:
+    while True:
+        try:
+            return build(program)
+        except ComputedObservation as clash:
+            if {own for own, _ in walk.relations(program.model)}.isdisjoint(clash.computed):  # within the data block
+                raise
+            program = with_data_block(program, clash)
+
+
+def _truncating_intervals(relations: Relations) -> list[str]:
+    """A warning for each I(,) that was read as truncation at unknown bounds, where the dialects differ."""
+    spans = {
+        relation.bounds.span: None
+        for statement, laws in relations.laws.items()
+        if isinstance(relation := statement.relation, Stochastic) and relation.bounds and relation.bounds.kind == "I"
+        if any(law.truncated and any(node.leaves for x in law.values for node in x.nodes) for _, law in laws)
+    }
+    return [
+        f"{span.place}: JAGS divides the density by the mass within {span.text}, and WinBUGS does not. JAGS's reading "
+        "is taken. Write T(,) for that, or C(,) for WinBUGS's, or give the dialect."
+        for span in spans
+    ]
+
+
+def _by_ranges(program: Program, build: Callable[[Program], _B]) -> tuple[_B, list[str]]:
+    if not program.ambiguous:
         return build(program), []
     difference = _attempt(build, program)  # an `AmbiguousRange` compiles only if its readings agree
     if isinstance(difference, _Trial):
@@ -78,13 +122,14 @@ def _attempt(build: Callable[[Program], _B], program: Program) -> _Trial[_B] | M
 
 def _neither(program: Program, jags: ModelError, winbugs: ModelError) -> ModelError:
     """Both faults, since the one in the reading that the user did not mean would mislead alone."""
-    if str(jags) == str(winbugs):
-        return jags
+    if isinstance(winbugs, ComputedObservation) or str(jags) == str(winbugs):
+        return winbugs
     example = program.ambiguous[0]
     tight, loose = both_readings(example)
     note = f"That is with JAGS's reading of ranges, such as {tight} on line {example.span.line}. "
     note += f"WinBUGS's reading, {loose}, fails too:\n{winbugs}"
-    return type(jags)(jags.problem, jags.span, f"{jags.remedy}\n{note}" if jags.remedy else note)
+    kind = ModelError if isinstance(jags, ComputedObservation) else type(jags)
+    return kind(jags.problem, jags.span, f"{jags.remedy}\n{note}" if jags.remedy else note)
 
 
 def _left_out(narrow: Relations, wide: Relations) -> str | None:

@@ -20,6 +20,7 @@ from jaxgibbs.graph.symbolic import Ragged, Value
 from jaxgibbs.language import walk
 from jaxgibbs.language.ranges import SAY_WHICH, both_readings
 from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Expression, Number, Variable
+from jaxgibbs.language.unsupported import OWN_CODE, unsupported
 from jaxgibbs.library.records import Function, Shape
 
 _T = TypeVar("_T")
@@ -91,6 +92,8 @@ class Expressions:
             return arrays.squeezed(subscripts.range_value(first, last, expression.span, self.scope))
         if expression.name in ("length", "dim"):
             return self._measure(expression)
+        if expression.name not in self.names.functions and (error := unsupported(expression.name, expression.span)):
+            raise error
         outer, self._guarded = self._guarded, self._guarded or expression.name == "ifelse"
         values = [self(argument) for argument in expression.arguments]
         self._guarded = outer
@@ -207,7 +210,7 @@ class Expressions:
             if function is None:
                 near = closest(name, [*self.names.functions, *arrays.ARRAY_FUNCTIONS, "length", "dim"])
                 remedy = f"Did you mean {near}?" if near else "Subscripts take square brackets."
-                raise ModelError(f"unknown function {name}", span, remedy)
+                raise ModelError(f"unknown function {name}", span, f"{remedy} {OWN_CODE}")
             check_count(name, len(values), len(function.ranks), len(function.ranks), span)
             if not any(function.ranks):
                 return symbolic.elementwise(function, *values)

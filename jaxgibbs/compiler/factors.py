@@ -83,7 +83,7 @@ class Factor:
         """The leaves in which the density is not continuous with a gradient, inside its support."""
         record, parameters = self.law.distribution, self.law.parameters
         rigid = set(record.rigid if self.interval is None else ())
-        if self.interval is not None or (len(self.law.values) > len(parameters) and not self.law.censored):
+        if self.interval is not None or self.law.truncated:
             rigid |= set(record.rigid_cdf)
         nodes = [node for k in rigid for node in parameters[k].nodes if self.density.leaves]
         return depends.jumps([self.density], self.leaves).union(*(node.leaves for node in nodes))
@@ -311,7 +311,7 @@ def make_factor(
             density = lift(record.log_density(SYMBOLIC, x, *law.parameters))
         else:
             density = opaque(record.name, record.log_density, [x, *law.parameters])
-    if not law.censored and not absorbed:
+    if law.truncated and not absorbed:
         density -= _log_mass(law, exclusive(law))
     node = density.flat(count)
     if mask is not None:

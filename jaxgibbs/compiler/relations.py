@@ -16,8 +16,10 @@ from jaxgibbs.compiler.choices import Choice
 from jaxgibbs.compiler.cycles import ObservedCycles, cycle_error, names_read
 from jaxgibbs.compiler.expressions import Expressions, by_shape, is_scalar
 from jaxgibbs.compiler.layout import DATA, HOLE, Array, Statement, Target
+from jaxgibbs.compiler.mutual_bounds import with_mutual_bounds
 from jaxgibbs.compiler.scope import Scope, refuse
 from jaxgibbs.compiler.subscripts import Selection, check_size, is_structural
+from jaxgibbs.compiler.transformed import refuse_computed_observations
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import recursion
@@ -69,6 +71,7 @@ class Relations:
         self.cells_read = {
             name: np.zeros(self.arrays[name].size, bool) for name in walk.stochastic_names(body) if name in self.arrays
         }
+        self.dialect = next((own.dialect for own, _ in walk.relations(body) if isinstance(own, Stochastic)), None)
         self._declared = {variable.name: variable for variable in declarations}
         self._unshaped: dict[str, Target | None] = {}
         self._open: dict[Statement, None] = {}  # each waits for the next
@@ -89,7 +92,9 @@ class Relations:
         for statement in self.statements:
             if isinstance(statement.relation, Stochastic):
                 self.laws[statement] = self._compile(statement, self._law)
-        self._cycles.check(self.arrays)
+        if self.dialect != "winbugs":  # where observed values are constants, and close no cycle
+            self._cycles.check(self.arrays)
+        self.laws = with_mutual_bounds(self.laws, self.leaves)
 
     def _lay_out(self, body: Sequence[Relation | Loop]) -> None:
         found: dict[str, list[Target]] = {}
@@ -115,8 +120,10 @@ class Relations:
             array = arrays.setdefault(name, Array(name, ()))
             if not array.shape and any(target.tables for target in targets):
                 array.shape = (1,) * max(len(target.tables) for target in targets)
-            for target in targets:
-                self._define(target.statement(array))
+            statements = [target.statement(array) for target in targets]
+            refuse_computed_observations(statements, arrays)
+            for statement in statements:
+                self._define(statement)
             # Observed cells are read as data. Until now they had to show their statement, lest a second one claim them.
             seen = np.flatnonzero(array.always_given)
             array.source[seen], array.element[seen] = DATA, seen
@@ -127,11 +134,12 @@ class Relations:
         parts = [statement]
         if isinstance(relation, Stochastic) and is_indicator(relation, self._library.distributions):
             seen = array.ever_given[statement.cells].reshape(statement.width, -1).any(axis=0)
-            parts = []
-            for kind, rows in g.groups(seen.astype(int)).items():
-                cells = statement.cells[elements_of(rows, seen.size, statement.width)]
-                own = relation if kind else implied_value(relation)
-                parts.append(replace(statement, relation=own, scope=statement.scope.subset(rows), cells=cells))
+            parts = _divided(statement, seen, implied_value(relation), relation)
+        elif isinstance(relation, Stochastic) and relation.bounds and relation.bounds.kind == "C":
+            # Censoring says nothing of a value that was seen, and its bounds may then be NA.
+            seen = array.always_given[statement.cells].reshape(statement.width, -1).all(axis=0)
+            blank = replace(relation.bounds, lower=None, upper=None)
+            parts = _divided(statement, seen, relation, replace(relation, bounds=blank))
         for part in parts:
             array.define(part)
             self.statements.append(part)
@@ -318,6 +326,20 @@ class Relations:
 
         if not self.values[statement].leaves:
             refuse(np.isnan(g.value_of(self.values[statement])), explain)
+
+
+def _divided(statement: Statement, seen: np.ndarray, unknown: Relation, observed: Relation) -> list[Statement]:
+    """The rows that are not `seen` and those that are, each with its own relation."""
+    return [
+        Statement(
+            observed if kind else unknown,
+            statement.scope.subset(rows),
+            statement.array,
+            statement.shape,
+            statement.cells[elements_of(rows, seen.size, statement.width)],
+        )
+        for kind, rows in g.groups(seen.astype(int)).items()
+    ]
 
 
 def _check_shapes(statement: Statement, shape: Shape) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.calls import TOTAL, DistributionCall
+from jaxgibbs.compiler.calls import LIKELIHOOD, TOTAL, DistributionCall
 from jaxgibbs.compiler.cycles import cycle_error
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.reach import Reach
@@ -88,6 +88,15 @@ class Site:
     def parents(self) -> Node:
         return self.reading(self.law.values)
 
+    @property
+    def ancestors(self) -> Node:
+        """As `parents`, without the bounds that are no more its parents than its children."""
+        return self.reading(list(self.law.parameters)) if self.law.mutual else self.parents
+
+    def is_kept(self, keep: Collection[str]) -> bool:
+        """Whether it has a density even with no observed descendant."""
+        return self.law.censored or self.law.mutual or self.statement.array.name in keep
+
     def error(self, row: int, problem: str, remedy: str, kind: type[ModelError] = ModelError) -> ModelError:
         return kind(f"{self.statement.label(int(self.rows[row]))} {problem}", self.statement.relation.span, remedy)
 
@@ -101,7 +110,7 @@ def needed_by_dataset(sites: Sequence[Site], reach: Reach, keep: Collection[str]
     """The unknown cells that are evidence, or have an observed descendant, found a generation at a time."""
     needed: dict[Leaf, np.ndarray] = {}
     for site in sites:
-        if site.law.censored or site.statement.array.name in keep:
+        if site.is_kept(keep):
             site.mark(needed, np.ones((1, site.rows.size), bool))
     while True:
         read = reach.upstream((site.parents, site.live(needed)) for site in sites)
@@ -180,7 +189,7 @@ class Roles:
                     require_alike(*(site.seen for site in self.sites if site.leaf in node.leaves))
             needed = needed_by_dataset(self.sites, reach, keep)
         else:
-            kept = [site for site in self.sites if site.law.censored or site.statement.array.name in keep]
+            kept = [site for site in self.sites if site.is_kept(keep)]
             needed = ancestors([(site.parents, site.given.any(axis=0)) for site in self.sites], kept)
         if responses := [site for site in self.sites if site.statement.array.is_batched]:
             possible = ancestors(depends.everywhere(site.parents for site in responses), responses)
@@ -200,7 +209,7 @@ class Roles:
     def _ancestry(self) -> Callable[[list[tuple[Node, np.ndarray]], list[Site]], dict[Leaf, np.ndarray]]:
         """Refuses cycles. Gives the search for the unknown cells in some sites, or above them or marked elements."""
         definitions = [
-            (site.leaf, site.elements[unknown], g.take(site.parents, np.nonzero(unknown)[1]))
+            (site.leaf, site.elements[unknown], g.take(site.ancestors, np.nonzero(unknown)[1]))
             for site in self.sites
             if (unknown := ~site.given).any()
         ]
@@ -283,6 +292,9 @@ class Roles:
         if site.given.all():
             return
         record, free = site.law.distribution, site.marked(needed)
+        if record is LIKELIHOOD:
+            remedy = "Give it any value, in the data or with <-. For a prior, put dflat() on the unknown itself."
+            _refuse(~site.seen.all(axis=1), lambda at: site.error(at[-1], "has dloglik but is not observed", remedy))
         roles = np.where(free, np.int8(Role.FREE), site.roles)
         if record.log_cdf is not None and not kept:
             roles = np.where(free & ~site.marked(read), np.int8(Role.CENSORED), roles)

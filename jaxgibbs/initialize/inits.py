@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgibbs.compiler import masking
 from jaxgibbs.compiler.calls import Implied
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.latent import Latent
@@ -14,6 +15,8 @@ from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.scope import number
 from jaxgibbs.errors import DataError, closest, warn
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import depends
+from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.symbolic import describe
 from jaxgibbs.language.syntax import Deterministic
 
@@ -71,4 +74,24 @@ def given_values(joint: FactorGraph, inits: Mapping[str, np.ndarray]) -> dict[La
         if not latent.support.elementwise:  # a constrained vector is given whole or not at all
             x = np.where(np.tile(np.isnan(x).reshape(-1, latent.rows).any(axis=0), x.size // latent.rows), np.nan, x)
         given[latent] = np.round(x) if latent.discrete else x
-    return given
+    return given if joint.relations.dialect in (None, "jags") else _without_impossible_states(joint, given)
+
+
+def _without_impossible_states(joint: FactorGraph, given: dict[Latent, np.ndarray]) -> dict[Latent, np.ndarray]:
+    """WinBUGS and NIMBLE start from discrete values of probability 0, and leave them at the first update."""
+    states = frozenset(latent.leaf for latent, x in given.items() if latent.discrete and not np.isnan(x).all())
+    unset = {latent.leaf: np.isnan(x) for latent, x in given.items()}
+    values = {p.leaf: np.where(unset[p.leaf], masking.inside(p.leaf.range), x) for p, x in given.items()}
+    ev, impossible = Evaluator.on_host(values, 0), []
+    for node in (factor.checked for factor in joint.factors if factor.checked.leaves & states):
+        with np.errstate(all="ignore"):
+            rows = ~(ev(node) > -np.inf)
+        for leaf in node.leaves:
+            rows &= ~depends.downstream(node, leaf, unset[leaf][None])[0]
+        impossible.append((node, rows))
+    blamed = depends.upstream(impossible, states)
+    dropped = {latent: blamed[latent.leaf] for latent in given if latent.leaf in blamed and blamed[latent.leaf].any()}
+    if dropped:
+        names = ", ".join(dict.fromkeys(latent.name for latent in dropped))
+        warn(f"Some initial values of {names} have probability 0, and are replaced by values that are possible.")
+    return given | {latent: np.where(cells, np.nan, given[latent]) for latent, cells in dropped.items()}

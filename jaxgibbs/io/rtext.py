@@ -221,7 +221,11 @@ class _Reader:
                 self.seek(run.end())
                 continue
             name = None
-            if self.kind in ("name", "text") and self.following() == "=":
+            if function == "structure" and self.word == "." and self.following() == "name":
+                self.accept("name")  # a line break has parted `.Dim`, which WinBUGS allows
+                name = "." + self.name()
+                self.accept("=")
+            elif self.kind in ("name", "text") and self.following() == "=":
                 name = self.name()
                 self.accept("=")
             arguments.append((name, self.value()))

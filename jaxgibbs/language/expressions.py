@@ -134,6 +134,10 @@ class ExpressionParser:
         arguments = tuple(item for item in self.bracketed(self.expression, blanks=False) if item is not None)
         return Call(name.text, arguments, self.since(name))
 
+    def function(self, name: Token) -> Expression:
+        """The value of the function whose name has just been read."""
+        return self.call(name)
+
     def bracketed(self, item: Callable[[], Expression], *, blanks: bool) -> tuple[Expression | None, ...]:
         """The items between the bracket at the cursor and its partner. Empty brackets hold one blank."""
         opening = self.advance()
@@ -189,7 +193,7 @@ class ExpressionParser:
         elif self.token.kind == "(":
             if first.text == "if":
                 raise self.error("unexpected 'if'", NO_IF, first)
-            value = self.call(first)
+            value = self.function(first)
         elif first.text in ("TRUE", "FALSE") and self.token.kind != "[":
             raise self.error(f"BUGS has no {first.text}", "Write 1 for TRUE and 0 for FALSE.", first)
         else:

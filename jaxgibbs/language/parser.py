@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import get_args
 
 from jaxgibbs import limits
 from jaxgibbs.errors import ModelError, ModelSyntaxError, Source
+from jaxgibbs.language import walk, winbugs
 from jaxgibbs.language.expressions import NO_IF, ExpressionParser
 from jaxgibbs.language.lexer import Token
-from jaxgibbs.language.syntax import Bounds, Deterministic, Dialect, Loop, Program, Relation, Stochastic, Variable
+from jaxgibbs.language.syntax import (
+    Bounds,
+    Call,
+    Deterministic,
+    Dialect,
+    Expression,
+    Loop,
+    Program,
+    Relation,
+    Stochastic,
+    Variable,
+)
+from jaxgibbs.language.unsupported import ODE
 
 _LAYOUT = "A file holds an optional var list, an optional data { ... } block, and then model { ... }."
 _RELATION = "A relation reads x ~ distribution(...) or x <- value."
@@ -35,7 +49,8 @@ def parse(text: str, name: str | None = None, dialect: Dialect | None = None) ->
     if name is None and _FILE_NAME.fullmatch(text):
         raise ModelSyntaxError(f"'{text}' is a file's name, not a model", remedy="Call Model.from_file(path).")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return _Parser(Source(text, name), dialect).program()
+    source = Source(text, name)
+    return _WinbugsParser(source).program() if dialect == "winbugs" else _Parser(source, dialect).program()
 
 
 class _Parser(ExpressionParser):
@@ -62,13 +77,19 @@ class _Parser(ExpressionParser):
         elif self.token.kind != "{":
             raise self.unexpected("'model'", _LAYOUT)
         model = self._block("Put the relations between the braces of model { ... }.")
-        closing = self.last
+        self._finish(self.last)
+        return Program(tuple(declarations), data, model, self.source, self.dialect, tuple(self.ambiguous))
+
+    def function(self, name: Token) -> Expression:
+        call = self.call(name)
+        return replace(call, name="rank.of") if call.name == "rank" and len(call.arguments) == 2 else call
+
+    def _finish(self, closing: Token) -> None:
         self._semicolons()
         if self.token.kind != "end":
             remedy = f"The model ends with the '}}' on line {self.span(closing).line}: is there one '}}' too many?"
             remedies = {"list": "Put data and initial values in files of their own.", "data": _LAYOUT, "model": _LAYOUT}
             raise self.unexpected("nothing after the model", remedies.get(self.token.text, remedy))
-        return Program(tuple(declarations), data, model, self.source, self.dialect, tuple(self.ambiguous))
 
     def _word(self, word: str) -> bool:
         return self.token.text == word and self.accept("name")
@@ -138,10 +159,12 @@ class _Parser(ExpressionParser):
                 raise self.error(f"unexpected '{link}('", remedy, first)
             remedy = "A link function holds one variable, as in logit(p[i]) <- value."
             target = self.variable(self.expect("name", "a variable", remedy))
+            if link == "D" and self.token.kind == ",":
+                raise self.error("the differential equation D(,) is not supported", ODE, first)
             self.expect(")", "')'", remedy)
         else:
             target = self.variable(first)
-        if self.accept("<-") or self.accept("="):
+        if self._arrow():
             value = self.expression()
             return Deterministic(target, link, value, self.since(first))
         if self.token.kind != "~":
@@ -152,6 +175,9 @@ class _Parser(ExpressionParser):
             raise self.error(f"the link function {link[:40]} cannot stand before '~'", remedy, first)
         self.advance()
         return self._stochastic(first, target)
+
+    def _arrow(self) -> bool:
+        return self.accept("<-") or self.accept("=")
 
     def _statement_remedy(self) -> str:
         if self.token.kind in (")", "]"):
@@ -180,13 +206,10 @@ class _Parser(ExpressionParser):
         elif self.token.kind in ("+", "-", "*", "/", "^"):
             remedy = "A distribution takes no arithmetic. Give the draw a name, and compute with that after <-."
             raise self.error(f"unexpected '{self.token.text}' after a distribution", remedy)
-        return Stochastic(target, distribution, bounds, self.span(first, last))
+        return Stochastic(target, distribution, bounds, self.span(first, last), self.dialect)
 
     def _bounds(self) -> Bounds:
         kind = self.advance()
-        if kind.text == "C":
-            remedy = "For censored data, make the value NA and add censored[i] ~ dinterval(y[i], limit[i]). "
-            raise self.error("C(,) is not supported", remedy + "For truncation, write T(lower, upper).", kind)
         items = self.bracketed(self.expression, blanks=True)
         if len(items) != 2:
             raise ModelSyntaxError(
@@ -195,3 +218,55 @@ class _Parser(ExpressionParser):
                 f"Either may be blank, as in {kind.text}(0, ).",
             )
         return Bounds(kind.text, items[0], items[1], self.since(kind))
+
+
+class _WinbugsParser(_Parser):
+    """Functions of a node's distribution need the whole `model`, so a text that has them is read a second time."""
+
+    def __init__(self, source: Source, model: walk.Body | None = None) -> None:
+        super().__init__(source, "winbugs")
+        self._model, self._needs_model, self._departs = model, False, False
+        self._in_bounds: set[str] = set()  # the names that some I(,) reads
+
+    def program(self) -> Program:
+        program = super().program()
+        if self._needs_model:
+            return _WinbugsParser(self.source, program.model).program()
+        defined = {relation.target.name for relation, _ in walk.relations(program.model)}
+        return replace(program, departs=self._departs or not defined.isdisjoint(self._in_bounds))
+
+    def function(self, name: Token) -> Expression:
+        call = super().function(name)
+        assert isinstance(call, Call)
+        if call.name not in winbugs.NODE_FUNCTIONS or len(call.arguments) != 2:
+            return self._restated(call)
+        self._needs_model = self._model is None
+        return call if self._model is None else winbugs.of_node(call, self._model)
+
+    def _restated(self, call: Call) -> Call:
+        restated = winbugs.in_jags_terms(call)
+        self._departs |= restated is not call
+        return restated
+
+    def _stochastic(self, first: Token, target: Variable) -> Stochastic:
+        relation = super()._stochastic(first, target)
+        return replace(relation, distribution=self._restated(relation.distribution))
+
+    def _bounds(self) -> Bounds:
+        bounds = super()._bounds()
+        if bounds.kind != "I":
+            return bounds
+        self._in_bounds.update(x.name for end in (bounds.lower, bounds.upper) if end for x in walk.variables(end))
+        return replace(bounds, kind="C")
+
+    def _arrow(self) -> bool:
+        """WinBUGS lets a space into the arrow."""
+        if self.token.kind == "<" and self.peek().kind == "-":
+            return self.accept("<") and self.accept("-")
+        return super()._arrow()
+
+    def _finish(self, closing: Token) -> None:
+        """WinBUGS stops reading at the model's brace. Only spare braces are let through, as they lose nothing."""
+        while self.accept("}"):
+            pass
+        super()._finish(closing)

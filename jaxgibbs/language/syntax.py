@@ -62,7 +62,7 @@ Expression = Number | Variable | Call | Chain
 
 @dataclass(frozen=True, eq=False)
 class Bounds:
-    """`T(lower, upper)` or `I(lower, upper)`; a blank bound is None."""
+    """`T(lower, upper)`, `C(lower, upper)` or JAGS's `I(lower, upper)`; a blank bound is None."""
 
     kind: str
     lower: Expression | None
@@ -72,10 +72,13 @@ class Bounds:
 
 @dataclass(frozen=True, eq=False)
 class Stochastic:
+    """`target ~ distribution bounds`, and the dialect whose rules it is held to."""
+
     target: Variable
     distribution: Call
     bounds: Bounds | None
     span: Span
+    dialect: Dialect | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +107,7 @@ class Program:
     """A whole file. In a declaration the subscripts are the extents.
 
     `ambiguous` has the ranges that the dialects read differently, and `dialect` is the one in which they were read.
+    `departs` says that something else in the text has another meaning than JAGS would give it.
     """
 
     declarations: tuple[Variable, ...]
@@ -112,8 +116,9 @@ class Program:
     source: Source
     dialect: Dialect | None = None
     ambiguous: tuple[AmbiguousRange, ...] = ()
+    departs: bool = False
 
     @property
     def reading(self) -> str:
         """What fixes the meaning besides the text: the dialect if it departs from JAGS's reading, and else nothing."""
-        return self.dialect if self.ambiguous and self.dialect and self.dialect != "jags" else ""
+        return self.dialect if (self.ambiguous or self.departs) and self.dialect and self.dialect != "jags" else ""

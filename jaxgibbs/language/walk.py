@@ -1,10 +1,17 @@
-"""Traversals of the syntax tree, in the order of the text."""
+"""Traversals of the syntax tree, in the order of the text, and copies of it with parts changed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 
 from jaxgibbs.language.syntax import Call, Chain, Expression, Loop, Program, Relation, Stochastic, Variable
+
+Body = tuple[Relation | Loop, ...]
+Loops = tuple[Loop, ...]
+E = TypeVar("E", bound=Expression)
+Change = Callable[[Expression], Expression]
 
 
 def children(expression: Expression) -> tuple[Expression, ...]:
@@ -16,6 +23,17 @@ def children(expression: Expression) -> tuple[Expression, ...]:
     if isinstance(expression, Variable) and expression.subscripts:
         return tuple(subscript for subscript in expression.subscripts if subscript is not None)
     return ()
+
+
+def with_children(expression: E, change: Change) -> E:
+    if isinstance(expression, Call):
+        return replace(expression, arguments=tuple(map(change, expression.arguments)))
+    if isinstance(expression, Chain):
+        rest = tuple((symbol, change(operand)) for symbol, operand in expression.rest)
+        return replace(expression, first=change(expression.first), rest=rest)
+    if isinstance(expression, Variable) and expression.subscripts:
+        return replace(expression, subscripts=tuple(own and change(own) for own in expression.subscripts))
+    return expression
 
 
 def variables(expression: Expression) -> Iterator[Variable]:
@@ -37,6 +55,17 @@ def relations(
             yield from relations(statement.body, (*loops, statement))
         else:
             yield statement, loops
+
+
+def rewritten(body: Body, change: Callable[[Relation, Loops], Iterable[Relation | Loop]], loops: Loops = ()) -> Body:
+    """With each relation replaced by what `change` gives for it. Loops that become empty are removed."""
+    items: list[Relation | Loop] = []
+    for item in body:
+        if not isinstance(item, Loop):
+            items += change(item, loops)
+        elif inner := rewritten(item.body, change, (*loops, item)):
+            items.append(replace(item, body=inner))
+    return tuple(items)
 
 
 def stochastic_names(body: Iterable[Relation | Loop]) -> list[str]:

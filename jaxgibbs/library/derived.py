@@ -1,4 +1,4 @@
-"""The functions that go with a distribution: `logdensity.X`, `dX`, `pX` and `qX`."""
+"""The functions that go with a distribution: `logdensity.X`, `dX`, `pX` and `qX`, and OpenBUGS's like them."""
 
 from __future__ import annotations
 
@@ -72,7 +72,10 @@ def _quantile(xp: Any, distribution: Distribution, p: Array, *parameters: Array)
 
 
 def derived_functions(distribution: Distribution) -> list[Function]:
-    """`logdensity.X` and `dX` for the distribution `dX`, and `pX` and `qX` if it has a `log_cdf`."""
+    """`logdensity.X` and `dX` for the distribution `dX`, and `pX` and `qX` if it has a `log_cdf`.
+
+    OpenBUGS writes `pdf.X` and `cdf.X` for `dX` and `pX`, and has the deviance `dev.X`.
+    """
     d = distribution
     ranks = (d.rank, *(parameter.rank for parameter in d.parameters))
 
@@ -82,8 +85,8 @@ def derived_functions(distribution: Distribution) -> list[Function]:
             raise ValueError(f"its first argument has shape {tuple(x)}, but the parameters imply {tuple(expected)}")
         return ()
 
-    def function(prefix: str, compute: Formula, values: Domain, continuous: bool) -> Function:
-        name, *aliases = (prefix + name.removeprefix("d") for name in (d.name, *d.aliases))
+    def function(prefixes: str, compute: Formula, values: Domain, continuous: bool) -> Function:
+        name, *aliases = (own + name.removeprefix("d") for own in prefixes.split() for name in (d.name, *d.aliases))
         return Function(name, compute, ranks, shape if any(ranks) else None, values, continuous, tuple(aliases))
 
     def log_density(xp: Any, x: Array, *parameters: Array) -> Array:
@@ -93,14 +96,15 @@ def derived_functions(distribution: Distribution) -> list[Function]:
     smooth = not d.rigid and (d.bounds is None or d.values.whole)
     functions = [function("logdensity.", log_density, REAL, smooth)]
     if d.support != INDICATOR:  # there dX is the implied value
-        functions.append(function("d", lambda xp, *values: xp.exp(log_density(xp, *values)), NONNEGATIVE, smooth))
+        functions.append(function("d pdf.", lambda xp, *rest: xp.exp(log_density(xp, *rest)), NONNEGATIVE, smooth))
+        functions.append(function("dev.", lambda xp, *rest: -2 * log_density(xp, *rest), REAL, smooth))
     smooth = not d.rigid_cdf and not d.values.whole
     if (log_cdf := d.log_cdf) is not None:
 
         def cdf(xp: Any, x: Array, *parameters: Array) -> Array:
             return xp.where(_valid(xp, d, *parameters) & ~xp.isnan(x), xp.exp(log_cdf(xp, x, *parameters)), np.nan)
 
-        functions.append(function("p", cdf, PROBABILITY, smooth))
+        functions.append(function("p cdf.", cdf, PROBABILITY, smooth))
     if d.log_cdf is not None or d.quantile is not None:
         closed = Domain(d.values.lower, d.values.upper, whole=d.values.whole)
         smooth = smooth and d.quantile is not None

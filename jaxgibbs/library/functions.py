@@ -64,6 +64,24 @@ def _sort(xp: Any, v: Array) -> Array:
     return _unless_nan(xp, v, _arrange(xp, v, v) if _pairwise(xp, v) else xp.sort(v, axis=-1))
 
 
+def _element(xp: Any, v: Array, k: Array) -> Array:
+    return xp.where((k >= 1) & (k <= xp.length(v)) & (k == xp.round(k)), xp.pick(v, k), np.nan)
+
+
+def _rank_of(xp: Any, v: Array, k: Array) -> Array:
+    """How many elements are at most element k, as in WinBUGS."""
+    v = xp.stored(v)
+    own = _element(xp, v, k)
+    count = xp.total((v <= xp.spread(own)).astype(v.dtype))
+    return xp.where(xp.isnan(own) | xp.any(xp.isnan(v), axis=-1), np.nan, count)
+
+
+def _eigenvalues(xp: Any, m: Array) -> Array:
+    """Of a symmetric matrix, in increasing order; NaN for any other."""
+    valid = xp.symmetric(m)[..., None]
+    return xp.where(valid, xp.linalg.eigvalsh(xp.where(valid[..., None], m, 0.0)), np.nan)
+
+
 def _scalar_of_square(matrix: Shape) -> Shape:
     shapes.square(matrix)
     return ()
@@ -87,6 +105,9 @@ FUNCTIONS = (
     Function("interp.lin", _interpolate, (0, 1, 1), shapes.scalar_of_vectors),
     Function("sort", _sort, (1,), shapes.vector),
     Function("rank", rank, (1,), shapes.vector, _POSITION, continuous=False),
+    Function("rank.of", _rank_of, (1, 0), shapes.scalar, _POSITION, continuous=False),
+    Function("ranked", lambda xp, v, k: _element(xp, _sort(xp, v), k), (1, 0), shapes.scalar),
+    Function("eigen.vals", _eigenvalues, (2,), lambda matrix: shapes.square(matrix)[:1]),
     Function("order", _order, (1,), shapes.vector, _POSITION, continuous=False),
     Function("inverse", lambda xp, m: xp.inverse(m), (2,), shapes.square),
     Function("logdet", lambda xp, m: xp.logdet(m), (2,), _scalar_of_square),

@@ -112,7 +112,7 @@ def test_t_and_i_are_variables_unless_a_round_bracket_follows():
         ("x <- if (a) 1 else 2", "ifelse"),
         ("x <- a & b", "&&"),
         ("x <- a %in% b", "%*%"),
-        ("x ~ dweib(1, 1) C(t, )", "dinterval"),
+        ("D(x[1], t) <- -x[1]", "functions="),
         ("x ~ dnorm(0, 1) T(0)", "T(0, )"),
         ("x ~ dnorm(0, 1) T[0, ]", "round brackets"),
         ("x <- exp(a) T(0, )", "after a distribution"),
