@@ -58,7 +58,9 @@ def choose_reading(program: Program, build: Callable[[Program], _B]) -> tuple[_B
         doubt = f"{clash.observed.span.place}: {clash.label} has both <- and ~, which JAGS refuses. The model is read "
         doubt += 'as in WinBUGS, where the computed value is observed. If you mean that, give dialect="winbugs".'
         return _transforming_data(build, parse(program.source.text, program.source.name, "winbugs")), [doubt]
-    return built, doubts + _truncating_intervals(built.relations)
+    bounds = (own.bounds for own, _ in walk.relations(program.model) if isinstance(own, Stochastic))
+    has_intervals = any(own and own.kind == "I" for own in bounds)
+    return built, doubts + (_truncating_intervals(built.relations) if has_intervals else [])
 
 
 def _transforming_data(build: Callable[[Program], _B], program: Program) -> _B:

@@ -44,10 +44,10 @@ def with_mutual_bounds(laws: Laws, leaves: Mapping[Statement, Leaf]) -> Laws:
             law = _as_bounded(law)
             ends += [(statement, rows, end.flat(rows.size)) for end in (law.lower, law.upper) if end and _moves(end)]
     bounded = {leaves[statement]: statement for statement, _, _ in ends}
-    if not (ends := [own for own in ends if not own[2].leaves.isdisjoint(bounded)]):
+    if all(node.leaves.isdisjoint(bounded) for _, _, node in ends):
         return laws
     # Only what is on a cycle is listed cell by cell, as a bound may read very many cells.
-    graph, first = depends.element_graph([(leaves[statement], rows, node) for statement, rows, node in ends])
+    graph, first = depends.element_graph([(leaves[own], rows, node) for own, rows, node in ends])
     circular = on_cycles(*graph.nonzero(), graph.shape[0]) >= 0
     tied = {bounded[leaf]: own for leaf, at in first.items() if (own := circular[at : at + leaf.size]).any()}
     if not tied:
