@@ -12,13 +12,17 @@ import numpy as np
 
 from jaxgibbs.library.backend import JAX, Backend
 from jaxgibbs.library.records import Array, Shape
-from jaxgibbs.numerics import dense
+from jaxgibbs.numerics import dense, matrix_exponential
 
 _CALL = 3000  # operations to call LAPACK at all
+TRANSITIONS = "log transitions"  # the function behind dmstate
+EXPONENTIALS = ("mexp", TRANSITIONS)  # so dear that it pays to look for rows with equal arguments
 
 
 def work(name: str, shapes: tuple[Shape, ...]) -> int:
     """The operations that a function takes to compute one result from arguments of these shapes."""
+    if name in EXPONENTIALS:
+        return 2 * matrix_exponential.PRODUCTS * shapes[-1][0] ** 3
     if not shapes or len(shapes[0]) != 2:
         return 0
     rows, columns = shapes[0]

@@ -52,13 +52,14 @@ def read_table(path):
 
 def test_a_run_writes_the_posterior_in_jags_files(run):
     status, out, err = run(
-        f"load wiener\n{START}{WATCH}monitor A, type(mean)\nmonitor pD\nmonitor deviance, type(mean) thin(1)\n"
+        "load vonmises\nload wiener\n"
+        f"{START}{WATCH}monitor A, type(mean)\nmonitor pD\nmonitor deviance, type(mean) thin(1)\n"
         "update 2000, by(10)\ncoda *\ncoda mu, stem('one ')\nparameters to state.R, chain(2)\ndata to data.R\n"
         "samplers to samplers.txt\nmonitors to means.R, type(mean)\nupdate 0\nmodel clear\nexit\nnonsense"
     )
     assert (status, err) == (0, "")
     assert out.split()[3] == "4.3.1"
-    assert "wiener: file not found" in out
+    assert "vonmises: file not found" in out and "wiener: ok" in out
     assert out.endswith("\nUpdating 0\nDeleting model\n")
     assert not re.search("error|fail|can't", out, re.IGNORECASE)
     coda, cells = read_coda("CODA", 2), [f"A[{j},{k}]" for k in (1, 2, 3) for j in (1, 2)]

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from diffusion import diffusion
+from scipy import integrate, linalg, special, stats
 
 from jaxgibbs.library.backend import JAX, NUMPY
 from jaxgibbs.library.derived import checked_log_density
@@ -22,6 +23,7 @@ DRAWS = 4000
 LEVELS = np.array([1e-6, 0.01, 0.3, 0.5, 0.8, 0.9999])
 P = np.array([[2.0, 0.6, -0.3], [0.6, 1.0, 0.2], [-0.3, 0.2, 0.5]])
 M = np.array([1.0, -2.0, 0.5])
+RATES = np.array([[-0.4, 0.3, 0.1], [2.0, -2.5, 0.5], [0.0, 0.0, 0.0]])
 WORDS = np.array([12, 34], np.uint32)
 
 
@@ -75,6 +77,8 @@ SCALARS = {
     "dscaled.gamma": (lambda s, k: stats.f(k, 1, scale=s**-2), [(10, 2), (0.3, 1)]),
     "dnormmix": (normal_mixture, [([-1, 2], [1, 9], [3, 1]), ([0, 0], [0.1, 4], [1, 1])]),
     "dpick": (lambda p, a, b: finite([p, 1 - p], [a, b]), [(0.3, 5, 2), (0.9, -1, 0)]),
+    "dwiener": (diffusion, [(1.5, 0.3, 0.4, 0.8), (0.7, 0.05, 0.8, -3), (2, 1, 0.45, 0)]),
+    "dwieners": (lambda a, t, b, v, s: diffusion(a / s, t, b, v / s), [(0.12, 0.3, 0.55, 0.2, 0.1)]),
     "dbern": (stats.bernoulli, [(0.2,), (0.9,)]),
     "dbin": (lambda p, n: stats.binom(n, p), [(0.3, 7), (0.95, 40), (0.4, 5000)]),
     "dpois": (stats.poisson, [(0.3,), (7,), (2500,)]),
@@ -85,6 +89,7 @@ SCALARS = {
         [(10, 7, 8, 2.5), (60, 80, 30, 1), (5, 5, 9, 0.2)],
     ),
     "dcat": (finite, [([1, 0, 3, 2],), ([0, 0.5, 0.5, 0],)]),
+    "dmstate": (lambda s, t, q: finite(linalg.expm(t * q)[s - 1]), [(1, 1.5, RATES), (2, 0.4, 3 * RATES)]),
     "dordered.logit": (ordered(special.expit), [(0.3, [-1, 0, 2]), (4, [-1, 0, 2])]),
     "dordered.probit": (ordered(special.ndtr), [(0.3, [-1, 0, 2]), (-2, [-1, 0.5, 1])]),
 }
@@ -509,6 +514,7 @@ def test_symbolic_formulas_keep_to_the_vocabulary(name):
     record = DISTRIBUTIONS[name]
     words = {word: on_symbols(getattr(NUMPY, word)) for word in VOCABULARY.split()}
     xp = SimpleNamespace(length=lambda v: v.value.shape[-1], **words)
+    xp.call = lambda function, *values: Symbol(function.compute(NUMPY, *(v.value for v in values)))
     parameters = scalar_case(name)[2] if name in SCALARS else arrays(*ARRAYS[name][1])
     values = [record.start(NUMPY, *parameters)[0], *parameters]
     symbols = [Symbol(value) for value in values]

@@ -114,8 +114,10 @@ def test_bad_input_is_refused(model, samples):
     with pytest.raises(pyjags.JagsError, match="cannot monitor nu"):
         model.sample(5, ["mu", "nu"])
     assert model.sample(5)["mu"].shape == (1, 5, 3)
-    with pytest.warns(ModelWarning, match="no module wiener"):
-        pyjags.modules.load_module("wiener")
+    with pytest.warns(ModelWarning, match="no module vonmises"):
+        pyjags.modules.load_module("vonmises")
+    pyjags.load_module("wiener")
+    assert "wiener" in pyjags.list_modules()
 
 
 def test_the_example_in_the_manual_runs():

@@ -42,6 +42,8 @@ detach("package:rjags", unload = TRUE)
 suppressPackageStartupMessages(library(rjags))
 refusal <- tryCatch(jags.model(textConnection("model { x ~ dnowhere(1) }"), quiet = TRUE), error = conditionMessage)
 stopifnot(grepl("use_jaxgibbs(FALSE)", refusal, fixed = TRUE))
+load.module("wiener")
+stopifnot(inherits(try(load.module("nowhere"), silent = TRUE), "try-error"))
 
 jaxgibbs::use_jaxgibbs(FALSE)
 stopifnot(identical(everywhere(), rep("JAGS", 6)), environmentName(environment(copy$.update.jags)) == "rjags",

@@ -81,6 +81,9 @@ list.samplers <- function(object) {
 }
 
 load.module <- function(name, ...) {
-  if (isNamespaceLoaded("rjags")) rjags::load.module(name, ...)
+  if (!isNamespaceLoaded("rjags")) return(invisible())
+  load <- rjags_own("load.module")
+  # jaxgibbs has wiener built in, but JAGS has it only if it was installed apart.
+  if (identical(name, "wiener")) try(load(name, ...), silent = TRUE) else load(name, ...)
   invisible()
 }

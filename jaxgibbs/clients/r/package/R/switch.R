@@ -46,13 +46,17 @@ redirected_model <- function(file, data = NULL, inits, n.chains = 1, n.adapt = 1
 replacements <- function() lapply(structure, jaxgibbs = TRUE, X = list(
   jags.model = redirected_model, adapt = adapt, update.jags = update.jaxgibbs, coda.samples = coda.samples,
   jags.samples = jags.samples, dic.samples = dic.samples, list.samplers = list.samplers,
-  variable.names.jags = variable.names.jaxgibbs, nchain = nchain))
+  variable.names.jags = variable.names.jaxgibbs, nchain = nchain, load.module = load.module))
 
 is_replacement <- function(f) isTRUE(attr(f, "jaxgibbs"))
 
 # rjags' own function, for a model that JAGS made.
 in_jags <- function(name, model) {
   if (!inherits(model, "jags")) fail("model", "this is not a model from jags.model(), but of class ", class(model)[1], ".")
+  rjags_own(name)
+}
+
+rjags_own <- function(name) {
   own <- get(name, asNamespace("rjags"))
   if (is_replacement(own)) switched$originals[[name]] else own
 }
