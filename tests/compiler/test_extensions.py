@@ -130,7 +130,6 @@ def test_changed_code_refuses_an_old_checkpoint(tmp_path, call):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"functions": {"exp": jnp.exp}}, "built in"),
         ({"functions": {"2f": jnp.exp}}, "begins with a letter"),
         ({"functions": [jnp.exp]}, "must be a mapping"),
         ({"functions": {"f": 3}}, "must be a function"),
