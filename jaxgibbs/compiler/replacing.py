@@ -30,7 +30,8 @@ def _derived(law: Distribution, name: str) -> dict[str, Function]:
 
 def extended_library(functions: Mapping[str, Function], distributions: Mapping[str, Distribution]) -> Library:
     """The built-in records, with the user's and the functions that go with the user's distributions."""
-    laws, added = {}, {}
+    laws: dict[str, Distribution] = {}
+    added: dict[str, Function] = {}
     for name, law in distributions.items():
         replaces = name in _BUILT_IN_DISTRIBUTIONS
         laws[_YOURS * replaces + name] = dataclasses.replace(law, name=_YOURS * replaces + name, aliases=())
@@ -73,7 +74,7 @@ def with_replacements(program: Program, library: Library) -> Program:
     def rewritten(node: Any, is_law: bool = False) -> Any:
         if type(node) is tuple:
             return tuple(map(rewritten, node))
-        if isinstance(node, Span | Source | type) or not dataclasses.is_dataclass(node):
+        if isinstance(node, Span | Source) or not dataclasses.is_dataclass(type(node)):
             return node
         if isinstance(node, Deterministic) and node.link in functions:
             problem = f"your {node.link} cannot be a link, as its inverse is not known"
