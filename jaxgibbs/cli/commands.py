@@ -263,6 +263,9 @@ def example(
         return
     models, data = examples.copy(name, folder or name)
     note(f"Wrote {', '.join(map(str, [*models, *data]))}. To fit {'it' if len(models) == 1 else 'the first'}:")
+    if len(models) == 1 and (script := examples.script(name)):
+        print(shlex.join(["python", models[0].with_name(script.name).as_posix()]))
+        return
     options = [word for path in data for word in ("--data", path.as_posix())]
     print(shlex.join(["jaxgibbs", "sample", models[0].as_posix(), *options, "--report", "report.html"]))
 

@@ -24,14 +24,14 @@ from jax.custom_batching import sequential_vmap
 
 from jaxgibbs.backend.compile import compiled, forget_lowerings, precision_scope
 from jaxgibbs.backend.guard import explaining
-from jaxgibbs.compiler.arrays import ARRAY_FUNCTIONS
 from jaxgibbs.compiler.relations import Library
+from jaxgibbs.compiler.replacing import extended_library
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.library import records, truncation
 from jaxgibbs.library.records import Array, Distribution, Domain, Function, Parameter, Shape
-from jaxgibbs.library.registry import DISTRIBUTIONS, FUNCTIONS, derived_functions
+from jaxgibbs.library.registry import DISTRIBUTIONS, FUNCTIONS
 from jaxgibbs.numerics.random_stream import RandomStream
 
 Code = Callable[..., Any]
@@ -45,7 +45,6 @@ _DOMAINS = {
     "probability": records.PROBABILITY,
     "count": records.COUNT,
 }
-_RESERVED = frozenset([*FUNCTIONS, *ARRAY_FUNCTIONS, *DISTRIBUTIONS, "length", "dim"])
 _TRIAL_LENGTH = 3  # of each axis, when code of arrays is tried for a gradient
 _LEAST_ROWS = 256  # on the host, rows are padded to a power of two from here, so that few sizes are compiled
 
@@ -325,8 +324,6 @@ def _named(given: Any, keyword: str, pattern: str, rule: str) -> Mapping[str, An
     for name in given or ():
         if not isinstance(name, str) or not re.fullmatch(pattern + r"[A-Za-z0-9._]*", name):
             raise ModelError(f"{name!r} cannot name one of the {keyword}", None, f"Such a name begins with {rule}.")
-        if name in _RESERVED:
-            raise ModelError(f"{name} is built in, and cannot be replaced", None, "Choose another name.")
     return given or {}
 
 
@@ -339,15 +336,14 @@ def _current(record: _Record) -> _Record:
 def make_library(functions: Mapping[str, Any] | None, distributions: Mapping[str, Any] | None) -> Library:
     """The built-in records and the user's, each of which is a record or JAX code."""
     laws = {
-        name: replace(_current(own) if isinstance(own, Distribution) else distribution(own), name=name, aliases=())
+        name: _current(own) if isinstance(own, Distribution) else distribution(own)
         for name, own in _named(distributions, "distributions", "d[A-Za-z0-9._]", "d, as dnorm does").items()
     }
-    added = {own.name: own for law in laws.values() for own in derived_functions(law) if own.name not in _RESERVED}
-    for name, own in _named(functions, "functions", "[A-Za-z]", "a letter").items():
-        added[name] = _current(own) if isinstance(own, Function) else function(own)
-    # The algebra knows its own operations by name, and must not take a user's function for one.
-    added = {name: replace(own, name=f"{name}()") for name, own in added.items()}
-    return Library(FUNCTIONS | added, DISTRIBUTIONS | laws)
+    added = {
+        name: _current(own) if isinstance(own, Function) else function(own)
+        for name, own in _named(functions, "functions", "[A-Za-z]", "a letter").items()
+    }
+    return extended_library(added, laws)
 
 
 def extends(library: Library) -> bool:

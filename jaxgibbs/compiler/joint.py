@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgibbs.compiler import forward, masking
 from jaxgibbs.compiler.calls import TOTAL, DistributionCall
+from jaxgibbs.compiler.ceilings import impose_ceilings
 from jaxgibbs.compiler.choices import check_choices
 from jaxgibbs.compiler.factors import Factor, Interval, make_factor, parameter_checks, support_bounds, verify_constant
 from jaxgibbs.compiler.latent import Latent
@@ -196,6 +197,7 @@ class FactorGraph:
         self._in_densities = self._substitution(_read) if roles.masked else self._final
         self.latents = [group.latent for group in self.groups if group.latent]
         self.factors = [factor for group in self.groups for factor in self._factors(group)]
+        impose_ceilings(self.factors, self.latents)
         self.sums = [self._sum(site) for site in roles.sites if site.law.distribution is TOTAL and site.parents.leaves]
         if not keep:
             check_choices((choice.mapped(self._final) for choice in relations.choices), self.latents)

@@ -12,6 +12,8 @@ import numpy as np
 
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import ranges
+from jaxgibbs.graph.fingerprints import fingerprints
+from jaxgibbs.graph.hashing import classes, hash_columns
 from jaxgibbs.graph.index import Index, distinct, elements_of
 from jaxgibbs.graph.nodes import Apply, Node, Rowwise, Signature, Take
 from jaxgibbs.graph.prefixes import IDENTITY
@@ -194,6 +196,14 @@ def _as_function(name: str, compute: Formula, count: int, values: Domain, contin
     return Function(name, compute, (0,) * count, values=values, continuous=continuous)
 
 
+def _without_repeats(aligned: list[Value], rows: Rows | None, stored: int) -> tuple[list[Value], Rows | None, int]:
+    """As `align`, with one stored row for all that have the same formulas and data, such as visits a year apart."""
+    prints = [np.broadcast_to(fingerprints(v.node), v.node.size).reshape(-1, stored) for v in aligned if v.stored > 1]
+    kept, table = classes(hash_columns(np.concatenate(prints)))
+    fewer = [Value(v.node, v.shape).subset(kept) for v in aligned]
+    return fewer, Rows(Index.of(table[rows.table.array] if rows else table)), kept.size
+
+
 def opaque(
     name: str,
     compute: Formula,
@@ -206,8 +216,11 @@ def opaque(
     if not shape and not any(v.shape for v in arguments):
         return elementwise(_as_function(name, compute, len(arguments), values, continuous), *arguments)
     aligned, rows, stored = align([v.dense() for v in arguments])
+    if name in matrices.EXPONENTIALS and stored > 1 and not (rows and rows.choice):
+        aligned, rows, stored = _without_repeats(aligned, rows, stored)
     shapes = tuple(v.shape for v in aligned)
-    signature = Signature(name, compute, shapes, shape, values, continuous, work=matrices.work(name, shapes))
+    work, guards_itself = matrices.work(name, shapes), name == matrices.TRANSITIONS
+    signature = Signature(name, compute, shapes, shape, values, continuous, work=work, guards_itself=guards_itself)
     return make(g.rowwise(signature, [v.node for v in aligned], stored), shape, rows)
 
 
@@ -280,6 +293,11 @@ class Symbolic:
     def __getattr__(self, name: str) -> Callable[..., Value]:
         names = {"times": "*", "power": "^", "equal": "==", "where": "ifelse"}
         return functools.partial(elementwise, names.get(name, name))
+
+    def call(self, function: Function, *arguments: Value) -> Value:
+        """A function of arrays that is outside the vocabulary."""
+        shape = function.shape(*(v.shape for v in arguments)) if function.shape else ()
+        return opaque(function.name, function.compute, arguments, shape, function.values, function.continuous)
 
     def total(self, v: Value) -> Value:
         return reduced("sum", v)

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeVar
 
-from jaxgibbs.library import compositions, continuous, discrete, functions, indicators, mixtures, multivariate, positive
+from jaxgibbs.library import (
+    compositions,
+    continuous,
+    discrete,
+    functions,
+    indicators,
+    mixtures,
+    multistate,
+    multivariate,
+    positive,
+    wiener,
+)
 from jaxgibbs.library.derived import derived_functions
 from jaxgibbs.library.operators import OPERATORS
 from jaxgibbs.library.records import Distribution, Function
@@ -27,8 +38,12 @@ _RECORDS: tuple[Distribution, ...] = (
     *compositions.RECORDS,
     *multivariate.RECORDS,
     *indicators.RECORDS,
+    *multistate.RECORDS,
+    *wiener.RECORDS,
 )
 _DERIVED: list[Function] = [function for one in _RECORDS for function in derived_functions(one)]
 
 DISTRIBUTIONS: dict[str, Distribution] = _by_name(_RECORDS)
-FUNCTIONS: dict[str, Function] = _by_name([*_DERIVED, *OPERATORS, *functions.FUNCTIONS, *indicators.FUNCTIONS])
+FUNCTIONS: dict[str, Function] = _by_name(
+    [*_DERIVED, *OPERATORS, *functions.FUNCTIONS, *indicators.FUNCTIONS, *multistate.FUNCTIONS, *wiener.FUNCTIONS]
+)
