@@ -75,7 +75,7 @@ def main(
     print(f"{'rows':>7}  {'call':<26}{'Python':>8}{'its CPU':>9}{'command':>9}")
     for count in rows or [100, 100_000]:
         with tempfile.TemporaryDirectory() as folder:
-            replicates = int(np.clip(10**7 // count, 2, 1000))
+            replicates = int(np.clip(2 * 10**6 // count, 2, 1000))
             for name, (call, line) in calls(count, replicates, Path(folder)).items():
                 start, cpu = time.perf_counter(), time.process_time()
                 call()

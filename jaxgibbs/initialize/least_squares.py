@@ -45,7 +45,12 @@ def _is_curve(residual: Node) -> bool:
     if any(isinstance(node, Rowwise | Recurrence) for node in nodes) or any(x.range.whole for x in residual.leaves):
         return False
     built_in = all(call.function in (FUNCTIONS.get(call.name), BY_NAME.get(call.name)) for call in calls)
-    return built_in and any(call.size > 1 and call.name not in _STRAIGHT for call in calls)
+    return built_in and any(call.size > 1 and not _is_straight(call) for call in calls)
+
+
+def _is_straight(call: Apply) -> bool:
+    """A division by data, as in a standardised covariate, is only another product."""
+    return call.name in _STRAIGHT or (call.name == "/" and not call.children[1].leaves)
 
 
 def _profile(ev: Evaluator, factor: Factor, residual: Node, precision: Node) -> np.ndarray:
