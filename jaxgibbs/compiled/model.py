@@ -15,7 +15,6 @@ from jaxgibbs.compiler import outputs
 from jaxgibbs.compiler.build import compile_joint, deep_recursion
 from jaxgibbs.compiler.extensions import extends, traced_digest
 from jaxgibbs.compiler.joint import FactorGraph
-from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.monitors import part_of, partial_variables, variable_of
 from jaxgibbs.compiler.ragged import PaddedProgram
 from jaxgibbs.compiler.relations import Library
@@ -114,15 +113,7 @@ class Compiled:
 
     @functools.cached_property
     def default_names(self) -> list[str]:
-        """A response whose only gaps are padding is no unknown."""
-        absent = self.program.absent if isinstance(self.program, PaddedProgram) else {}
-
-        def is_observed(array: Array) -> bool:
-            cells = np.concatenate([statement.cells for statement in array.statements])
-            return bool((array.given(cells) | absent[array.name][:, cells]).all())
-
-        names = outputs.default_names(self.joint)
-        return [name for name in names if name not in absent or not is_observed(self.joint.arrays[name])] or names
+        return outputs.default_names(self.joint)
 
     @functools.cached_property
     def arranger(self) -> Arranger:

@@ -39,6 +39,7 @@ class Array:
         self.source = np.where(self.ever_given, DATA, HOLE).astype(np.int32)
         self.element = np.arange(self.size, dtype=np.int32)
         self.unset: np.ndarray | None = None  # (data set, cell): what follows from the missing covariates of padding
+        self.absent: np.ndarray | None = None  # (data set, cell): the cells that a smaller data set does not have
 
     @property
     def extents(self) -> Shape:

@@ -52,7 +52,9 @@ def default_names(joint: FactorGraph) -> list[str]:
         return {n for s in statements if isinstance(s.relation, Deterministic) for n in names_read(s.relation)}
 
     steps = set(ordered({name for factor in joint.factors for name in names_read(factor.statement.relation)}, parents))
-    unknown = {group.site.statement.array.name for group in joint.groups if group.leaf}
+    gaps = [(group.site.statement.array, group.site.cells[:, group.at].ravel()) for group in joint.groups if group.leaf]
+    # A response whose only gaps are padding is no unknown.
+    unknown = {a.name for a, cells in gaps if a.absent is None or not (a.given(cells) | a.absent[:, cells]).all()}
     values = joint.relations.values
     names = [
         array.name

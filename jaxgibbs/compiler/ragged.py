@@ -57,7 +57,7 @@ class CannotPad(ModelError):
 class PaddedProgram(Program):
     """`absent` marks, by variable, the cells that each data set lacks, with the axes (data set, cell)."""
 
-    absent: dict[str, np.ndarray] = field(default_factory=dict)
+    absent: dict[str, np.ndarray] = field(kw_only=True)
 
     def without_absent(
         self, data: Mapping[str, np.ndarray], batched: Collection[str]
@@ -74,6 +74,7 @@ class PaddedProgram(Program):
         """Has the absent cells reported as NaN."""
         for name, absent in self.absent.items():
             array = relations.arrays[name]
+            array.absent = absent
             array.unset = absent if array.unset is None else array.unset | absent
 
 
@@ -151,9 +152,8 @@ class Padder:
                 raise CannotPad(relation.target.span)
         # A loop that stops short of a data set's own observations is worth a warning, as in a single fit.
         self.unread = [name for name in defined if name in batched and self._has_spare_rows(name, absent[name])]
-        self.program = PaddedProgram(
-            declarations, (), model, program.source, program.dialect, program.ambiguous, absent
-        )
+        same = vars(replace(program, declarations=declarations, model=model))
+        self.program = PaddedProgram(**same, absent=absent)
 
     def invalid(self, relations: Relations) -> np.ndarray:
         """Which data sets would be refused on their own. It also finds the absent cells of whole-array relations."""
@@ -342,7 +342,7 @@ class Padder:
         call = replace(call, arguments=tuple(map(self._uniform, call.arguments)))
         if bounds:
             ends = [end and self._uniform(end) for end in (bounds.lower, bounds.upper)]
-            for condition in rows.exist if bounds.kind == "I" else ():  # an NA within bounds would be a censored case
+            for condition in rows.exist if bounds.kind != "T" else ():  # an NA within bounds would be a censored case
                 ends = [
                     e and _call("ifelse", condition, e, far) for e, far in zip(ends, (-math.inf, math.inf), strict=True)
                 ]

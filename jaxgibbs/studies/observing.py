@@ -17,7 +17,8 @@ from jaxgibbs.predict.fitted import FittedModel
 from jaxgibbs.predict.rewriting import names_in
 from jaxgibbs.studies.design import Design
 
-_TRICKS = {"dpois": 0, "dexp": 0, "dgamma": 0, "dbern": 1, "dbin": 1}  # the value that a zeros or ones trick observes
+# The value that a zeros or ones trick observes.
+_TRICKS = {"dpois": 0, "dexp": 0, "dgamma": 0, "dloglik": 0, "dbern": 1, "dbin": 1}
 _OBSERVE = "give observe=, a function from a simulated replicate to its data"
 
 
@@ -186,7 +187,9 @@ def _check_response(template: FittedModel, relation: Stochastic) -> None:
         _statements(template, relation) if relation.target.name in template.arrays else [],
     )
     if any(law.censored for own in statements for _, law in template.compiled.relations.laws[own]):
-        problem = f"{name} is censored by I(,), whose bounds do not say when its other cases would have been censored"
+        problem = (
+            f"{name} is censored by I(,) or C(,), whose bounds do not say when its other cases would have been censored"
+        )
         raise ModelError(problem, relation.span, f"Write the censoring with dinterval, or {_OBSERVE}.")
     x = _observations(template, name)
     if x.size and (x == _TRICKS.get(relation.distribution.name, np.nan)).all():

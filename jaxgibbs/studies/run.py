@@ -117,7 +117,7 @@ def study(
         tuple(drawn),
         float(level),
     )
-    _report(result, int(np.delete(found.unconverged, list(found.failures)).sum()), method)
+    _report(result, method)
     return result
 
 
@@ -301,7 +301,7 @@ def _nodes(scenario: _Scenario, name: str) -> Iterator[tuple[int, str]]:
 
 
 def _laid_out(scenarios: Sequence[_Scenario], found: Estimates, positions: Sequence[np.ndarray]) -> pd.DataFrame:
-    """`positions` has each replicate's place in the batch, or -1 if it has none."""
+    """`positions` has each replicate's place in the batch, or -1. A node without an estimate is noted as a fault."""
     import pandas as pd
 
     frames = []
@@ -325,10 +325,14 @@ def _laid_out(scenarios: Sequence[_Scenario], found: Estimates, positions: Seque
             finite, np.where(np.repeat(found.unconverged[at], len(nodes)), UNCONVERGED, CONVERGED), FAILED
         )
         frames.append(frame)
+        for k, node in zip(*np.nonzero(~finite.to_numpy().reshape(at.size, -1)), strict=True):
+            own.faults.setdefault(int(k), f"{nodes[node]} has no finite true value, estimate or interval")
     return pd.concat(frames)
 
 
-def _report(result: Study, unconverged: int, method: str) -> None:
+def _report(result: Study, method: str) -> None:
+    rows = result.estimates
+    unconverged = rows.index[rows["status"] == UNCONVERGED].droplevel(-1).nunique()
     total = f"of {len(result.datasets):,} replicates"
     if result.failures:
         key, reason = next(iter(result.failures.items()))
