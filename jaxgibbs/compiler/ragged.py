@@ -38,12 +38,14 @@ from jaxgibbs.language.syntax import (
     Stochastic,
     Variable,
 )
+from jaxgibbs.library.registry import FUNCTIONS
 
 # For each axis of a value, the data set's own length, or None where all the data sets have the same.
 Axes = tuple[Expression | None, ...]
 
 _NEUTRAL = {"sum": 0.0, "prod": 1.0, "min": math.inf, "max": -math.inf}
 _ORDERINGS = ("sort", "rank", "order")
+_RELIED_ON = (*_NEUTRAL, *_ORDERINGS, "mean", "sd", "inprod", "t", "dsum", "ifelse")
 
 
 class CannotPad(ModelError):
@@ -127,6 +129,8 @@ class Padder:
         extents: Mapping[str, np.ndarray],
         library: Library,
     ) -> None:
+        for name in (name for name in _RELIED_ON if library.functions.get(name) is not FUNCTIONS.get(name)):
+            raise ModelError(f"the model has its own function {name}, and padding needs the built-in one")
         self.data, self.batched, self._library = dict(data), set(batched), library
         self._count = len(data[next(iter(batched))])
         self._axes: dict[str, Axes] = {}

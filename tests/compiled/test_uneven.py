@@ -67,14 +67,14 @@ PADDED = {
     ),
     "declared": ("var m[N]; model { for (i in 1:N) { m[i] <- x[i] * a }" + LINE % "mean(m[])", rows),
     "interval": ("for (i in 1:N) { y[i] ~ dexp(exp(a + b)); c[i] ~ dinterval(y[i], x[i]) }", with_censoring),
-    "dloglik": (
-        "data { for (i in 1:N) { d[i] <- 0 } } model { for (i in 1:N) { d[i] ~ dloglik(-(y[i] - a - b)^2) }",
-        rows,
-    ),
     "censoring": ("for (i in 1:N) { y[i] ~ dexp(exp(a + b)) C(low[i], ) }", with_censoring),
     "bounds": ("for (i in 1:N) { y[i] ~ dexp(exp(a + b)) I(low[i], ) }", with_censoring),
 }
 GROUPED = {
+    "dloglik": (
+        "data { for (i in 1:N) { d[i] <- 0 } } model { for (i in 1:N) { d[i] ~ dloglik(-(y[i] - a - b)^2) }",
+        rows,
+    ),
     "vector node": ("y[1:N] ~ dmnorm(a * x[], P[, ])", lambda n: rows(n, P=np.eye(n))),
     "two loops": (
         "for (i in 1:(N - 2)) { y[i] ~ dnorm(a, 1) }  for (i in (N - 1):N) { y[i] ~ dnorm(b, 1) }",

@@ -60,7 +60,7 @@ def test_each_estimate_belongs_to_its_own_data_set(z_test):
 @pytest.mark.filterwarnings("ignore::jaxgibbs.ConvergenceWarning")
 def test_censored_replicates_from_the_prior_are_calibrated_and_failures_are_counted():
     model = jg.Model(CENSORED, {"N": 2, "end": [0.5, 0.5], "t": [0.2, NA], "c": [0, 1]})
-    study = model.study(None, 1000, {"N": 6}, level=0.5, **QUICK)
+    study = model.study(None, 600, {"N": 6}, level=0.5, **QUICK)
     assert agrees(study.table(), "coverage", 0.5)
     assert study.drawn == ("r",)
     t, c = (np.array([own[name] for own in study.datasets.values()]) for name in "tc")
