@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from jaxgibbs.backend.guard import explaining
 from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.compiled.draws import checked_seed
 from jaxgibbs.compiled.fixing import holding, read_fixed
+from jaxgibbs.compiled.matching import RECORD, record
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.unread import unread_in_batch
 from jaxgibbs.errors import ForkError, ModelError, warn
 from jaxgibbs.initialize.inits import given_values
 from jaxgibbs.initialize.starts import Starter
+from jaxgibbs.optimize.approximation import normal_draws
+from jaxgibbs.optimize.latent_nodes import Names, Request
 from jaxgibbs.optimize.multistart import Multistart, affordable
 from jaxgibbs.optimize.objective import DENSE, NUMBERS, NotDifferentiable
 from jaxgibbs.optimize.optima import Optima
@@ -32,14 +36,26 @@ _MOST_LANES = 512
 
 
 def optimize(
-    compiled: Compiled, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Monitor = None, seed: int = 0
+    compiled: Compiled,
+    kind: str = "map",
+    fixed: Any = None,
+    inits: Any = None,
+    monitor: Monitor = None,
+    seed: int = 0,
+    latent: Names = None,
+    estimated: Names = None,
+    quadrature: int | None = None,
 ) -> Estimate:
-    """The mode of the posterior in the model's own parameters ("map"), or the maximum of the likelihood ("mle")."""
-    kind, seed = _checked_kind(kind), checked_seed(seed)
-    many, failures = _Task(compiled, kind, fixed, inits, monitor).solve(seed)
+    """The mode of the posterior in the model's own parameters ("map"), or the maximum of the likelihood ("mle"), or
+    that with the latent nodes integrated out ("marginal")."""
+    request, seed = Request.checked(kind, latent, estimated, quadrature), checked_seed(seed)
+    task = _Task(compiled, request, fixed, inits, monitor)
+    many, failures = task.solve(seed)
     if failures:
         raise failures[0]
-    return only(many)
+    origin = {"model": compiled.program.source.text, "dialect": compiled.program.dialect, RECORD: record(compiled)}
+    draw = normal_draws(task.problem, task.table.unknowns, task.table.ends[0])
+    return replace(only(many), _origin=origin, _draw=draw)
 
 
 def optimize_batch(
@@ -50,12 +66,16 @@ def optimize_batch(
     inits: Any = None,
     monitor: Monitor = None,
     seed: int = 0,
+    latent: Names = None,
+    estimated: Names = None,
+    quadrature: int | None = None,
 ) -> Estimate:
     """As `optimize` for each data set. One whose own call would raise an error is reported as invalid."""
-    kind, seed, tasks = _checked_kind(kind), checked_seed(seed), dict[bytes, _Task]()
+    request, seed = Request.checked(kind, latent, estimated, quadrature), checked_seed(seed)
+    tasks: dict[bytes, _Task] = {}
 
     def prepare(group: Compiled) -> None:
-        tasks[group.numbers.tobytes()] = _Task(group, kind, fixed, inits, monitor)
+        tasks[group.numbers.tobytes()] = _Task(group, request, fixed, inits, monitor)
 
     batch = split_batch(compiled, data, prepare)
     for text in unread_in_batch(compiled.program, compiled.relations, [(g.numbers, g.relations) for g in batch.groups]):
@@ -66,13 +86,6 @@ def optimize_batch(
         parts.append((group.numbers, found))
         failures |= {int(group.numbers[k]): error for k, error in failed.items()}
     return merged(parts, failures, batch.size)
-
-
-def _checked_kind(kind: str) -> str:
-    if not isinstance(kind, str) or kind.lower() not in ("map", "mle"):
-        remedy = 'Use "map" for the posterior mode, or "mle" for the maximum of the likelihood.'
-        raise ModelError(f"unknown kind of estimate {kind!r}", None, remedy)
-    return kind.lower()
 
 
 def _starts(
@@ -100,22 +113,23 @@ def _group_size(problem: Problem, report: Report, starts: int, datasets: int) ->
 class _Task:
     """The optimisation of data sets that share a graph. Making it raises whatever refuses them all."""
 
-    def __init__(self, compiled: Compiled, kind: str, fixed: Any, inits: Any, monitor: Monitor) -> None:
-        self._compiled, self._kind, self._dispersed = compiled, kind, inits is None
+    def __init__(self, compiled: Compiled, request: Request, fixed: Any, inits: Any, monitor: Monitor) -> None:
+        self._compiled, self._dispersed = compiled, inits is None
         held = read_fixed(compiled, fixed)
         joint = holding(compiled, held).joint
         with building():
-            self._problem = Problem(joint, compiled.joint.arrays, kind, compiled.datasets)
-            self._report = Report(self._problem, compiled.joint, monitor, held)
+            self.problem = Problem(joint, compiled.joint, request, compiled.datasets)
+            self._report = Report(self.problem, compiled.joint, monitor, held)
+            self.table = Table(compiled, self.problem, self._report, held)
             # Each data set gets the starts of its own call.
-            self._starter = Starter(joint, np.zeros(compiled.datasets, int), priors=kind == "map")
-        self._starts = _starts(compiled, self._problem, inits, held)
+            self._starter = Starter(joint, np.zeros(compiled.datasets, int), priors=request.kind == "map")
+        self._starts = _starts(compiled, self.problem, inits, held)
 
     def solve(self, seed: int) -> tuple[Estimate, dict[int, ModelError]]:
         """The optima, and the errors of the data sets that have none."""
         count, failures = self._compiled.datasets, dict[int, ModelError]()
-        size = _group_size(self._problem, self._report, len(self._starts), count)
-        table = Table(self._kind, self._problem, self._report, count, self._compiled.labels)
+        size = _group_size(self.problem, self._report, len(self._starts), count)
+        table = self.table
 
         def attempt(found: dict[int, Optima], turn: int) -> dict[int, Optima]:
             """Makes one round of searches, and gives the data sets that call for another."""
@@ -138,11 +152,11 @@ class _Task:
             return {k: own for k, own in after.items() if k not in done}
 
         with precision_scope("float64"), np.errstate(all="ignore"):
-            search = Multistart(self._problem, self._starter, self._starts, self._dispersed, size, seed)
+            search = Multistart(self.problem, self._starter, self._starts, self._dispersed, size, seed)
             # Few data sets need the later rounds, so they wait at each until they fill a block.
             waiting: list[dict[int, Optima]] = [{} for _ in range(search.rounds + 1)]
             for stop in range(size, count + size, size):
-                waiting[0] = {k: Optima(bool(self._problem.states)) for k in range(stop - size, min(stop, count))}
+                waiting[0] = {k: Optima(bool(self.problem.states)) for k in range(stop - size, min(stop, count))}
                 for turn in range(search.rounds):
                     while len(waiting[turn]) >= (size if stop < count else 1):
                         waiting[turn + 1] |= attempt(_taken(waiting[turn], size), turn)

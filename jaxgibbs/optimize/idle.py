@@ -34,15 +34,15 @@ def cells_used(terms: Sequence[Term], latents: Sequence[Latent]) -> dict[Leaf, n
     }
 
 
-def pinning(transforms: Coordinates, used: Mapping[Leaf, np.ndarray], free: np.ndarray, estimate: Leaf) -> list[Node]:
-    """-q^2 / 2 for those `free` coordinates that a data set does not use: they have a peak, which adds 0."""
+def unused(transforms: Coordinates, used: Mapping[Leaf, np.ndarray]) -> np.ndarray:
+    """The coordinates that lead to no used cell, with the axes (data set, coordinate)."""
     marked = [(node, used[leaf]) for leaf, node in transforms.values.items()]
-    read = (
-        Reach(transforms.values.values())
-        .upstream(marked)
-        .get(transforms.leaf, np.zeros((1, transforms.leaf.size), bool))
-    )
-    idle = ~read[:, free]
+    read = Reach(transforms.values.values()).upstream(marked)
+    return ~read.get(transforms.leaf, np.zeros((1, transforms.leaf.size), bool))
+
+
+def pinning(idle: np.ndarray, estimate: Leaf) -> list[Node]:
+    """-q^2 / 2 for the coordinates that a data set does not use: they have a peak, which adds 0."""
     return [g.apply("*", g.apply("*", -0.5, as_node(idle)), g.apply("square", estimate))] if idle.any() else []
 
 

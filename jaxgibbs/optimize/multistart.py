@@ -14,10 +14,12 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.initialize.starts import Starter
+from jaxgibbs.optimize.marginal import MarginalObjective
 from jaxgibbs.optimize.objective import DENSE, Objective
 from jaxgibbs.optimize.optima import End, Optima
 from jaxgibbs.optimize.problem import Problem
 from jaxgibbs.optimize.search import minimise
+from jaxgibbs.optimize.singular import search_marginal
 from jaxgibbs.optimize.smoothing import EXACT
 from jaxgibbs.optimize.termination import judge
 
@@ -33,6 +35,8 @@ def affordable(problem: Problem) -> tuple[int, int]:
         return 1, 1
     step = min(problem.size, DENSE) * (problem.work + problem.size**2)
     searches = int(_BUDGET // step)
+    if problem.integral:  # each evaluation is a search of its own
+        return _LEAST_STARTS, 1
     return int(np.clip(searches, _LEAST_STARTS, _STARTS)), int(np.clip(searches // _STARTS, 1, _ROUNDS))
 
 
@@ -52,7 +56,8 @@ class Multistart:
         seed: int,
     ) -> None:
         self._problem, self._starter, self._inits, self._seed = problem, starter, inits, seed
-        self._dispersed, self._objective = dispersed, Objective(problem, size * len(inits))
+        self._dispersed = dispersed
+        self._objective = (MarginalObjective if problem.integral else Objective)(problem, size * len(inits))
         self.rounds = affordable(problem)[1] if dispersed else 1
 
     def __call__(self, found: Mapping[int, Optima], turn: int) -> tuple[dict[int, Optima], dict[int, ModelError]]:
@@ -65,6 +70,9 @@ class Multistart:
         source = lanes % len(rows)  # spare lanes repeat the others, so that one shape serves
         self._objective.load(rows[source])
         start = start[source]
+        if isinstance(self._objective, MarginalObjective):
+            ev = Evaluator.on_host({latent.leaf: x.reshape(len(rows), -1) for latent, x in values.items()}, rows)
+            self._objective.begin(ev(self._objective.integral.effects.inverse)[source])
         if turn:
             best = np.array([own.distinct()[0][0].q for own in found.values()]).repeat(count, axis=0)
             start = self._hop(start.reshape(len(lanes) // count, count, -1), best[source][::count], turn)
@@ -83,6 +91,8 @@ class Multistart:
 
     def _search(self, start: np.ndarray, scales: np.ndarray, live: np.ndarray) -> list[End]:
         objective = self._objective
+        if isinstance(objective, MarginalObjective):
+            return search_marginal(objective, np.where(live[:, None], start, np.nan))
         if not start.size:
             heights = -objective.value(start, EXACT)
             causes = np.where(np.isfinite(heights), "optimum", "invalid")

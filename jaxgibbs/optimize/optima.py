@@ -13,20 +13,37 @@ _UNFINISHED = ("stalled", "fence")
 
 
 @dataclass(frozen=True, eq=False)
+class Conditional:
+    """The effects given the parameters, in their coordinates. `error` is the change on doubling the `points`."""
+
+    modes: np.ndarray
+    deviations: np.ndarray
+    points: int
+    error: float
+
+
+@dataclass(frozen=True, eq=False)
 class End:
-    """Where one search ended, with the termination on it as in `Terminations`."""
+    """Where one search ended, with the termination on it as in `Terminations`.
+
+    With `effects`, some coordinates may have been `held`, and `edges` says in which direction each is at an edge.
+    """
 
     q: np.ndarray
     log_density: float
     cause: str
     heading: np.ndarray
     axes: np.ndarray | None
+    effects: Conditional | None = None
+    edges: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    held: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))
 
     def is_apart_from(self, other: End) -> bool:
         """Whether both are peaks, and not the same one. Points on one flat ridge are not apart."""
         if self.axes is None or not self.cause == other.cause == "optimum":
             return False
-        return bool((np.abs(self.q - other.q) > 0.1 * np.linalg.norm(self.axes, axis=0)).any())
+        far = np.abs(self.q - other.q) > 0.1 * np.linalg.norm(self.axes, axis=0)
+        return bool((far & ~self.held & ~other.held).any())
 
     def mirrors(self, other: End) -> bool:
         """Whether it has the same coordinates but for their order and signs."""

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxgibbs.compiled.draws import checked_seed
+from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.errors import ModelError
+from jaxgibbs.results.fit import Fit, make_fit
 
 if TYPE_CHECKING:
     import pandas as pd
 
+CONVERGED = ("converged", "singular")
+_TITLES = {"map": "Posterior mode", "mle": "Maximum likelihood", "marginal": "Marginal maximum likelihood"}
 _SHOWN = 40  # rows that printing shows
 
 
@@ -31,10 +36,11 @@ class Optimum:
 class Estimate:
     """An optimum, or the point at which the search for one ended. In a batch, each field has a leading data-set axis.
 
-    `status` is "converged", "boundary", "unbounded", "unidentified", "stalled" or "invalid", and `message` explains
-    it. `standard_errors` are NaN where the Hessian gives none. `dropped` names the variables whose priors a maximum
-    of the likelihood leaves out, in any data set. `other_optima` is a tuple of the optima at which other starts
-    ended, the highest first.
+    `status` is "converged", "singular", "boundary", "unbounded", "unidentified", "stalled" or "invalid", and `message`
+    explains it. `standard_errors` are NaN where the Hessian gives none. `dropped` names the variables whose priors a
+    maximum of the likelihood leaves out, in any data set. `other_optima` is a tuple of the optima at which other starts
+    ended, the highest first. `latent` names the variables that are summed or integrated out, and `method` says how:
+    "exact", "quadrature" or "laplace". `parameters` counts the numbers that were estimated.
     """
 
     kind: str
@@ -46,7 +52,52 @@ class Estimate:
     message: Any
     dropped: tuple[str, ...]
     other_optima: Any
+    latent: tuple[str, ...]
+    method: Any
+    parameters: Any
     _labels: Mapping[tuple[str, int], Sequence[str]]
+    _unknowns: dict[str, np.ndarray]  # all that a prediction may need, whatever is monitored
+    _origin: Mapping[str, Any] = field(default_factory=dict)  # what a fit records of its model and data
+    _draw: Callable[[int, int], dict[str, np.ndarray]] | None = None  # from the count and the seed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_draw": None}
+
+    @property
+    def log_likelihood(self) -> Any:
+        """The maximum, with all its constants."""
+        if self.kind == "map":
+            raise AttributeError(
+                'a posterior mode has log_density. For log_likelihood and aic, use "mle" or "marginal"'
+            )
+        return self.log_density
+
+    @property
+    def aic(self) -> Any:
+        return 2 * self.parameters - 2 * self.log_likelihood
+
+    def as_fit(self, draws: int = 1000) -> Fit:
+        """A fit whose every draw is this estimate, with the effects at their conditional modes."""
+        draws = whole_number("draws", draws, 1)
+        if not np.ndim(self.status) and self.status == "invalid":
+            raise ModelError("there is no estimate, as the search had no valid start", None, self.message)
+        return self._fit({name: np.broadcast_to(x, (draws, *x.shape)) for name, x in self._unknowns.items()})
+
+    def normal_approximation(self, draws: int = 1000, seed: int | None = None) -> Fit:
+        """A fit of draws from the normal law of the estimate, on the scales of logs and logits where it is bounded."""
+        if self._draw is None:
+            problem = "this estimate has no normal approximation"
+            raise ModelError(problem, None, "It needs standard errors, and one data set, and it is not pickled.")
+        return self._fit(self._draw(whole_number("draws", draws, 1), checked_seed(seed)))
+
+    def _fit(self, draws: Mapping[str, np.ndarray]) -> Fit:
+        """A `partial` variable has cells with no data below them and so no estimate, which a prediction draws."""
+        partial = " ".join(name for name, x in self._unknowns.items() if np.isnan(x).any())
+        arrays, attrs = (
+            {f"posterior/{name}": x[None] for name, x in draws.items()},
+            {"estimate": self.kind, "partial": partial},
+        )
+        return make_fit(arrays, {**self._origin, **attrs}, batch=bool(np.ndim(self.status)), labels=self._labels)
 
     def _nodes(self, name: str, shape: tuple[int, ...]) -> list[str]:
         texts = [self._labels.get((name, axis), ()) for axis in range(len(shape))]
@@ -71,16 +122,21 @@ class Estimate:
         return pd.DataFrame({"estimate": estimates[:, kept].ravel(), "se": errors[:, kept].ravel()}, index)
 
     def __repr__(self) -> str:
-        title, what = ("Posterior mode", "density") if self.kind == "map" else ("Maximum likelihood", "likelihood")
+        title, what = _TITLES[self.kind], "density" if self.kind == "map" else "likelihood"
         if np.ndim(self.converged):
             counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status).most_common())
             lines = [f"{title} of {len(self.status)} data sets: {counts}"]
             lines += [f"Data set {k + 1}: {self.message[k]}" for k in np.flatnonzero(~self.converged)[:3]]
+            if self.latent:
+                lines.append(
+                    f"Latent: {', '.join(self.latent)} ({', '.join(filter(None, dict.fromkeys(self.method)))})."
+                )
             if several := [str(k + 1) for k, others in enumerate(self.other_optima) if others]:
                 named = ", ".join(several[:10]) + ", ..." * (len(several) > 10)
                 lines.append(f"The starts ended at different optima in {len(several)} of them: {named}")
         else:
-            lines = [f"{title}: {self.status}, log {what} {self.log_density:.6g}", self.message]
+            aic = "" if self.kind == "map" else f", AIC {self.aic:.6g}"
+            lines = [f"{title}: {self.status}, log {what} {self.log_density:.6g}{aic}", self.message]
         if self.dropped:
             lines.append(f"Left out: the priors of {', '.join(self.dropped)}.")
         return "\n".join([*lines, self.table().to_string(max_rows=_SHOWN, float_format="{:.6g}".format, na_rep="")])
@@ -88,29 +144,34 @@ class Estimate:
 
 def only(many: Estimate) -> Estimate:
     """The estimate for a single data set, without the data-set axis."""
-    values, errors = ({name: x[0, ...] for name, x in own.items()} for own in (many.values, many.standard_errors))
-    ending = {name: getattr(many, name)[0] for name in ("status", "message", "other_optima")}
-    ending["converged"] = bool(many.converged[0])
-    return replace(many, values=values, standard_errors=errors, log_density=float(many.log_density[0]), **ending)
+    own = {name: getattr(many, name)[0] for name in ("status", "message", "other_optima", "method")}
+    own |= {name: getattr(many, name)[0].item() for name in ("converged", "log_density", "parameters")}
+    for arrays in ("values", "standard_errors", "_unknowns"):
+        own[arrays] = {name: x[0, ...] for name, x in getattr(many, arrays).items()}
+    return replace(many, **own)
 
 
 def merged(parts: Sequence[tuple[np.ndarray, Estimate]], failures: Mapping[int, ModelError], size: int) -> Estimate:
     """One estimate for a batch, from those of its groups, each of which comes with its data sets' positions."""
     log_density, status, message = np.full(size, np.nan), np.empty(size, object), np.empty(size, object)
-    others = np.empty(size, object)
+    others, method, counts = np.empty(size, object), np.full(size, "", object), np.zeros(size, int)
     for at, part in parts:
         log_density[at], status[at], message[at] = part.log_density, part.status, part.message
-        others[at] = part.other_optima
+        others[at], method[at], counts[at] = part.other_optima, part.method, part.parameters
     for k, error in failures.items():
         status[k], message[k], others[k] = "invalid", str(error), ()
     values = _padded([(at, part.values) for at, part in parts], size)
     errors = _padded([(at, part.standard_errors) for at, part in parts], size)
-    for x in (log_density, *values.values(), *errors.values()):
+    unknowns = _padded([(at, part._unknowns) for at, part in parts], size)
+    for x in (log_density, *values.values(), *errors.values(), *unknowns.values()):
         x[status == "invalid"] = np.nan
     dropped = tuple(dict.fromkeys(name for _, part in parts for name in part.dropped))
     labels = dict(sorted((item for _, part in parts for item in part._labels.items()), key=lambda item: len(item[1])))
-    converged = status == "converged"
-    return Estimate(parts[0][1].kind, values, errors, log_density, converged, status, message, dropped, others, labels)
+    latent = tuple(dict.fromkeys(name for _, part in parts for name in part.latent))
+    ending = log_density, np.isin(status, CONVERGED), status, message
+    return Estimate(
+        parts[0][1].kind, values, errors, *ending, dropped, others, latent, method, counts, labels, unknowns
+    )
 
 
 def _padded(parts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], size: int) -> dict[str, np.ndarray]:

@@ -88,7 +88,8 @@ def _approach(objective: Objective, point: Point) -> None:
             break
 
 
-def _polish(objective: Objective, point: Point, live: np.ndarray, goal: float = _ARRIVED) -> None:
+def polish(objective: Objective, point: Point, live: np.ndarray, goal: float = _ARRIVED) -> None:
+    """Newton's method, until the decrement is below the goal."""
     live = live & np.isfinite(point.loss)
     best, idle = np.full(len(live), np.inf), np.zeros(len(live), int)
     for _ in range(_NEWTON_STEPS):
@@ -105,13 +106,13 @@ def _polish(objective: Objective, point: Point, live: np.ndarray, goal: float = 
         live &= np.abs(point.q * objective.curved).max(axis=1) <= EXTREME
 
 
-def minimise(objective: Objective, start: np.ndarray, scales: np.ndarray) -> Point:
+def minimise(objective: Objective, start: np.ndarray, scales: np.ndarray, goal: float = _ARRIVED) -> Point:
     """Kinks are first rounded over their `scales`, and then ever less until that no longer shows in the loss."""
     kinked = bool(objective.problem.smoothing.kinks)
     objective.widths = scales if kinked else np.full_like(scales, EXACT)
     point, live = Point.at(objective, start), np.ones(len(start), bool)
     _approach(objective, point)
-    _polish(objective, point, live)
+    polish(objective, point, live, goal)
     earlier = point.q
     for stage in range(1, _STAGES if kinked else 0):
         objective.widths = np.where(live[:, None], 0.1 * objective.widths, objective.widths)
@@ -119,7 +120,7 @@ def minimise(objective: Objective, start: np.ndarray, scales: np.ndarray) -> Poi
         guess = Point.at(objective, point.q + 0.1 * (point.q - earlier))
         earlier, point = point.q, Point.at(objective, point.q)
         point.take(guess, live & (guess.loss < point.loss))
-        _polish(objective, point, live)
+        polish(objective, point, live)
         live &= (stage < 6) | ~(np.abs(point.loss - objective.value(point.q, EXACT)) < 1e-8 + 100 * point.noise)
         if not live.any():
             break

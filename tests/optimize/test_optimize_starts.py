@@ -9,6 +9,7 @@ import jaxgibbs as jg
 from jaxgibbs import examples
 from jaxgibbs.optimize import api as driver
 from jaxgibbs.optimize import multistart
+from jaxgibbs.optimize.latent_nodes import Request
 from jaxgibbs.optimize.problem import Problem
 from jaxgibbs.optimize.result import Estimate, merged
 
@@ -199,4 +200,4 @@ def test_only_a_proof_of_one_mode_spares_the_other_starts(law, kind, unimodal):
     code = f"model {{ for (i in 1:4) {{ y[i] ~ {law} }}; a ~ dnorm(0, 1); b ~ dnorm(0, 1); s ~ dexp(1) }}"
     data = {"y": [0, 1, 1, 0]} | ({"x": [-1, 2, 0.5, 3]} if "x[i]" in law else {})
     joint = jg.Model(code, data)._compiled.joint
-    assert Problem(joint, joint.arrays, kind).unimodal == unimodal
+    assert Problem(joint, joint, Request(kind)).unimodal == unimodal
