@@ -57,26 +57,33 @@ def iterate(xp: Any, limit: int, unfinished: Callable[[Any], Any], body: Callabl
     return state
 
 
+def _with_forward_slopes(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """An elementwise function whose slopes, of every order, are found in forward mode."""
+    function = jax.custom_jvp(lambda *values: plain(*values))
+
+    def rule(values: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def with_slopes(*values: Any) -> Any:
+            def along(direction: Any) -> Any:
+                steps = tuple(jnp.full_like(value, direction == i) for i, value in enumerate(values))
+                return jax.jvp(plain, values, steps)
+
+            return jax.vmap(along, out_axes=(None, 0))(np.array(moving))
+
+        result, slopes = _with_forward_slopes(with_slopes)(*values)
+        return result, jax.tree.map(lambda s: sum(s[j] * tangents[i] for j, i in enumerate(moving)), slopes)
+
+    function.defjvp(rule, symbolic_zeros=True)
+    return function
+
+
 def forward_mode(formula: Callable[..., Any]) -> Callable[..., Any]:
     """Gives an elementwise `formula(xp, *values)` reverse-mode gradients, though it loops until it converges."""
 
     @functools.cache
     def traced(xp: Any) -> Callable[..., Any]:
-        plain = jax.jit(functools.partial(formula, xp))
-        function = jax.custom_jvp(lambda *values: plain(*values))
-
-        def rule(values: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-            moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-
-            def along(direction: Any) -> Any:
-                steps = tuple(jnp.full_like(value, direction == i) for i, value in enumerate(values))
-                return jax.jvp(plain, tuple(values), steps)
-
-            result, slopes = jax.vmap(along, out_axes=(None, 0))(np.array(moving))
-            return result, jax.tree.map(lambda s: sum(s[j] * tangents[i] for j, i in enumerate(moving)), slopes)
-
-        function.defjvp(rule, symbolic_zeros=True)
-        return function
+        return _with_forward_slopes(jax.jit(functools.partial(formula, xp)))
 
     def apply(xp: Any, *values: Any) -> Any:
         arrays = floats(xp, *values)

@@ -21,6 +21,7 @@ from jaxgibbs.errors import ForkError, ModelError, warn
 from jaxgibbs.initialize.inits import given_values
 from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.optimize.approximation import normal_draws
+from jaxgibbs.optimize.ceilings import DOUBLINGS, UNCHANGED
 from jaxgibbs.optimize.latent_nodes import Names, Request
 from jaxgibbs.optimize.multistart import Multistart, affordable
 from jaxgibbs.optimize.objective import DENSE, NUMBERS, NotDifferentiable
@@ -115,18 +116,40 @@ class _Task:
 
     def __init__(self, compiled: Compiled, request: Request, fixed: Any, inits: Any, monitor: Monitor) -> None:
         self._compiled, self._dispersed = compiled, inits is None
-        held = read_fixed(compiled, fixed)
-        joint = holding(compiled, held).joint
+        self._request, self._monitor = request, monitor if isinstance(monitor, str | None) else list(monitor)
+        self._held = held = read_fixed(compiled, fixed)
+        self._joint = joint = holding(compiled, held).joint
+        self._pose(0)
         with building():
-            self.problem = Problem(joint, compiled.joint, request, compiled.datasets)
-            self._report = Report(self.problem, compiled.joint, monitor, held)
-            self.table = Table(compiled, self.problem, self._report, held)
             # Each data set gets the starts of its own call.
             self._starter = Starter(joint, np.zeros(compiled.datasets, int), priors=request.kind == "map")
         self._starts = _starts(compiled, self.problem, inits, held)
 
+    def _pose(self, doublings: int) -> None:
+        compiled = self._compiled
+        with building():
+            self.problem = Problem(self._joint, compiled.joint, self._request, compiled.datasets, doublings)
+            self._report = Report(self.problem, compiled.joint, self._monitor, self._held)
+            self.table = Table(compiled, self.problem, self._report, self._held)
+
     def solve(self, seed: int) -> tuple[Estimate, dict[int, ModelError]]:
         """The optima, and the errors of the data sets that have none."""
+        found, failures = self._solve(seed)
+        if not (ceiling := self.problem.ceiling):
+            return found, failures
+        rising = np.ones(self._compiled.datasets, bool)
+        for doublings in range(1, DOUBLINGS + 1):
+            try:
+                self._pose(doublings)
+            except ModelError:  # the sum has grown too long
+                break
+            before, (found, failures) = found.log_density, self._solve(seed)
+            ceiling, rising = self.problem.ceiling or ceiling, np.abs(found.log_density - before) > UNCHANGED
+            if not rising.any():
+                break
+        return found, dict.fromkeys(np.flatnonzero(rising).tolist(), ceiling.refusal()) | failures
+
+    def _solve(self, seed: int) -> tuple[Estimate, dict[int, ModelError]]:
         count, failures = self._compiled.datasets, dict[int, ModelError]()
         size = _group_size(self.problem, self._report, len(self._starts), count)
         table = self.table

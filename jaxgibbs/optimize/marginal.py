@@ -19,8 +19,9 @@ _DIFFERENCE = 1e-3  # the step of a central difference, in standard errors
 
 
 class MarginalObjective(Objective):
-    """`points` is each lane's count for a quadrature. A `held` coordinate keeps its value, in a bowl of its own.
+    """`points` is each lane's count for a quadrature. A `held` coordinate is at its `anchor`, in a bowl of its own.
 
+    Any other is drawn towards its anchor by a slope of `pull`.
     `modes` and `variances` describe the effects at the point that was evaluated last.
     """
 
@@ -33,12 +34,11 @@ class MarginalObjective(Objective):
         """Forgets earlier searches, and takes the effects' first coordinates."""
         shape, integral, self._guess = (len(effects), self.problem.size), self.integral, np.array(effects)
         self._lowest = np.full(len(effects), np.inf)  # the loss at which `_guess` was the mode
+        self._viable = np.ones(len(effects), bool)  # false once a lane's start has turned out to have no mode
         self.modes, self.variances = self._guess, np.full_like(self._guess, np.nan)
         self.points = np.full(len(effects), integral.points or _FIRST_POINTS if integral.method == QUADRATURE else 1)
-        self.held, self._anchor, self._steps = np.zeros(shape, bool), np.zeros(shape), np.full(shape, 1e-4)
-
-    def hold(self, coordinates: np.ndarray, q: np.ndarray) -> None:
-        self._anchor, self.held = np.where(self.held, self._anchor, q), self.held | coordinates
+        self.held, self._steps = np.zeros(shape, bool), np.full(shape, 1e-4)
+        self.anchor, self.pull = np.zeros(shape), np.zeros(shape)
 
     def _newton(self, q: np.ndarray, u: np.ndarray, damping: np.ndarray, normal: np.ndarray) -> list[np.ndarray]:
         def newton(data: Any, q: Any, *rest: Any) -> Any:
@@ -48,7 +48,7 @@ class MarginalObjective(Objective):
 
     def _modes(self, q: np.ndarray) -> np.ndarray:
         """NaN in the lanes that have none. A step that loses height is shortened, and an indefinite Hessian damped."""
-        live, zeros = np.isfinite(q).all(axis=1), np.zeros_like(self._guess)
+        live, zeros = np.isfinite(q).all(axis=1) & self._viable, np.zeros_like(self._guess)
         u, step, found = self._guess, zeros, np.full_like(zeros, np.nan)
         damping, length = np.zeros(len(q)), np.ones(len(q))
         height, decrement = np.full(len(q), -np.inf), np.full(len(q), np.inf)
@@ -77,7 +77,7 @@ class MarginalObjective(Objective):
             value, *rest = self.integral.log_integral(lambda q: self.problem.evaluator(q, data), q, mode, rule)
             return jnp.where(self.problem.is_inside(self.problem.evaluator(q, data)), value, -jnp.inf), *rest
 
-        away, q = np.where(self.held, q - self._anchor, 0.0), np.where(self.held, self._anchor, q)
+        away, q = np.where(self.held, q - self.anchor, 0.0), np.where(self.held, self.anchor, q)
         self.modes = self._modes(q)
         rule = Rule(*map(np.array, zip(*map(gauss_hermite, self.points.tolist()), strict=True)))
         value, gradient, self.variances = self._call("slope", slope, q, self.modes, rule)
@@ -88,10 +88,15 @@ class MarginalObjective(Objective):
             np.where(better[:, None], self.modes, self._guess),
             np.where(better, loss, self._lowest),
         )
-        return loss + 0.5 * np.sum(away**2, axis=1), np.where(self.held, away, -gradient)
+        self._viable = np.isfinite(self._lowest)
+        distance = np.hypot(1, q - self.anchor)
+        loss = loss + np.sum(0.5 * away**2 + self.pull * distance, axis=1)
+        return loss, np.where(self.held, away, self.pull * (q - self.anchor) / distance - gradient)
 
     def use_points(self, points: np.ndarray) -> None:
-        self._lowest, self.points = np.where(points == self.points, self._lowest, np.inf), points
+        """Losses from before the change no longer compare with later ones."""
+        self._lowest = np.where(self._viable & (points != self.points), np.finfo(float).max, self._lowest)
+        self.points = points
 
     def curvature(self, q: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """By central differences of the exact gradient. Those along the coordinates also tune the steps."""

@@ -99,6 +99,8 @@ def describe_integral(problem: Problem, end: End) -> str:
     if problem.kind == "map":
         return ""
     text = f" Summed out exactly: {_listed([latent.name for latent in problem.states])}." * bool(problem.states)
+    if problem.ceiling:
+        text += f" Counts run up to {problem.ceiling.top:g}, and half that gives the same maximum."
     if problem.integral and end.effects:
         how = {
             EXACT: "exactly",

@@ -25,6 +25,7 @@ from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node, ordered
 from jaxgibbs.library.supports import POSITIVE_DEFINITE, SIMPLEX
 from jaxgibbs.optimize import idle
+from jaxgibbs.optimize.ceilings import Ceiling
 from jaxgibbs.optimize.effects import Effects
 from jaxgibbs.optimize.integral import Integral
 from jaxgibbs.optimize.latent_evidence import refuse_inexact, require_same_readers
@@ -86,9 +87,12 @@ class Problem:
 
     `whole` is the model before any node was fixed. The `latents` are estimated, the `states` are summed out, and the
     effects of the `integral`, if there is one, are integrated out. `cells` marks what the terms read of the continuous.
+    `doublings` raise the `ceiling` of any unbounded counts.
     """
 
-    def __init__(self, joint: FactorGraph, whole: FactorGraph, request: Request, datasets: int = 1) -> None:
+    def __init__(
+        self, joint: FactorGraph, whole: FactorGraph, request: Request, datasets: int = 1, doublings: int = 0
+    ) -> None:
         self.joint, everything = joint, integrate_censored(joint, terms_of(joint, whole.arrays))
         places = integrated(whole, request)
         hidden = [latent for latent in joint.latents if latent.discrete or place_of(latent.statement) in places]
@@ -117,14 +121,18 @@ class Problem:
         self.unimodal = all(is_unimodal([t]) for t in terms if t.observed) if effects else is_unimodal(terms)
         self.smoothing = Smoothing(() if effects else (term.node for term in terms))
         terms = [replace(term, node=(effects.placed if effects else self.smoothing)(term.node)) for term in terms]
+        self.ceiling, states = None, self.states
+        if request.kind == "marginal" and (ceiling := Ceiling(states, terms, doublings)).counts:
+            self.ceiling, states, terms = ceiling, ceiling.states, ceiling.terms
         self._sums: list[Summed] = []
-        for own in interacting(self.states, terms):
+        for own in interacting(states, terms):
             self._sums.append(_summed(own, terms, datasets))
             terms = self._sums[-1].outside
         self._rest = [*(term.node for term in terms), *self._pins]
         needs = [need for own in self._sums for need in own.needs]
         self.integral, scales = None, effects.scales if effects else frozenset()
         self.spreads = np.array([latent.leaf in scales for latent, _ in self.owners], bool)  # of the effects' priors
+        self.scalars = np.array([latent.support.elementwise for latent, _ in self.owners], bool)
         if effects:
             self.integral = Integral(effects, terms, self._pins, self._sums, request.quadrature)
             needs += self.integral.needs

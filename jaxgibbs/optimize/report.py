@@ -87,9 +87,8 @@ class Report:
 
     def _point(self, ends: Sequence[End], datasets: np.ndarray, to_edges: bool = True) -> np.ndarray:
         q, problem = np.array([end.q for end in ends]), self._problem
-        scalar = np.array([latent.support.elementwise for latent, _ in problem.owners], bool)
         edges = np.array([end.edges for end in ends]) * problem.logarithmic[datasets % len(problem.logarithmic)]
-        return np.where((edges != 0) & scalar & to_edges, np.copysign(np.inf, edges), q)
+        return np.where((edges != 0) & problem.scalars & to_edges, np.copysign(np.inf, edges), q)
 
     def errors(self, ends: Sequence[End], datasets: np.ndarray) -> dict[str, np.ndarray]:
         """Standard errors by lane. With `axes' axes` the covariance, a variance is |axes f'|^2."""
@@ -106,12 +105,11 @@ class Report:
         if modes is not None:
             step = _STEP * np.array([end.effects.deviations for end in ends if end.effects])
             up, down = (self.at(q, modes + side * step, datasets) for side in (1, -1))
-            held = np.array([end.held.any() for end in ends])[:, None]
+            at_edges = self.at(np.where([end.held for end in ends], np.nan, q), modes, datasets)
             for name, x in variances.items():
                 effects, parameters = self._reads(self._nodes[name][0])
                 conditional = np.where((effects == 1) & ~parameters, (up[name] - down[name]) / (2 * _STEP), np.nan)
-                x = np.where(held & parameters & (x == 0), np.nan, x)  # at an edge there is none
-                variances[name] = np.where(effects > 0, conditional**2, x)
+                variances[name] = np.where(effects > 0, conditional**2, x + 0 * at_edges[name])
         return self.shaped({name: np.sqrt(np.abs(x)) for name, x in variances.items()})
 
     def _reads(self, node: Node) -> tuple[np.ndarray, np.ndarray]:

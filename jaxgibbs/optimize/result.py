@@ -135,8 +135,8 @@ class Estimate:
                 named = ", ".join(several[:10]) + ", ..." * (len(several) > 10)
                 lines.append(f"The starts ended at different optima in {len(several)} of them: {named}")
         else:
-            aic = "" if self.kind == "map" else f", AIC {self.aic:.6g}"
-            lines = [f"{title}: {self.status}, log {what} {self.log_density:.6g}{aic}", self.message]
+            aic = "" if self.kind == "map" else f", AIC {self.aic:.8g}"
+            lines = [f"{title}: {self.status}, log {what} {self.log_density:.8g}{aic}", self.message]
         if self.dropped:
             lines.append(f"Left out: the priors of {', '.join(self.dropped)}.")
         return "\n".join([*lines, self.table().to_string(max_rows=_SHOWN, float_format="{:.6g}".format, na_rep="")])

@@ -47,7 +47,7 @@ class Point:
         return 1e-13 * (10 + np.abs(self.loss))
 
 
-def _advance(objective: Objective, point: Point, step: np.ndarray, live: np.ndarray) -> np.ndarray:
+def advance(objective: Objective, point: Point, step: np.ndarray, live: np.ndarray) -> np.ndarray:
     """Moves by as much of the step as lowers the loss enough (Armijo's rule), and says which lanes moved."""
     length = 1 / np.maximum(np.abs(step * objective.curved).max(axis=1) / _STRIDE, 1.0)
     fall = -dot(step, point.gradient)
@@ -82,14 +82,14 @@ def _approach(objective: Objective, point: Point) -> None:
     for _ in range(20 + size // 2):
         direction, state = update(np.pad(point.gradient, padding), state, np.pad(point.q, padding))
         before = point.loss
-        live = _advance(objective, point, -np.asarray(direction)[:, :size], live)
+        live = advance(objective, point, -np.asarray(direction)[:, :size], live)
         live &= before - point.loss > (1e-2 if size <= DENSE else 1e-4)
         if not live.any():
             break
 
 
 def polish(objective: Objective, point: Point, live: np.ndarray, goal: float = _ARRIVED) -> None:
-    """Newton's method, until the decrement is below the goal."""
+    """Newton's method, until the decrement is below the goal. Only the strictest also asks for a convex loss."""
     live = live & np.isfinite(point.loss)
     best, idle = np.full(len(live), np.inf), np.zeros(len(live), int)
     for _ in range(_NEWTON_STEPS):
@@ -98,11 +98,11 @@ def polish(objective: Objective, point: Point, live: np.ndarray, goal: float = _
         curvature = curvature_at(objective, point.q, live)
         step = -curvature.solve(point.gradient)
         decrement, before, noise = -dot(step, point.gradient), point.loss, point.noise
-        live = _advance(objective, point, step, live)
+        live = advance(objective, point, step, live)
         # Rounding sets a floor to the decrement. Where the objective is concave, a small one means nothing.
         gaining = (decrement < 0.7 * best) | (before - point.loss > 10 * noise) | (curvature.concave & (decrement > 0))
         best, idle = np.minimum(best, decrement), np.where(gaining, 0, idle + 1)
-        live &= ((decrement > goal) | curvature.concave) & (idle < 3)
+        live &= ((decrement > goal) | (curvature.concave & (goal == _ARRIVED))) & (idle < 3)
         live &= np.abs(point.q * objective.curved).max(axis=1) <= EXTREME
 
 
