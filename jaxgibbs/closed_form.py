@@ -11,6 +11,7 @@ column of ones goes before them, so the intercept is the first coefficient.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,7 +19,7 @@ from scipy import linalg, special
 
 from jaxgibbs.errors import DataError, ModelError
 
-__all__ = ["LeastSquares", "Posterior", "Predictive", "bayesian_ridge", "ols", "ridge"]
+__all__ = ["LeastSquares", "Posterior", "Predictive", "Ridge", "bayesian_ridge", "ols", "ridge"]
 
 Floats = NDArray[np.float64]
 
@@ -32,19 +33,59 @@ class LeastSquares:
     residuals: Floats = field(repr=False)
     sigma: float  # sqrt(residual sum of squares / degrees_of_freedom)
     degrees_of_freedom: int
+    intercept: bool = field(repr=False)
+    _root: Floats = field(repr=False)  # covariance = _root @ _root.T
 
     @property
     def standard_errors(self) -> Floats:
         return np.sqrt(np.diag(self.covariance))
 
+    def predict(self, x: ArrayLike, *, noise: bool = True) -> Predictive:
+        """New responses at the rows of x, with Student's t intervals. Without `noise`, the regression line there."""
+        design = _new_rows(x, self.coefficients.size, self.intercept)
+        variance = self.sigma**2 if noise else 0.0
+        return Predictive(design @ self.coefficients, design @ self._root, variance, self.degrees_of_freedom)
+
+
+class Ridge(np.ndarray):
+    """The coefficients of a ridge regression: an array that also predicts. What is computed from it is a plain array."""
+
+    intercept: bool
+
+    def predict(self, x: ArrayLike) -> Predictive:
+        """The regression line at the rows of x. A penalty alone gives it no interval: `bayesian_ridge` does."""
+        if not hasattr(self, "intercept"):
+            raise ModelError("only the whole result of ridge() predicts, and not a part or a copy of it")
+        return Predictive(_new_rows(x, self.size, self.intercept) @ np.asarray(self), None, np.nan)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_ridge, (np.asarray(self), vars(self))
+
+
+def _as_ridge(coefficients: Floats, attributes: dict[str, bool]) -> Ridge:
+    found = coefficients.view(Ridge)
+    vars(found).update(attributes)
+    return found
+
 
 @dataclass(frozen=True, eq=False)
 class Predictive:
-    """The joint normal distribution of new responses."""
+    """Predictions at new rows. They are jointly normal, or after least squares Student's t with `sd` as the scale."""
 
     mean: Floats
-    _root: Floats = field(repr=False)  # the regression line has covariance _root @ _root.T
+    _line: Floats | None = field(repr=False)  # the regression line has covariance _line @ _line.T
     _noise: float = field(repr=False)  # the variance of one error
+    degrees_of_freedom: float = np.inf
+
+    @property
+    def _root(self) -> Floats:
+        if self._line is None:
+            remedy = "bayesian_ridge(x, y, phi=penalty * tau, tau=tau) has the same mean, and intervals."
+            raise ModelError("a ridge estimate is biased by an unknown amount, so it has no interval", None, remedy)
+        return self._line
 
     @property
     def sd(self) -> Floats:
@@ -60,7 +101,7 @@ class Predictive:
         probability = _positive(probability, "probability")
         if probability >= 1:
             raise ModelError(f"probability must be below 1, but is {probability:g}")
-        half = -special.ndtri((1 - probability) / 2) * self.sd
+        half = -special.stdtrit(self.degrees_of_freedom, (1 - probability) / 2) * self.sd
         return self.mean - half, self.mean + half
 
 
@@ -81,15 +122,10 @@ class Posterior:
     def sd(self) -> Floats:
         return np.sqrt(np.sum(self._root**2, axis=1))
 
-    def predict(self, x: ArrayLike) -> Predictive:
-        """New responses at the rows of x: normal with mean X m and covariance X S X' + I / tau."""
-        design = _design(x, self.intercept)
-        if design.shape[1] != len(self.mean):
-            raise DataError(
-                f"the fit has {len(self.mean) - self.intercept} covariates, but x has shape {np.shape(x)}",
-                remedy="Give x a row per case and a column per covariate; one case is [[x1, x2, ...]].",
-            )
-        return Predictive(design @ self.mean, design @ self._root, 1 / self.tau)
+    def predict(self, x: ArrayLike, *, noise: bool = True) -> Predictive:
+        """New responses at the rows of x: normal with mean X m and covariance X S X', plus I / tau with `noise`."""
+        design = _new_rows(x, self.mean.size, self.intercept)
+        return Predictive(design @ self.mean, design @ self._root, 1 / self.tau if noise else 0.0)
 
 
 def ols(x: ArrayLike, y: ArrayLike, *, intercept: bool = True) -> LeastSquares:
@@ -100,12 +136,12 @@ def ols(x: ArrayLike, y: ArrayLike, *, intercept: bool = True) -> LeastSquares:
     freedom = design.shape[0] - design.shape[1]
     sigma = float(linalg.norm(residuals) / np.sqrt(freedom)) if freedom else np.nan
     root = sigma * root
-    return LeastSquares(coefficients, root @ root.T, residuals, sigma, freedom)
+    return LeastSquares(coefficients, root @ root.T, residuals, sigma, freedom, bool(intercept), root)
 
 
 def ridge(
     x: ArrayLike, y: ArrayLike, penalty: float, *, intercept: bool = True, penalize_intercept: bool = False
-) -> Floats:
+) -> Ridge:
     """The b that minimises |y - X b|^2 + penalty |b|^2, where |b| leaves out the intercept unless asked.
 
     A positive penalty makes b unique even with dependent columns, or with more columns than rows.
@@ -114,7 +150,7 @@ def ridge(
     penalties = np.full(design.shape[1], _positive(penalty, "penalty", or_zero=True))
     if intercept and not penalize_intercept:
         penalties[0] = 0
-    return _solve(design, response, penalties, intercept)[0]
+    return _as_ridge(_solve(design, response, penalties, intercept)[0], {"intercept": bool(intercept)})
 
 
 def bayesian_ridge(
@@ -181,6 +217,16 @@ def _regression(x: ArrayLike, y: ArrayLike, intercept: bool) -> tuple[Floats, Fl
     if not design.size:
         raise DataError(f"there is nothing to fit: x has shape {np.shape(x)}")
     return design, response
+
+
+def _new_rows(x: ArrayLike, width: int, intercept: bool) -> Floats:
+    design = _design(x, intercept)
+    if design.shape[1] != width:
+        raise DataError(
+            f"the fit has {width - intercept} covariates, but x has shape {np.shape(x)}",
+            remedy="Give x a row per case and a column per covariate; one case is [[x1, x2, ...]].",
+        )
+    return design
 
 
 def _design(x: ArrayLike, intercept: bool) -> Floats:
