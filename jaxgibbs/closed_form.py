@@ -48,7 +48,7 @@ class LeastSquares:
 
 
 class Ridge(np.ndarray):
-    """The coefficients of a ridge regression: an array that also predicts. What is computed from it is a plain array."""
+    """The coefficients of a ridge regression: an array that also predicts. Arithmetic on it gives plain arrays."""
 
     intercept: bool
 

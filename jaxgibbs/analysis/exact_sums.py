@@ -26,9 +26,10 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
-from jaxgibbs.graph.nodes import Node
+from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.library.records import Array
 from jaxgibbs.numerics import forward
+from jaxgibbs.numerics.random_stream import RandomStream
 
 _MOST_WORK = 30_000_000  # candidates times rows
 _LIMITS = Limits(edges=2**20, work=2 * _MOST_WORK, levels=1000)
@@ -48,16 +49,25 @@ class _Counter:
         totals = np.ones(unit.max() + 1)
         np.multiply.at(totals, unit, values)
         lowest = np.concatenate([np.full(latent.leaf.size, latent.leaf.range.lower) for latent in latents])
-        self._cells, self.count = cell_numbers(latents), int(totals.max())
+        self._cells, self.count, self._unit = cell_numbers(latents), int(totals.max()), Index.of(unit)
         self.needs = [g.constant(x) for x in (places, values, lowest, totals)]
+
+    def _digits(self, ev: Evaluator, counter: Array) -> dict[Leaf, Array]:
+        places, values, lowest = map(ev, self.needs[:3])
+        x = lowest + (counter // places.astype(jnp.int32) % values.astype(jnp.int32)).astype(ev.dtype)
+        return {leaf: x[..., at[0] : at[-1] + 1] for leaf, at in self._cells.items()}
+
+    def _log_weights(self, ev: Evaluator, table: Node) -> Array:
+        counter = jnp.arange(self.count, dtype=jnp.int32)[:, None]
+        return jnp.where(counter < ev(self.needs[3]), ev.given(self._digits(ev, counter))(table), -jnp.inf)
 
     def log_sums(self, ev: Evaluator, table: Node) -> Array:
         """Of a table with one log weight for each unit."""
-        places, values, lowest, totals = map(ev, self.needs)
-        counter = jnp.arange(self.count, dtype=jnp.int32)[:, None]
-        x = lowest + (counter // places.astype(jnp.int32) % values.astype(jnp.int32)).astype(ev.dtype)
-        weights = ev.given({leaf: x[:, at[0] : at[-1] + 1] for leaf, at in self._cells.items()})(table)
-        return forward.log_sum(jnp.where(counter < totals, weights, -jnp.inf))
+        return forward.log_sum(self._log_weights(ev, table))
+
+    def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream) -> dict[Leaf, Array]:
+        chosen, _ = forward.draw_states(noise, self._log_weights(ev, tables.nodes[0]))
+        return self._digits(ev, ev.take(chosen, self._unit))
 
 
 class Summed:
@@ -69,6 +79,7 @@ class Summed:
     """
 
     needs: list[Node | Index]
+    _drawn_by: tuple[DiscreteSum | Elimination | _Counter, Tables]
 
     def __init__(self, latents: Sequence[Latent], terms: Sequence[Term], as_one: bool = True) -> None:
         self.latents = list(latents)
@@ -91,7 +102,7 @@ class Summed:
                 raise too_many
             tables = total.whole_tables(nodes)
             self.table, self.needs = g.concat(tables.nodes), [*tables.nodes, *total.needs]
-            self._parts = functools.partial(total.increments, tables=tables)
+            self._parts, self._drawn_by = functools.partial(total.increments, tables=tables), (total, tables)
         else:
             values = np.concatenate([np.full(latent.leaf.size, states(latent)) for latent in latents])
             can_count = np.bincount(label, np.log(values)).max() <= math.log(most + 0.5)
@@ -103,10 +114,12 @@ class Summed:
                 counter = _Counter(latents, values, label)
                 self.table = g.add_all([g.segment(*own, self.size) for own in zip(nodes, self.units, strict=True)])
                 self.needs, self.candidates = [self.table, *counter.needs], counter.count
+                self._drawn_by = counter, Tables([self.table], [])
                 self._parts, label = functools.partial(counter.log_sums, table=self.table), np.arange(self.size)
             else:
                 self.table, self.needs, self._parts = graph.atoms, [graph.atoms, *graph.needs], graph.log_marginals
-                self.candidates = 1 + graph.cost(Tables([graph.atoms], [])) / max(operations([graph.atoms]), 1)
+                self._drawn_by = graph, Tables([graph.atoms], [])
+                self.candidates = 1 + graph.cost(self._drawn_by[1]) / max(operations([graph.atoms]), 1)
                 label = label[np.unique(graph.unit, return_index=True)[1]]
         self._unit_of_part = Index.of(label)
         self.needs.append(self._unit_of_part)
@@ -130,6 +143,11 @@ class Summed:
     def log_marginals(self, ev: Evaluator) -> Array:
         """Of each unit."""
         return ev.segment(self._parts(ev), self._unit_of_part, self.size)
+
+    def draw(self, ev: Evaluator, noise: RandomStream) -> dict[Leaf, Array]:
+        """The latents, from their law given all else. A unit with no possible state may keep the values in `ev`."""
+        method, tables = self._drawn_by
+        return method.draw(ev, tables, noise)
 
 
 def interacting(latents: Sequence[Latent], terms: Sequence[Term]) -> list[list[Latent]]:

@@ -20,7 +20,7 @@ from jaxgibbs.compiler.unread import unread_in_batch
 from jaxgibbs.errors import ForkError, ModelError, warn
 from jaxgibbs.initialize.inits import given_values
 from jaxgibbs.initialize.starts import Starter
-from jaxgibbs.optimize.approximation import normal_draws
+from jaxgibbs.optimize.approximation import Approximation
 from jaxgibbs.optimize.ceilings import DOUBLINGS, UNCHANGED
 from jaxgibbs.optimize.latent_nodes import Names, Request
 from jaxgibbs.optimize.multistart import Multistart, affordable
@@ -55,8 +55,8 @@ def optimize(
     if failures:
         raise failures[0]
     origin = {"model": compiled.program.source.text, "dialect": compiled.program.dialect, RECORD: record(compiled)}
-    draw = normal_draws(task.problem, task.table.unknowns, task.table.ends[0])
-    return replace(only(many), _origin=origin, _draw=draw)
+    around = Approximation(task.problem, task.table.unknowns, task.table.ends[0])
+    return replace(only(many), _origin=origin, _around=around)
 
 
 def optimize_batch(

@@ -124,20 +124,20 @@ class Problem:
         self.ceiling, states = None, self.states
         if request.kind == "marginal" and (ceiling := Ceiling(states, terms, doublings)).counts:
             self.ceiling, states, terms = ceiling, ceiling.states, ceiling.terms
-        self._sums: list[Summed] = []
+        self.sums: list[Summed] = []
         for own in interacting(states, terms):
-            self._sums.append(_summed(own, terms, datasets))
-            terms = self._sums[-1].outside
+            self.sums.append(_summed(own, terms, datasets))
+            terms = self.sums[-1].outside
         self._rest = [*(term.node for term in terms), *self._pins]
-        needs = [need for own in self._sums for need in own.needs]
+        needs = [need for own in self.sums for need in own.needs]
         self.integral, scales = None, effects.scales if effects else frozenset()
         self.spreads = np.array([latent.leaf in scales for latent, _ in self.owners], bool)  # of the effects' priors
         self.scalars = np.array([latent.support.elementwise for latent, _ in self.owners], bool)
         if effects:
-            self.integral = Integral(effects, terms, self._pins, self._sums, request.quadrature)
+            self.integral = Integral(effects, terms, self._pins, self.sums, request.quadrature)
             needs += self.integral.needs
         self.arguments = Arguments([*self._rest, *self.values.values(), self._inside, *needs])
-        self.work = work_of(self._rest) + sum(int(own.candidates) * work_of([own.table]) for own in self._sums) + 1
+        self.work = work_of(self._rest) + sum(int(own.candidates) * work_of([own.table]) for own in self.sums) + 1
         self.work += _DERIVATIVES * (self.work + self.integral.work) if self.integral else 0
 
     def _refuse_tied(self) -> None:
@@ -206,7 +206,7 @@ class Problem:
     def loss(self, q: Any, widths: Any, data: Mapping[str, Any]) -> Any:
         """Minus the log density, if there are no effects."""
         ev = self.evaluator(q, data).given({self.smoothing.widths: widths})
-        parts = [*map(ev, self._rest), *(own.log_marginals(ev) for own in self._sums)]
+        parts = [*map(ev, self._rest), *(own.log_marginals(ev) for own in self.sums)]
         return jnp.where(self.is_inside(ev), -sum(map(jnp.sum, parts)), jnp.inf)
 
 

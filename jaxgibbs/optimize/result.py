@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from jaxgibbs.compiled.draws import checked_seed
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.errors import ModelError
+from jaxgibbs.optimize.approximation import Approximation
 from jaxgibbs.results.fit import Fit, make_fit
 
 if TYPE_CHECKING:
@@ -58,10 +59,10 @@ class Estimate:
     _labels: Mapping[tuple[str, int], Sequence[str]]
     _unknowns: dict[str, np.ndarray]  # all that a prediction may need, whatever is monitored
     _origin: Mapping[str, Any] = field(default_factory=dict)  # what a fit records of its model and data
-    _draw: Callable[[int, int], dict[str, np.ndarray]] | None = None  # from the count and the seed
+    _around: Approximation | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_draw": None}
+        return vars(self) | {"_around": None}
 
     @property
     def log_likelihood(self) -> Any:
@@ -76,28 +77,27 @@ class Estimate:
     def aic(self) -> Any:
         return 2 * self.parameters - 2 * self.log_likelihood
 
-    def as_fit(self, draws: int = 1000) -> Fit:
-        """A fit whose every draw is this estimate, with the effects at their conditional modes."""
-        draws = whole_number("draws", draws, 1)
+    def as_fit(self, draws: int = 1000, seed: int | None = None) -> Fit:
+        """A fit whose every draw has this estimate and the effects' modes. Discrete unknowns are drawn given those."""
+        draws, seed = whole_number("draws", draws, 1), checked_seed(seed)
         if not np.ndim(self.status) and self.status == "invalid":
             raise ModelError("there is no estimate, as the search had no valid start", None, self.message)
-        return self._fit({name: np.broadcast_to(x, (draws, *x.shape)) for name, x in self._unknowns.items()})
+        repeated = {name: np.broadcast_to(x, (draws, *x.shape)) for name, x in self._unknowns.items()}
+        return self._fit(repeated | (self._around.states(draws, seed) if self._around else {}))
 
     def normal_approximation(self, draws: int = 1000, seed: int | None = None) -> Fit:
         """A fit of draws from the normal law of the estimate, on the scales of logs and logits where it is bounded."""
-        if self._draw is None:
-            problem = "this estimate has no normal approximation"
-            raise ModelError(problem, None, "It needs standard errors, and one data set, and it is not pickled.")
-        return self._fit(self._draw(whole_number("draws", draws, 1), checked_seed(seed)))
+        if self._around is None:
+            problem = "the estimate of a batch, or one that was pickled, has no normal approximation"
+            raise ModelError(problem, None, "Call optimize() on the one data set.")
+        return self._fit(self._around.normal(whole_number("draws", draws, 1), checked_seed(seed)))
 
     def _fit(self, draws: Mapping[str, np.ndarray]) -> Fit:
         """A `partial` variable has cells with no data below them and so no estimate, which a prediction draws."""
-        partial = " ".join(name for name, x in self._unknowns.items() if np.isnan(x).any())
-        arrays, attrs = (
-            {f"posterior/{name}": x[None] for name, x in draws.items()},
-            {"estimate": self.kind, "partial": partial},
-        )
-        return make_fit(arrays, {**self._origin, **attrs}, batch=bool(np.ndim(self.status)), labels=self._labels)
+        partial = " ".join(name for name, x in draws.items() if np.isnan(x[0]).any())
+        arrays = {f"posterior/{name}": x[None] for name, x in draws.items()}
+        attrs = {**self._origin, "estimate": self.kind, "partial": partial}
+        return make_fit(arrays, attrs, batch=bool(np.ndim(self.status)), labels=self._labels)
 
     def _nodes(self, name: str, shape: tuple[int, ...]) -> list[str]:
         texts = [self._labels.get((name, axis), ()) for axis in range(len(shape))]
