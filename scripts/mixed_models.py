@@ -7,10 +7,13 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
+
+SMALL = 600  # rows of the data sets whose figures the tests store
 
 LINEAR = """model {
   for (i in 1:N) { y[i] ~ dnorm(b[1] + u[g[i], 1] + (b[2] + u[g[i], 2]) * x[i], tau) }
@@ -68,11 +71,11 @@ class Mixed:
         table = pd.DataFrame({"y": y, "x": x, "g": g + 1, "h": h + 1})
         return table if "| h" in self.formula else table.drop(columns="h")
 
-    def data(self, table: pd.DataFrame) -> dict[str, object]:
+    def data(self, table: pd.DataFrame) -> dict[str, Any]:
         sizes = {name.upper(): table[name].max() for name in "gh" if name in table}
         return {**{name: table[name].to_numpy() for name in table}, "N": len(table), **sizes}
 
-    def in_lme4(self, table: pd.DataFrame, tight: bool = True) -> dict[str, object]:
+    def in_lme4(self, table: pd.DataFrame, tight: bool = True) -> dict[str, Any]:
         """Its figures, and the CPU seconds of the fit alone."""
         if self.points is None:
             call = f"lmer({self.formula}, d, REML = FALSE" + f", control = lmerControl({_TIGHT})" * tight

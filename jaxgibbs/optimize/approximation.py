@@ -30,7 +30,7 @@ class Approximation:
     def states(self, count: int, seed: int) -> dict[str, np.ndarray]:
         """The discrete unknowns, from their law given the data and the optimum."""
         q, effects = self.end.q, self.end.effects
-        modes = effects and np.broadcast_to(effects.modes, (count, effects.modes.size))
+        modes = np.broadcast_to(effects.modes, (count, effects.modes.size)) if effects else None
         return self._states(np.broadcast_to(q, (count, q.size)), modes, np.random.default_rng(seed))
 
     def normal(self, count: int, seed: int) -> dict[str, np.ndarray]:
@@ -40,7 +40,7 @@ class Approximation:
             raise ModelError("an estimate without standard errors has no normal approximation", None, "Use sample().")
         half = rng.standard_normal(((count + 1) // 2, end.q.size)) @ end.axes
         q = end.q + np.concatenate([half, -half])[:count]
-        effects = end.effects and self._effects(q, end.effects.modes, rng)
+        effects = self._effects(q, end.effects.modes, rng) if end.effects else None
         return self.unknowns.shaped(self.unknowns.at(q, effects, np.zeros(count, int))) | self._states(q, effects, rng)
 
     def _effects(self, q: np.ndarray, modes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

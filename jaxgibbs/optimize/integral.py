@@ -36,18 +36,19 @@ At = Callable[[Array], Evaluator]  # from the parameters
 
 
 class Rule(NamedTuple):
-    """The integral of exp(f) is about the sum of exp(f(z) + log weight) over the first `count` points z."""
+    """The integral of exp(f) is about the sum of exp(f(z) + log weight) over the first `size` points z."""
 
     points: Array
     log_weights: Array
-    count: Array
+    size: Array
 
 
 @functools.cache
 def gauss_hermite(count: int) -> Rule:
     """Padded, so that one compiled program serves every count."""
     z, weights = special.roots_hermitenorm(count)
-    return Rule(*(np.pad(x, (0, MOST_POINTS - count)) for x in (z, np.log(weights) + z * z / 2)), np.int32(count))
+    spare = 0, MOST_POINTS - count
+    return Rule(np.pad(z, spare), np.pad(np.log(weights) + z * z / 2, spare), np.int32(count))
 
 
 class Integral:
@@ -68,8 +69,8 @@ class Integral:
         separate = all(rows.widest <= 1 for rows in hessian.rows)
         self.method = EXACT if hessian.is_constant else QUADRATURE if separate and points != 1 else LAPLACE
         if self.method == LAPLACE and (points or 1) > 1:
-            reason = "quadrature needs scalar effects of independent groups, but one density reads several"
-            raise refusal(effects.latents, reason, "Leave quadrature out for the Laplace approximation.")
+            problem = "quadrature needs scalar effects of independent groups, but one density reads several"
+            raise refusal(effects.latents, problem, "Leave quadrature out for the Laplace approximation.")
         self._groups: list[Index] = []  # the effect that each row reads, or one past the last
         for rows in hessian.rows if self.method == QUADRATURE else ():
             assert rows.reads is not None
@@ -143,15 +144,15 @@ class Integral:
             low, high = jnp.where(counts, jnp.minimum(low, z), low), jnp.where(counts, jnp.maximum(high, z), high)
             return total + jnp.where(counts, jnp.exp(logs), 0.0), low, high
 
-        total, low, high = lax.fori_loop(0, rule.count, add, (jnp.zeros_like(mode),) * 3)
+        total, low, high = lax.fori_loop(0, rule.size, add, (jnp.zeros_like(mode),) * 3)
 
         def add_slopes(k: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             z = jnp.clip(rule.points[k], low, high)
             heights, pullback = jax.vjp(lambda q, u: self._by_group(at(q), u), q, mode + sd * z)
             shares = jnp.where(z == rule.points[k], jnp.exp((heights - peak)[:-1] + rule.log_weights[k]) / total, 0.0)
-            slope, pull = pullback(jnp.append(shares, 1 / rule.count))
+            slope, pull = pullback(jnp.append(shares, 1 / rule.size))
             return sums[0] + slope, sums[1] + pull, sums[2] + z * pull
 
-        slope, pull, stretch = lax.fori_loop(0, rule.count, add_slopes, (jnp.zeros_like(q), jnp.zeros_like(sd), 1 / sd))
+        slope, pull, stretch = lax.fori_loop(0, rule.size, add_slopes, (jnp.zeros_like(q), jnp.zeros_like(sd), 1 / sd))
         through_sd = back(stretch)
         return jnp.sum(peak) + jnp.sum(jnp.log(total * sd)), slope + through_sd[0], pull + through_sd[1], sd * sd

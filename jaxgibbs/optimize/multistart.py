@@ -31,7 +31,7 @@ _HOP_BUDGET = 3e6  # numbers in all the random steps of one start
 
 def affordable(problem: Problem) -> tuple[int, int]:
     """The starts in a round, and the most rounds."""
-    if problem.unimodal:
+    if problem.unimodal or not problem.size:
         return 1, 1
     step = min(problem.size, DENSE) * (problem.work + problem.size**2)
     searches = int(_BUDGET // step)

@@ -38,7 +38,7 @@ class Objective:
         self.curved = self.problem.logarithmic[datasets % len(self.problem.logarithmic)]
         self._batched = jax.device_put({name: x[datasets] for name, x in self.problem.arguments.batched.items()})
 
-    def _call(self, name: str, function: Callable[..., Any], *lanes: np.ndarray) -> Any:
+    def _call(self, name: str, function: Callable[..., Any], *lanes: object) -> Any:
         def all_lanes(shared: Any, batched: Any, *rest: Any) -> Any:
             def one(own: Any, *rest: Any) -> Any:
                 return function(shared | own, *rest)

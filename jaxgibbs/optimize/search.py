@@ -73,7 +73,7 @@ def _lbfgs(lanes: int, size: int, device: Any) -> tuple[Callable[..., Any], Any]
     return compiled(jax.vmap(method.update), zeros, state, zeros), state
 
 
-def _approach(objective: Objective, point: Point) -> None:
+def approach(objective: Objective, point: Point) -> None:
     """Stops early, since Newton's method is faster near the end and shows whether there is an optimum at all."""
     lanes, size = point.q.shape
     padding = [(0, 0), (0, -size % 16)]
@@ -106,13 +106,13 @@ def polish(objective: Objective, point: Point, live: np.ndarray, goal: float = _
         live &= np.abs(point.q * objective.curved).max(axis=1) <= EXTREME
 
 
-def minimise(objective: Objective, start: np.ndarray, scales: np.ndarray, goal: float = _ARRIVED) -> Point:
+def minimise(objective: Objective, start: np.ndarray, scales: np.ndarray) -> Point:
     """Kinks are first rounded over their `scales`, and then ever less until that no longer shows in the loss."""
     kinked = bool(objective.problem.smoothing.kinks)
     objective.widths = scales if kinked else np.full_like(scales, EXACT)
     point, live = Point.at(objective, start), np.ones(len(start), bool)
-    _approach(objective, point)
-    polish(objective, point, live, goal)
+    approach(objective, point)
+    polish(objective, point, live)
     earlier = point.q
     for stage in range(1, _STAGES if kinked else 0):
         objective.widths = np.where(live[:, None], 0.1 * objective.widths, objective.widths)

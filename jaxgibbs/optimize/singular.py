@@ -15,7 +15,7 @@ from jaxgibbs.optimize.integral import QUADRATURE
 from jaxgibbs.optimize.latent_nodes import MOST_POINTS
 from jaxgibbs.optimize.marginal import MarginalObjective
 from jaxgibbs.optimize.optima import Conditional, End
-from jaxgibbs.optimize.search import Point, advance, minimise, polish
+from jaxgibbs.optimize.search import Point, advance, approach, polish
 from jaxgibbs.optimize.termination import Terminations, judge
 
 # Decrements at which to look for edges. Near one a covariance matrix is so ill-conditioned that its gradient is noise.
@@ -23,16 +23,14 @@ _ROUGH, _LEVEL = 1e-3, 1e-6
 _FLAT = 1e-7  # a change in the log-likelihood that does not count
 _FADED = 1e-5  # the gain of a step towards an edge, beyond which rounding may hide the next
 _STRIDE, _STRIDES = 2.0, 25
-_ROUNDS = 8
+_ROUNDS = 10
+_REIN = 5.0
 
 
 def search_marginal(objective: MarginalObjective, start: np.ndarray) -> list[End]:
     """An end for each lane."""
     if start.size:
-        objective.anchor, objective.pull = start, _ROUGH * _scales(objective)
-        near = minimise(objective, start, objective.widths, _ROUGH / 100).q
-        objective.pull = np.zeros_like(start)
-        point = Point.at(objective, near)
+        point = _near(objective, start)
         error, edges = _add_points(objective, point), _settle(objective, point)
         terminations = _judge(objective, start, point)
         _go_to_edges(objective, point, edges, terminations)
@@ -55,20 +53,35 @@ def _scales(objective: MarginalObjective) -> np.ndarray:
     return objective.curved | (problem.spreads & problem.scalars)
 
 
+def _near(objective: MarginalObjective, start: np.ndarray) -> Point:
+    """The optimum under the pull. L-BFGS is reined in, as it can run along a plateau until only rounding is left."""
+    objective.anchor, objective.pull = start, _ROUGH * _scales(objective)
+    approach(objective, point := Point.at(objective, start))
+    reach = np.where(_scales(objective), _REIN, np.inf)
+    point = Point.at(objective, np.clip(point.q, start - reach, start + reach))
+    polish(objective, point, np.isfinite(point.loss), _ROUGH / 100)
+    objective.pull = np.zeros_like(start)
+    return Point.at(objective, point.q)
+
+
 def _settle(objective: MarginalObjective, point: Point) -> np.ndarray:
     """Holds the coordinates that are at an edge, and finishes in the others. Gives the direction of each edge, or 0."""
     live, moved, edges = np.isfinite(point.loss), np.zeros(len(point.q), bool), np.zeros_like(point.q)
+    settled = np.zeros_like(live)
     for turn in range(_ROUNDS):
         rough = moved | (turn == 0)
         polish(objective, point, live & moved, _ROUGH)
-        polish(objective, point, live & ~rough, _LEVEL)
+        polish(objective, point, live & ~rough & ~settled, _LEVEL)
+        polish(objective, point, live & settled)  # an edge that other coordinates must follow may only show now
         _hold(objective, point, np.zeros_like(objective.held))
         found, moved = _plateaus(objective, point, live)
         changed, edges = (found != edges).any(axis=1), np.where(live[:, None], found, edges)
         _hold(objective, point, edges != 0)
-        if not (live := live & (rough | moved | changed)).any():
+        quiet = ~(rough | moved | changed)
+        live, settled = live & ~(quiet & settled), quiet
+        if not live.any():
             break
-    polish(objective, point, np.isfinite(point.loss))
+    polish(objective, point, live)
     return edges
 
 
@@ -114,7 +127,7 @@ def _walk(
             break
         trial = Point.at(objective, _moved(reached, k, step * live))
         change = trial.loss - reached.loss
-        rose |= live & (change > _FLAT + 10 * point.noise) & np.isfinite(change)
+        rose |= live & (change > _FADED) & np.isfinite(change)
         reached.take(trial, live & (change < 0))
         live, step, gain = live & (change < -np.minimum(gain, least)), np.sign(first), -change
     return reached, rose
@@ -138,7 +151,7 @@ def _plateaus(objective: MarginalObjective, point: Point, lanes: np.ndarray) -> 
             change, opposite = np.where(found, np.where(upwards, [up, down], [down, up]), [change, opposite])
             if not (live := live & ~found).any():
                 break
-        falling = (change > 0) & (opposite <= flat)
+        falling = (change > 0) & (opposite <= _FADED)
         first = np.select([change < 0, falling], [inward, -np.sign(inward)])
         reached, rose = _walk(objective, point, k, first, _FADED)
         lower = (change < 0) | (point.loss - reached.loss > 10 * _ROUGH)

@@ -158,7 +158,7 @@ def test_a_fixed_value_that_one_data_set_refutes_fails_it_alone():
 def test_groups_of_different_shapes_are_padded():
     def part(values):
         ending = np.ones(1), np.ones(1, bool), np.array(["converged"], object), np.array([""], object)
-        return Estimate("map", values, values, *ending, (), np.array([None]), {})
+        return Estimate("map", values, values, *ending, (), np.array([None]), (), "exact", 1, {}, values)
 
     parts = [
         (np.array([2]), part({"u": np.ones((1, 1))})),
