@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgibbs.backend import one_kernel, padding, waiting
-from jaxgibbs.backend.forks import refuse_fork
+from jaxgibbs.backend import one_kernel, padding, target, waiting
 from jaxgibbs.backend.grouping import grouped
 from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.backend.programs import Program, Store
+from jaxgibbs.backend.target import devices
 
 Precision = Literal["float64", "float32"]
 
@@ -29,21 +29,15 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_exclude_nondeterministic_ops": True,  # with atomic sums, a seed would not fix the draws
     # Loops join the CUDA graph, so that they do not wait for the host at each turn.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,  # or a short loop between two library calls stays outside
 }
 _REFUSALS = (jax.errors.JaxRuntimeError, ValueError, TypeError)
 
 Rules = Any  # pairs of a primitive and its lowering rule, whose types are private to JAX
 
 
-def devices() -> list[Any]:
-    """All of JAX's devices, on all hosts, unless the user has set a default one."""
-    refuse_fork()
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.devices(chosen) if chosen is None or isinstance(chosen, str) else [chosen]
-
-
 def default_precision() -> Precision:
-    return "float32" if devices()[0].platform == "tpu" else "float64"
+    return "float32" if target.current().platform == "tpu" else "float64"
 
 
 @contextlib.contextmanager
@@ -52,7 +46,7 @@ def precision_scope(precision: Precision | None = None) -> Iterator[None]:
     with (
         jax.enable_x64((precision or default_precision()) == "float64"),
         # A CPU always multiplies in full precision, and asking for it there turns off the vectorised products.
-        jax.default_matmul_precision(None if devices()[0].platform == "cpu" else "highest"),
+        jax.default_matmul_precision(None if target.compiler() == "cpu" else "highest"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
         jax.debug_nans(False),
@@ -81,9 +75,8 @@ def compiled(
     fingerprint. If only the lowered text is the same, it is traced but not compiled. `while_compiling`, meant for
     imports, runs on another thread while XLA works. A call consumes the device arrays at the positions in `donate`.
     """
-    on_cpu = devices()[0].platform == "cpu"
-    options = dict({"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(devices()[0].platform, {}))
-    store = Store(devices(), options, example_args)
+    options = _options()
+    store = Store(target.current(), options, example_args)
     structure = store.structure((function, donate, _lowerings))
     if key := store.linked(structure):
         with _beside(while_compiling):
@@ -91,7 +84,7 @@ def compiled(
         if program:
             return program
     with waiting.for_compiler():
-        for lowered, text, has_witness in _lowerings(function, example_args, donate, on_cpu):
+        for lowered, text, has_witness in _lowerings(function, example_args, donate):
             key = store.key(lowered, text)
             if program := store.get(key):
                 break
@@ -108,17 +101,27 @@ def compiled(
     return program
 
 
+def compile_only(function: Callable[..., Any], *example_args: Any, **options: Any) -> Any:
+    """As `compiled`, for inspection: with no cache, with more options, and for whichever device the examples name."""
+    return next(_lowerings(function, example_args, ()))[0].compile(_options() | options)
+
+
+def _options() -> dict[str, Any]:
+    return dict({"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(target.compiler(), {}))
+
+
 def _lowerings(
-    function: Callable[..., Any], example_args: tuple[Any, ...], donate: tuple[int, ...], on_cpu: bool
+    function: Callable[..., Any], example_args: tuple[Any, ...], donate: tuple[int, ...]
 ) -> Iterator[tuple[Any, str, bool]]:
     """The lowered program, its text and whether it has the extra result of `one_kernel`, the fastest form first."""
+    on_cpu = target.compiler() == "cpu"
 
     def lowering(function: Callable[..., Any], rules: Rules = ()) -> Any:
         with waiting.without_collections():
             traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)
             return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad)) if on_cpu else rules)
 
-    if len(devices()) == 1:
+    if len(devices()) <= 1:
         with waiting.without_collections():
             function = grouped(function, *example_args)
         if on_cpu and one_kernel.NEEDED:
@@ -188,7 +191,7 @@ def _is_known(name: str, value: Any) -> bool:
 
 @contextlib.contextmanager
 def _beside(task: Callable[[], None] | None) -> Iterator[None]:
-    thread = threading.Thread(target=task and quick_imports()(task), name="jaxgibbs-while-compiling")
+    thread = threading.Thread(target=task and target.carried(quick_imports()(task)), name="jaxgibbs-while-compiling")
     thread.start()
     yield
     thread.join()

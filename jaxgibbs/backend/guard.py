@@ -10,6 +10,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax
 
+from jaxgibbs.backend.target import using
 from jaxgibbs.errors import ForkError, ModelError, SamplingError
 
 _Given = ParamSpec("_Given")
@@ -33,11 +34,14 @@ def explaining() -> Iterator[None]:
 
 
 def guarded(function: Callable[_Given, _Result]) -> Callable[_Given, _Result]:
-    """Runs a public function inside `explaining`. Warnings pass over its frame, as it is the package's own."""
+    """Runs a public function inside `explaining`, and on the device that its keyword `device` names, if any.
+
+    Warnings pass over its frame, as it is the package's own.
+    """
 
     @functools.wraps(function)
     def inside(*arguments: _Given.args, **keywords: _Given.kwargs) -> _Result:
-        with explaining():
+        with explaining(), using(keywords.get("device")):
             return function(*arguments, **keywords)
 
     return inside

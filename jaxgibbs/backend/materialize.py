@@ -11,10 +11,12 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxgibbs.backend import target
+
 
 def unfused(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     """`function(x)`, fused neither with what makes `x` nor with what reads the result. So is its gradient."""
-    if jax.default_backend() != "cpu":
+    if target.compiler() != "cpu":
         return lax.optimization_barrier(function(x))
     # On a CPU, JAX before 0.12 removes barriers before it fuses.
     with set_xla_metadata(inlineable="false"):

@@ -16,6 +16,7 @@ from jax import lax
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
+from jaxgibbs.backend import target
 from jaxgibbs.backend.materialize import stored, unfused
 
 _UNROLLED = 64  # a loop over no more elements is unrolled, and needs no mask
@@ -25,7 +26,7 @@ Config = Sequence[tuple[int, int, int]]  # the padding before, after and between
 
 def _is_masked(inner: int, outer: int) -> bool:
     """Whether padding from one size to another makes a loop with masked loads."""
-    return 1 < inner < outer and outer > _UNROLLED and jax.default_backend() == "cpu"
+    return 1 < inner < outer and outer > _UNROLLED and target.compiler() == "cpu"
 
 
 def lower_pad(context: Any, x: Any, value: Any, *, padding_config: Config) -> Any:

@@ -29,6 +29,7 @@ from jaxlib import xla_client
 from jaxgibbs.backend import cache
 from jaxgibbs.backend.fingerprint import fingerprint
 from jaxgibbs.backend.memo import Memo
+from jaxgibbs.backend.target import Target
 
 _MOST_KEPT = 32
 _VARIABLES = ("JAXGIBBS_", "XLA_", "LIBTPU_")  # how the names of those begin that a trace or the compiler may read
@@ -71,12 +72,12 @@ recent = _Recent()
 
 
 class Store:
-    """The programs for some devices, options and arguments, under JAX's present settings. No key finds nothing."""
+    """The programs for some target, options and arguments, under JAX's present settings. No key finds nothing."""
 
-    def __init__(self, devices: list[Any], options: dict[str, Any], examples: object) -> None:
-        self._client, self._types = devices[0].client, jax.tree.map(_type_of, examples)
+    def __init__(self, target: Target, options: dict[str, Any], examples: object) -> None:
+        self._client, self._types = target.devices[0].client, jax.tree.map(_type_of, examples)
         settings = sorted(jax.config.values.items())
-        self._target = _digest(_target(devices), options, settings, _variables(), jax.tree.leaves(self._types))
+        self._target = _digest(_target(target), options, settings, _variables(), jax.tree.leaves(self._types))
         # A user's own cache takes the place of ours. Hosts must all compile or none, as they may share the work.
         own = jax.config.jax_compilation_cache_dir or jax.process_count() > 1  # type: ignore[attr-defined]
         path = None if own else cache.folder()
@@ -85,7 +86,7 @@ class Store:
     def structure(self, traced: object) -> str | None:
         """The key of what tracing would give: `traced` holds the function and whatever lowers it."""
         found = fingerprint((traced, self._types)) if self._folder else None
-        return found and _digest(found, self._target, source_digest(), jax.default_backend())
+        return found and _digest(found, self._target, source_digest())
 
     def linked(self, structure: str | None) -> str | None:
         """The key of the program that such a function was last traced to."""
@@ -149,9 +150,10 @@ def _variables() -> list[tuple[str, str]]:
     return sorted(pair for pair in os.environ.items() if pair[0].startswith(_VARIABLES) and pair[0] != cache.VARIABLE)
 
 
-def _target(devices: list[Any]) -> list[object]:
+def _target(target: Target) -> list[object]:
     """The software and the hardware. A folder may be shared by machines with different processors."""
-    found: list[object] = [sys.version, *(module.__version__ for module in (jax, jaxlib, np, scipy))]
+    devices = list(target.devices)
+    found: list[object] = [target.platform, sys.version, *(module.__version__ for module in (jax, jaxlib, np, scipy))]
     found += [platform.machine(), np.show_config("dicts").get("SIMD Extensions"), devices[0].client.platform_version]
     found += [(own.platform, own.device_kind, own.id, getattr(own, "compute_capability", None)) for own in devices]
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # not every back end describes itself

@@ -15,6 +15,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from jaxgibbs.backend.compile import cast, precision_scope
+from jaxgibbs.backend.target import carried
 from jaxgibbs.engine import chunk
 from jaxgibbs.engine.executable import Executable
 from jaxgibbs.engine.geometry import SIMD_LANES
@@ -59,7 +60,7 @@ class Workers(contextlib.AbstractContextManager):
                     failed = True
                     raise
 
-        others = [self._pool.submit(work) for _ in range(min(self.count, len(queue)) - 1)]
+        others = [self._pool.submit(carried(work)) for _ in range(min(self.count, len(queue)) - 1)]
         work()
         for other in others:
             other.result()

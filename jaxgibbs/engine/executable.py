@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgibbs.backend.compile import Precision, cast, devices, precision_scope
+from jaxgibbs.backend.compile import Precision, cast, precision_scope
+from jaxgibbs.backend.target import Target, devices, using
 from jaxgibbs.engine import chunk, simd
 from jaxgibbs.engine.geometry import SIMD_LANES, Geometry, for_devices
 from jaxgibbs.engine.packing import Layout
@@ -110,14 +111,20 @@ def _example(layout: Layout, geometry: Geometry) -> tuple[np.ndarray, np.ndarray
     return order, np.zeros((geometry.width, 4), np.int32), layout.zeros(geometry.width)
 
 
+def outline(sampler: Sampler, settings: Settings, device: Any) -> tuple[chunk.Chunk, tuple[Any, ...]]:
+    """The chunk of one accelerator, as wide as fits the `device`, and arguments like its own. It places nothing."""
+    layout = Layout(sampler)
+    geometry, _ = for_devices(sampler, layout, settings, [device], vmap=True)
+    shared = {name: cast(array) for name, array in sampler.shared.items()}
+    batched = {name: cast(array[: geometry.slots]) for name, array in sampler.batched.items()}
+    return _function(sampler, layout, geometry), (*_example(layout, geometry), shared, batched, None)
+
+
 def lower_for(sampler: Sampler, platform: str, chains: int = 4, precision: Precision | None = None) -> Any:
     """The `jax.export.Exported` chunk that one "cuda" or "tpu" device would run. It needs no such device."""
     precision = precision or ("float32" if platform == "tpu" else "float64")
     settings = Settings(draws=1, warmup=0, chains=chains, thin=1, seed=0, precision=precision)
-    with precision_scope(precision):
-        layout = Layout(sampler)
-        geometry, _ = for_devices(sampler, layout, settings, devices()[:1], vmap=True)
-        shared = {name: cast(array) for name, array in sampler.shared.items()}
-        batched = {name: cast(array[: geometry.slots]) for name, array in sampler.batched.items()}
-        export = jax.export.export(jax.jit(_function(sampler, layout, geometry)), platforms=[platform])
-        return export(*_example(layout, geometry), shared, batched, None)
+    here = devices()[0]
+    with using(Target("tpu" if platform == "tpu" else "gpu")), precision_scope(precision):
+        function, examples = outline(sampler, settings, here)
+        return jax.export.export(jax.jit(function), platforms=[platform])(*examples)

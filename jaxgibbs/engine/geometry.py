@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jaxgibbs.backend import target
 from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.sampler import Sampler
 from jaxgibbs.engine.settings import Settings
@@ -76,7 +77,7 @@ def draw_bytes(sampler: Sampler, settings: Settings) -> int:
 
 def choose(sampler: Sampler, layout: Layout, settings: Settings, devices: list[Any]) -> tuple[Geometry, int]:
     """The geometry, and the number of data sets in a block: those that are started and sampled together."""
-    style = os.environ.get("JAXGIBBS_LANES") or ("loop" if devices[0].platform == "cpu" else "vmap")
+    style = os.environ.get("JAXGIBBS_LANES") or ("loop" if target.for_cpu() else "vmap")
     if style not in ("loop", "vmap"):
         raise ModelError(f"JAXGIBBS_LANES must be 'loop' or 'vmap', not {style!r}")
     lanes = sampler.datasets * settings.chains

@@ -8,7 +8,7 @@ import secrets
 import jax
 import numpy as np
 
-from jaxgibbs.backend.compile import devices
+from jaxgibbs.backend.target import devices
 
 
 def several() -> bool:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgibbs.backend.compile import default_precision, devices, precision_scope
+from jaxgibbs.backend.compile import default_precision, precision_scope
 from jaxgibbs.backend.machine import cores
+from jaxgibbs.backend.target import devices
 from jaxgibbs.engine import geometry, hosts
 from jaxgibbs.engine.block import Block, Stretch, Workers, summaries
 from jaxgibbs.engine.checkpoint import Checkpoint

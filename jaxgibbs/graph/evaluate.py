@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxgibbs.backend import padding
 from jaxgibbs.backend.forks import refuse_fork
+from jaxgibbs.backend.target import Load
 from jaxgibbs.graph import lowering
 from jaxgibbs.graph.index import Index, gather, scatter_add
 from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
@@ -29,16 +30,20 @@ class Arguments:
         self.names: dict[Constant | Index, str] = {}
         self.shared: dict[str, np.ndarray] = {}
         self.batched: dict[str, np.ndarray] = {}
-        self.work = 0
+        self.work = self.operations = 0  # array elements, and the operations that compute them one after another
         roots = [need for need in needs if isinstance(need, Node)]
         for node in ordered(roots, lambda node: node.inputs):
             self.work += node.footprint
+            self.operations += node.levels * len(node.children) if isinstance(node, Recurrence) else 1
             if isinstance(node, Constant) and not node.literal:
                 self._add(node, node.value)
             needs += tables_of(node) if isinstance(node, Recurrence) else node.tables
         for need in needs:
             if isinstance(need, Index) and need.is_stored:
                 self._add(need, need.array)
+
+    def load(self, lanes: int) -> Load:
+        return Load(lanes, self.work, self.operations)
 
     def _add(self, owner: Constant | Index, array: np.ndarray) -> None:
         name = self.names.setdefault(owner, f"{len(self.names):05}")
@@ -154,7 +159,7 @@ class Evaluator:
             repeated = lax.broadcast_in_dim(part, lead + index.grid, (*range(len(lead)), x.ndim))
             return (lowering.apart(self.xp, repeated) if lead else repeated).reshape(*lead, -1)
         if index.stride is None:
-            return gather(self.xp, x, self.table(index))
+            return gather(self.xp, x, self.table(index), index)
         first, stop, step = int(index.array[0]), int(index.array[-1]) + 1, max(index.stride, 1)
         part = padding.window(x, first, stop, step) if self.xp.is_jax else x[..., first:stop:step]
         return part if index.stride else self.xp.broadcast_to(part, (*x.shape[:-1], index.size))
@@ -167,6 +172,7 @@ class Evaluator:
                 xp.zeros((*x.shape[:-1], size), x.dtype),
                 self.table(index),
                 x if x.ndim == 1 else lowering.apart(xp, x),
+                index,
             )
         x = x if index.stride else xp.sum(x, axis=-1, keepdims=True)
         around = (int(index.array[0]), size - 1 - int(index.array[-1]), max(index.stride - 1, 0))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.backend import target
 from jaxgibbs.library.backend import Backend
 from jaxgibbs.library.records import Array
+from jaxgibbs.numerics import group_sums
 
 _IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
 _known: weakref.WeakValueDictionary[bytes, Index] = weakref.WeakValueDictionary()
@@ -92,19 +94,44 @@ def ranks_within(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def gather(xp: Backend, x: Array, positions: Array) -> Array:
+def gather(xp: Backend, x: Array, positions: Array, known: Index | None = None) -> Array:
+    """Elements of the last axis. If the host has the positions, as `known`, an accelerator's gradient is cheaper."""
     if not xp.is_jax:
         return np.take(x, positions, axis=-1)
+    if not target.for_cpu():
+        if group_sums.is_short(np.size(positions), x.shape[-1]):
+            return group_sums.with_masked_gradient(_gather, x, jnp.ravel(positions))
+        if known:
+            return group_sums.with_listed_gradient(_gather, x, positions, known.array)
+    return _gather(x, positions)
+
+
+def _gather(x: Array, positions: Array) -> Array:
     last = x.ndim - 1
     numbers = lax.GatherDimensionNumbers(tuple(range(last)), (last,), (last,))
     return lax.gather(x, jnp.reshape(positions, (-1, 1)), numbers, (*x.shape[:-1], 1), mode=_IN_BOUNDS)
 
 
-def scatter_add(xp: Backend, into: Array, positions: Array, x: Array) -> Array:
+def scatter_add(xp: Backend, into: Array, positions: Array, x: Array, known: Index | None = None) -> Array:
+    """Adds each element of `x` at its position. `known` is as in `gather`."""
     if not xp.is_jax:
         into = np.array(into)
         np.add.at(into, cast("Any", (..., positions)), x)
         return into
+    if not target.for_cpu():
+        groups = into.shape[-1]
+        if group_sums.is_short(np.size(positions), groups):
+            return into + group_sums.masked_sums(x, jnp.ravel(positions), groups)
+        if known:
+
+            def from_zero(x: Array, positions: Array) -> Array:
+                return _scatter_add(jnp.zeros((*x.shape[:-1], groups), x.dtype), positions, x)
+
+            return into + group_sums.listed_sums(from_zero, x, positions, known.array, groups)
+    return _scatter_add(into, positions, x)
+
+
+def _scatter_add(into: Array, positions: Array, x: Array) -> Array:
     last = x.ndim - 1
     numbers = lax.ScatterDimensionNumbers(tuple(range(last)), (last,), (last,))
     return lax.scatter_add(into, jnp.reshape(positions, (-1, 1)), x, numbers, mode=_IN_BOUNDS)
@@ -118,4 +145,6 @@ def gather_each(xp: Backend, x: Array, positions: Array) -> Array:
         return gather(xp, x, positions.ravel()).reshape(positions.shape)
     lead = np.broadcast_shapes(x.shape[:-1], positions.shape[:-1])
     x, positions = (xp.broadcast_to(a, lead + a.shape[-1:]) for a in (x, positions))
+    if xp.is_jax and not target.for_cpu() and group_sums.is_short(positions.shape[-1], x.shape[-1]):
+        return group_sums.with_masked_gradient(partial(jnp.take_along_axis, axis=-1), x, positions)
     return xp.take_along_axis(x, positions, axis=-1)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-import jax
 import jax.numpy as jnp
 
+from jaxgibbs.backend import target
 from jaxgibbs.backend.materialize import stored
 from jaxgibbs.graph.nodes import Apply, Evaluation, Node, Pick, Reduce
 from jaxgibbs.library.backend import Backend
@@ -18,7 +18,7 @@ _FEW_TERMS = 8
 
 
 def _is_large(x: Array) -> bool:
-    return x.size >= _MANY and jax.default_backend() == "cpu"
+    return x.size >= _MANY and target.for_cpu()
 
 
 def compute(node: Node, ev: Evaluation, *inputs: Array) -> Array:

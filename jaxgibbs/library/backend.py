@@ -102,6 +102,10 @@ class Backend:
         """Element `k` of a vector, counting from 1."""
         return self.total(self.where(self.spread(k) == self.arange(1, v.shape[-1] + 1), v, 0.0))
 
+    def diagonal(self, m: Array, axis1: int, axis2: int) -> Array:
+        """Of square matrices."""
+        return dense.diagonal(self._module, m, axis1, axis2)
+
     def cholesky(self, m: Array) -> Array:
         """The lower factor; NaN unless the matrix is positive definite."""
         return dense.cholesky(self._module, m)

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.backend import target
+
 _LEAST = 4  # elements
 _MANTISSA, _BIAS = np.uint64(52), 2.0**52 + 1023  # a whole k plus the bias has 2^k's exponent in its last bits
 _ONE, _ROOT_HALF, _TWO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(np.uint64)
@@ -43,7 +45,7 @@ def _instead_of(native: Unary, slope: Callable[[jax.Array, jax.Array], jax.Array
 
         @functools.wraps(formula)
         def either(x: Any) -> jax.Array:
-            pays = np.size(x) >= _LEAST and jnp.result_type(x) == np.float64 and jax.default_backend() == "cpu"
+            pays = np.size(x) >= _LEAST and jnp.result_type(x) == np.float64 and target.for_cpu()
             return own(x) if pays else native(x)
 
         return either

@@ -2,7 +2,8 @@
 
 A chain's table of log weights has the axes (state before, state, step, lane). A pass over the steps vectorises along
 the lanes. So a few long chains are cut into *blocks*, which run side by side: the product of each block's matrices
-makes one step of a short chain, which gives the law at the ends of every block.
+makes one step of a short chain, which gives the law at the ends of every block. On an accelerator
+every pass over a long chain is a parallel scan instead.
 
 No path is lost to underflow. NaN marks an impossible state, as minus infinity does.
 """
@@ -19,13 +20,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgibbs.backend import target
 from jaxgibbs.backend.materialize import stored
+from jaxgibbs.numerics import parallel_scan
 from jaxgibbs.numerics.elementary import exp, log
 from jaxgibbs.numerics.random_stream import RandomStream
 
 _NARROW = 16  # states times lanes, up to which a pass over the steps does not vectorise
 _WIDTH, _SHORTEST_BLOCK = 48, 8  # the lanes that blocks should make up, and the steps in one
 _MOST_STATES = 6  # for blocks, whose products take the cube of this
+# A parallel scan computes states^3 terms a step for each lane. With a few thousand chains, an accelerator does this
+# many in the time that it takes to start the kernels of one turn of a loop.
+_TERMS_A_TURN = 4096
 
 
 def _total(x: jax.Array, axis: int = 0) -> jax.Array:
@@ -211,8 +217,63 @@ def _filter_in_ratios(table: jax.Array, blocks: int) -> _Filtered:
     return _Filtered(totals, last, [*kernels, kernel(weights, alphas, sums)])
 
 
+def _in_parallel(table: jax.Array, blocks: int) -> bool:
+    states, _, steps, width = table.shape
+    pays = steps * blocks >= _SHORTEST_BLOCK and states**3 * (width // blocks) <= _TERMS_A_TURN
+    return pays and not target.for_cpu()
+
+
+def _end_to_end(x: jax.Array, blocks: int) -> jax.Array:
+    """From blocks side by side to the axes (..., step, lane)."""
+    *lead, steps, _ = x.shape
+    return jnp.swapaxes(x.reshape(*lead, steps, blocks, -1), -3, -2).reshape(*lead, steps * blocks, -1)
+
+
+def _in_blocks(x: jax.Array, blocks: int) -> jax.Array:
+    """The reverse of `_end_to_end`."""
+    *lead, _, lanes = x.shape
+    return jnp.swapaxes(x.reshape(*lead, blocks, -1, lanes), -3, -2).reshape(*lead, -1, blocks * lanes)
+
+
+def _backwards(
+    join: parallel_scan.Binary, apply: parallel_scan.Binary, last: jax.Array, steps: jax.Array, blocks: int
+) -> jax.Array:
+    """What holds after each step, from what holds after the last. The blocks are side by side."""
+    found = parallel_scan.states(join, apply, last[..., None, :], jnp.flip(_end_to_end(steps, blocks), -2))
+    return _in_blocks(jnp.flip(found[..., :-1, :], -2), blocks)
+
+
+def _filter_in_parallel(table: jax.Array, blocks: int) -> _Filtered:
+    """The scan keeps no scale, so that its logs stay small. What each step adds to the total is found afterwards."""
+
+    def sum_in_logs(terms: jax.Array) -> jax.Array:
+        top = lax.stop_gradient(_largest(terms))
+        total = _total(jnp.exp(terms - jnp.where(top > -jnp.inf, top, 0.0)))
+        return top + jnp.log(jnp.where(top > -jnp.inf, total, 1.0))
+
+    def levelled(x: jax.Array) -> jax.Array:
+        top = lax.stop_gradient(_largest(x.reshape(-1, *x.shape[-2:])))
+        return x - jnp.where(top > -jnp.inf, top, 0.0)
+
+    def join(first: jax.Array, second: jax.Array) -> jax.Array:
+        return levelled(sum_in_logs(jnp.swapaxes(first, 0, 1)[:, :, None] + second[:, None]))
+
+    def apply(log_alpha: jax.Array, weights: jax.Array) -> jax.Array:
+        return levelled(sum_in_logs(log_alpha[:, None] + weights))
+
+    table = _end_to_end(jnp.where(table < jnp.inf, table, -jnp.inf), blocks)
+    start = jnp.zeros((len(table), 1, table.shape[3]), table.dtype)
+    entering = parallel_scan.states(join, apply, start, table)[:, :-1]
+    leaving, kernel = _normalised(entering[:, None] + table)
+    after, laws = _normalised(leaving)
+    gains = jnp.where(after > -jnp.inf, after - sum_in_logs(entering), -jnp.inf)
+    return _Filtered(jnp.sum(gains, axis=0) + math.log(len(table)), laws[:, -1], [_in_blocks(kernel, blocks)])
+
+
 def _filter(table: jax.Array, blocks: int) -> _Filtered:
     """Of a table whose blocks are side by side. Logs are always safe, but a long pass would wait on each in turn."""
+    if _in_parallel(table, blocks):
+        return _filter_in_parallel(table, blocks)
     if blocks == 1 and len(table) * table.shape[3] > _NARROW:
         return _filter_in_logs(table, blocks)
     quick = _filter_in_ratios(table, blocks)
@@ -233,10 +294,21 @@ def _sum_over_paths(table: jax.Array, blocks: int) -> jax.Array:
 def _chain_slope(blocks: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The slope in a log weight is the posterior probability of its transition."""
     totals, laws, kernels = _filter(primals[0], blocks)
-    for kernel in kernels:
-        last = laws.reshape(len(laws), -1)
-        laws = _over_steps(lambda law, own: (_times(law, jnp.swapaxes(own, 0, 1)), law), last, kernel, reverse=True)[1]
+    if _in_parallel(primals[0], blocks):
+        laws = _backwards(_two_back, _one_back, laws, kernels[0], blocks)
+    else:
+        for kernel in kernels:
+            last = laws.reshape(len(laws), -1)
+            laws = _over_steps(lambda law, own: (_times(law, jnp.swapaxes(own, 0, 1)), law), last, kernel, True)[1]
     return jnp.sum(totals), jnp.sum(kernels[-1] * laws * tangents[0])
+
+
+def _one_back(law: jax.Array, kernel: jax.Array) -> jax.Array:
+    return _total(kernel * law, axis=1)
+
+
+def _two_back(later: jax.Array, earlier: jax.Array) -> jax.Array:
+    return _total(earlier[:, :, None] * later, axis=1)
 
 
 def sum_out_chains(table: jax.Array) -> jax.Array:
@@ -247,7 +319,8 @@ def sum_out_chains(table: jax.Array) -> jax.Array:
 def draw_chains(noise: RandomStream, table: jax.Array) -> tuple[jax.Array, jax.Array]:
     """States with the axes (place in `block_order`, lane), and whether each lane had a possible path."""
     states, _, steps, blocks, lanes = table.shape
-    totals, last, (*_, kernel) = _filter(table.reshape(states, states, steps, -1), blocks)
+    table = table.reshape(states, states, steps, -1)
+    totals, last, (*_, kernel) = _filter(table, blocks)
     numbers = jnp.arange(states, dtype=jnp.int32)
 
     def chosen(options: jax.Array, state: jax.Array) -> jax.Array:
@@ -259,6 +332,9 @@ def draw_chains(noise: RandomStream, table: jax.Array) -> tuple[jax.Array, jax.A
 
     # One uniform number at each step gives the state before, whichever state comes after.
     before, end = choose(kernel, noise.uniform(kernel.shape[2:])), choose(last, noise.uniform((lanes,)))
+    if _in_parallel(table, blocks):
+        paths = _backwards(lambda a, b: chosen(b[:, None], a), lambda state, b: chosen(b, state), end, before, blocks)
+        return paths.reshape(-1, lanes), jnp.isfinite(totals)
     if blocks == 1:
         return _over_steps(step, end, before, reverse=True)[1], jnp.isfinite(totals)
     # Each block is followed back from all the states in which it may end, and the next block then says which.

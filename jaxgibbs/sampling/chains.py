@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgibbs.backend.compile import Precision, default_precision, precision_scope
 from jaxgibbs.backend.guard import guarded
+from jaxgibbs.backend.target import using
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.run import Result, Settings, Snapshot, fresh_seed
@@ -48,21 +49,28 @@ class Chains:
         seed = fresh_seed() if seed is None else seed
         model = source()
         self._source, self._model, self._adapted = source, model, False
-        self._settings = Settings(0, 0, chains, 1, seed, progress, precision or default_precision())
+        self._settings = Settings(0, 0, chains, 1, seed, progress, precision)
         self._inits = given_inits(model, inits, self._settings.chains)  # each new tuning asks which were given
-        self._job = Job(model, monitored_names([model], monitor, DEFAULT_DRAWS * self._settings.chains), self._inits)
-        self._snapshot = self._started()
+        names = monitored_names([model], monitor, DEFAULT_DRAWS * self._settings.chains)
+        target = Job(model, names, None).target(self._settings.chains)
+        self._device = target.name
+        self._job = Job(model, names, self._inits, device=self._device)
+        with using(target):
+            self._settings = dataclasses.replace(self._settings, precision=precision or default_precision())
+            self._snapshot = self._started()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a copy goes on with the same draws as these chains."""
         own = {"source": self._source, "adapted": self._adapted, "settings": self._settings, "names": self._job.names}
-        return own | {"inits": self._inits, "snapshot": self._snapshot.to_arrays()}
+        return own | {"inits": self._inits, "device": self._device, "snapshot": self._snapshot.to_arrays()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._source, self._adapted, self._settings = state["source"], state["adapted"], state["settings"]
         self._model, self._snapshot = self._source(), Snapshot.from_arrays(state["snapshot"])
-        self._inits = state["inits"]
-        self._job = as_stored(Job(self._model, state["names"], self._inits), self._snapshot.metadata)
+        self._inits, self._device = state["inits"], state.get("device")
+        self._job = as_stored(
+            Job(self._model, state["names"], self._inits, device=self._device), self._snapshot.metadata
+        )
 
     def __repr__(self) -> str:
         return f"<{self._settings.chains} chains at sweep {self.sweeps:,}>"
@@ -132,7 +140,7 @@ class Chains:
 
         parts = [(latent.statement.array, latent.cells, x[0]) for latent, x in values.items()]
         if nodes:
-            with precision_scope("float64"):
+            with using(self._job.target(chains)), precision_scope("float64"):
                 drawn = jax.jit(jax.vmap(simulate))([x[0] for x in values.values()], np.arange(chains, dtype=np.int32))
             for own, x in zip(joint.simulations, drawn, strict=True):
                 cells = own.statement.cells.reshape(own.statement.width, -1)[:, own.rows].ravel()
@@ -160,7 +168,7 @@ class Chains:
             self._snapshot = Snapshot([part], self._snapshot.metadata)
 
     def _draw(self, names: list[str], asked: Settings) -> tuple[Settings, Result]:
-        job = Job(self._model, names, self._inits)
+        job = Job(self._model, names, self._inits, device=self._device)
         burn_in = self._after_warm_up()
         settings = dataclasses.replace(asked, warmup=self._settings.warmup, burn_in=burn_in)
         self._job = as_stored(job, self._snapshot.metadata)

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jaxgibbs
+from jaxgibbs.backend.target import Target, suited, using
 from jaxgibbs.compiled.batch import Batch
 from jaxgibbs.compiled.model import Compiled, canonical_bytes
 from jaxgibbs.compiler import outputs
@@ -21,6 +22,7 @@ from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.monitors import Positions, coordinates, partial_variables, parts_within, variable_of
 from jaxgibbs.engine.run import Result, Settings, Snapshot, run
 from jaxgibbs.errors import ModelError
+from jaxgibbs.graph.evaluate import Arguments
 from jaxgibbs.initialize.inits import given_values
 from jaxgibbs.planner.sweep import Inits, Sweep
 from jaxgibbs.planner.trials import DEFAULT, Variant
@@ -49,10 +51,20 @@ def initial_values(group: Compiled, inits: GivenInits) -> Inits | None:
 
 
 class Job:
-    """The sweeps that record `names`: one for the model, or one for each group of a batch."""
+    """The sweeps that record `names`: one for the model, or one for each group of a batch.
 
-    def __init__(self, model: Compiled, names: Sequence[str], inits: GivenInits, batch: Batch | None = None) -> None:
-        self.model, self.names, self.batch = model, list(names), batch
+    `device` names where its chains have run so far.
+    """
+
+    def __init__(
+        self,
+        model: Compiled,
+        names: Sequence[str],
+        inits: GivenInits,
+        batch: Batch | None = None,
+        device: str | None = None,
+    ) -> None:
+        self.model, self.names, self.batch, self._device = model, list(names), batch, device
         self.groups = [model] if batch is None else batch.groups
         self.datasets, self.rejected = (1, {}) if batch is None else (batch.size, batch.rejected)
         self.samplers = self._sweeps(DEFAULT)
@@ -92,7 +104,16 @@ class Job:
         return other
 
     def run(self, settings: Settings, resume: Snapshot | None = None, stage: Mapping[str, Any] | None = None) -> Result:
-        return run(self, settings, resume, _load_results, stage)
+        with using(self.target(settings.chains)):
+            return run(self, settings, resume, _load_results, stage)
+
+    def target(self, chains: int) -> Target:
+        """Where it runs. Only the default plan counts, so neither monitors nor warm-up's trials move the chains."""
+        loads = (
+            Arguments(need for update in group.plan.updates for need in update.needs).load(group.datasets * chains)
+            for group in self.groups
+        )
+        return suited(loads, self._device)
 
     def _sweeps(self, variant: Variant) -> list[Sweep]:
         partial = partial_variables(self.names, self._largest, self.groups[0].labels)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgibbs.backend.target import is_open
 from jaxgibbs.compiled.batch import Batch, split_batch
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.unread import unread_in_batch
@@ -112,7 +113,7 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
     if identity != stored["model"]:
         format_1.check_meaning(model, batch, stored, "the fit")  # it may know the reason
     _check_identity(stored, {"model": identity})
-    job = as_stored(Job(model, stored["monitor"], None, batch), stored)
+    job = as_stored(Job(model, stored["monitor"], None, batch, fit.attrs.get("device") if is_open() else None), stored)
     job.identity[format_1.ONE_STREAM] = one_stream
     _check_identity(stored, {"user_code": job.identity["user_code"]})
     if is_choosing(snapshot):
