@@ -179,7 +179,9 @@ class _Integrator:
         start, never = previous.end, jnp.zeros(climbing.shape, bool)
         approach = _Approach(never, previous.kinetic - start.log_density) if self.walls else None
         state = first_turn, start.notes, start, start, previous.momentum, previous.strides, approach
-        _, probed, start, end, momentum, strides, approach = lax.while_loop(lambda own: own[0] <= steps, leap, state)
+        with jax.named_scope("leapfrog"):  # for profiles, and for counting a step's kernels
+            state = lax.while_loop(lambda own: own[0] <= steps, leap, state)
+        _, probed, start, end, momentum, strides, approach = state
         momentum = momentum + 0.5 * push * end.gradient
         velocity = shape.velocity(momentum)
         kinetic = 0.5 * _dot(momentum, velocity)
