@@ -115,8 +115,7 @@ def compile_case(name: str, options: argparse.Namespace, device: Any) -> tuple[L
     with using(Target("gpu")), precision_scope(options.precision), tempfile.TemporaryDirectory() as folder:
         chunk, examples = outline(sweep, settings, jax.devices("cpu")[0])
         examples = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), examples)
-        # Triton's products are chosen by timing them, which takes a device. They join a graph as cuBLAS's do.
-        program = compile_only(chunk, *examples, xla_dump_to=folder, xla_gpu_enable_triton_gemm=False).as_text()
+        program = compile_only(chunk, *examples, xla_dump_to=folder).as_text()
         (sequence,), (metadata,) = (Path(folder).glob(f"*.thunk_{own}.txt") for own in ("*_passes", "metadata"))
         if options.keep:
             stem = options.keep / name.replace("/", "_")

@@ -23,3 +23,15 @@ def _ctrl_c_works():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """A machine whose best device is a GPU. It is a CPU that runs a GPU's forms."""
+    import jax
+
+    from jaxgibbs.backend import target
+
+    gpu, find = target.Target("gpu", (jax.devices("cpu")[0],)), target._all
+    monkeypatch.setattr(target, "_all", lambda kind=None: gpu if kind in (None, "gpu") else find(kind))
+    return gpu

@@ -27,6 +27,9 @@ CPU_OPTIONS: dict[str, Any] = {
 }
 GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_exclude_nondeterministic_ops": True,  # with atomic sums, a seed would not fix the draws
+    # Nor would it if kernels were chosen by timing them, as each compilation could then round differently.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,  # whose tiles are chosen in that way
     # Loops join the CUDA graph, so that they do not wait for the host at each turn.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL",
     "xla_gpu_graph_min_graph_size": 1,  # or a short loop between two library calls stays outside
@@ -193,8 +196,10 @@ def _is_known(name: str, value: Any) -> bool:
 def _beside(task: Callable[[], None] | None) -> Iterator[None]:
     thread = threading.Thread(target=task and target.carried(quick_imports()(task)), name="jaxgibbs-while-compiling")
     thread.start()
-    yield
-    thread.join()
+    try:
+        yield
+    finally:  # or the caller would meet half-imported modules
+        thread.join()
 
 
 def _however_short() -> contextlib.AbstractContextManager[object]:

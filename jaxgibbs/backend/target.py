@@ -59,7 +59,8 @@ class Load(NamedTuple):
 class _Choice(Memo):
     """Each thread's own. JAX keys its traces by it, and `programs.py` does the same for our executables."""
 
-    context = jax.make_user_context(None)
+    def __init__(self) -> None:
+        self.context = jax.make_user_context(None)
 
 
 _choice = _Choice()

@@ -24,6 +24,7 @@ from jax.custom_batching import sequential_vmap
 
 from jaxgibbs.backend.compile import compiled, forget_lowerings, precision_scope
 from jaxgibbs.backend.guard import explaining
+from jaxgibbs.backend.target import using
 from jaxgibbs.compiler.relations import Library
 from jaxgibbs.compiler.replacing import extended_library
 from jaxgibbs.errors import ModelError
@@ -106,7 +107,7 @@ class _Mapped:
         count = len(rows[0])
         padded = [np.resize(x, (max(_LEAST_ROWS, 1 << (count - 1).bit_length()), *x.shape[1:])) for x in rows]
         shapes = tuple(x.shape for x in padded)
-        with precision_scope("float64"), jax.default_device(jax.local_devices(backend="cpu")[0]), explaining():
+        with using(jax.local_devices(backend="cpu")[0]), precision_scope("float64"), explaining():
             if shapes not in self._on_host:
                 self._on_host[shapes] = compiled(jax.vmap(self._one), *padded)
             return np.array(self._on_host[shapes](*padded))[:count]
