@@ -28,7 +28,7 @@ from jaxgibbs.optimize.objective import DENSE, NUMBERS, NotDifferentiable
 from jaxgibbs.optimize.optima import Optima
 from jaxgibbs.optimize.problem import Problem
 from jaxgibbs.optimize.report import Report
-from jaxgibbs.optimize.result import Estimate, merged, only
+from jaxgibbs.optimize.result import DATASETS, Estimate, merged, only
 from jaxgibbs.optimize.table import Table
 
 Monitor = str | Iterable[str] | None
@@ -86,7 +86,8 @@ def optimize_batch(
         found, failed = tasks.pop(group.numbers.tobytes()).solve(seed)
         parts.append((group.numbers, found))
         failures |= {int(group.numbers[k]): error for k, error in failed.items()}
-    return merged(parts, failures, batch.size)
+    whole = merged(parts, failures, batch.size)
+    return replace(whole, _labels={**whole._labels, DATASETS: batch.labels})
 
 
 def _starts(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 CONVERGED = ("converged", "singular")
+DATASETS = ("", -1)  # where an estimate's labels have those of its data sets
 _TITLES = {"map": "Posterior mode", "mle": "Maximum likelihood", "marginal": "Marginal maximum likelihood"}
 _SHOWN = 40  # rows that printing shows
 
@@ -65,6 +66,11 @@ class Estimate:
         return vars(self) | {"_around": None}
 
     @property
+    def datasets(self) -> Sequence[Any]:
+        """The labels of a batch's data sets, or their numbers from 1."""
+        return self._labels.get(DATASETS) or range(1, np.size(self.converged) + 1)
+
+    @property
     def log_likelihood(self) -> Any:
         """The maximum, with all its constants."""
         if self.kind == "map":
@@ -105,7 +111,7 @@ class Estimate:
         return [f"{name}[{','.join(cell)}]" for cell in itertools.product(*axes)] if shape else [name]
 
     def table(self) -> pd.DataFrame:
-        """A row for each cell, such as `beta[1]`. A batch has the index (dataset, node), both counted from 1."""
+        """A row for each cell, such as `beta[1]`. A batch has the index (dataset, node)."""
         import pandas as pd
 
         lead = np.shape(self.converged)
@@ -118,7 +124,7 @@ class Estimate:
         kept = ~np.isnan(estimates).all(axis=0) | np.isnan(estimates).all()
         index = pd.Index(np.array(nodes, object)[kept], name="node")
         if lead:
-            index = pd.MultiIndex.from_product([pd.RangeIndex(1, count + 1, name="dataset"), index])
+            index = pd.MultiIndex.from_product([pd.Index(self.datasets, name="dataset"), index])
         return pd.DataFrame({"estimate": estimates[:, kept].ravel(), "se": errors[:, kept].ravel()}, index)
 
     def __repr__(self) -> str:
@@ -126,12 +132,12 @@ class Estimate:
         if np.ndim(self.converged):
             counts = ", ".join(f"{count} {status}" for status, count in Counter(self.status).most_common())
             lines = [f"{title} of {len(self.status)} data sets: {counts}"]
-            lines += [f"Data set {k + 1}: {self.message[k]}" for k in np.flatnonzero(~self.converged)[:3]]
+            lines += [f"Data set {self.datasets[k]}: {self.message[k]}" for k in np.flatnonzero(~self.converged)[:3]]
             if self.latent:
                 lines.append(
                     f"Latent: {', '.join(self.latent)} ({', '.join(filter(None, dict.fromkeys(self.method)))})."
                 )
-            if several := [str(k + 1) for k, others in enumerate(self.other_optima) if others]:
+            if several := [str(self.datasets[k]) for k, others in enumerate(self.other_optima) if others]:
                 named = ", ".join(several[:10]) + ", ..." * (len(several) > 10)
                 lines.append(f"The starts ended at different optima in {len(several)} of them: {named}")
         else:
