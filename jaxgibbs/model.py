@@ -230,12 +230,25 @@ class Model:
 
     @guarded
     def optimize(
-        self, kind: str = "map", fixed: Any = None, inits: Any = None, monitor: Names = None, seed: int = 0
+        self,
+        kind: str = "map",
+        fixed: Any = None,
+        inits: Any = None,
+        monitor: Names = None,
+        seed: int = 0,
+        *,
+        latent: Names = None,
+        estimated: Names = None,
+        quadrature: int | None = None,
     ) -> Estimate:
-        """The posterior mode ("map") or the maximum-likelihood estimate ("mle"), with the `fixed` unknowns held."""
+        """The posterior mode ("map"), the MLE ("mle"), or the MLE with latent nodes integrated out ("marginal").
+
+        The `fixed` unknowns are held. `latent` names further variables to integrate out, and `estimated` those to
+        maximise over instead. `quadrature` is the number of its points, where 1 is the Laplace approximation.
+        """
         from jaxgibbs.optimize.api import optimize
 
-        return optimize(self._compiled, kind, fixed, inits, monitor, seed)
+        return optimize(self._compiled, kind, fixed, inits, monitor, seed, latent, estimated, quadrature)
 
     @guarded
     def optimize_batch(
@@ -248,12 +261,15 @@ class Model:
         seed: int = 0,
         *,
         by: str | None = None,
+        latent: Names = None,
+        estimated: Names = None,
+        quadrature: int | None = None,
     ) -> Estimate:
         """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.optimize.api import optimize_batch
 
         data = stacked(self._compiled.program, self._compiled.data, data, by)
-        return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed)
+        return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed, latent, estimated, quadrature)
 
     @guarded
     def predict(
@@ -268,8 +284,10 @@ class Model:
 
         `cases` says whether `data` is about the fitted cases or about new ones, where it could be either.
         """
+        from jaxgibbs.optimize.result import Estimate
         from jaxgibbs.predict.predictive import predict
 
+        fit = fit.as_fit(seed=seed) if isinstance(fit, Estimate) else fit
         check_fit(self._compiled, fit, "predict")
         return predict(self._compiled, fit, data, monitor, seed, cases)
 

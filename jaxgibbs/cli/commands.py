@@ -182,6 +182,9 @@ def optimize(
     fix: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Hold an unknown at a value. May be repeated.")
     ] = None,
+    latent: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Integrate these out too.")] = None,
+    estimated: Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Do not integrate these out.")] = None,
+    quadrature: Annotated[int | None, typer.Option(help="Its points; 1 is Laplace. By default, enough.")] = None,
     inits: Annotated[Path | None, file_option("--inits", "Initial values.")] = None,
     monitor: Monitor = None,
     csv: Csv = False,
@@ -190,6 +193,7 @@ def optimize(
     fixed = assignments(fix, "--fix")
     loaded = load_model(model, data, given, dialect, seed=data_seed, by=by)
     options: dict[str, Any] = {"fixed": fixed or None, "inits": inits, "monitor": names(monitor)}
+    options |= {"latent": names(latent), "estimated": names(estimated), "quadrature": quadrature}
     if by is None:
         best = loaded.optimize(kind.value, **options)
     else:
@@ -204,7 +208,12 @@ def optimize(
         return
     if not best.converged:
         fail(f"no regular maximum ({best.status}): the table holds the point where the search ended\n{best.message}")
-    note(f"Log {'density' if kind is Estimate.map else 'likelihood'} {best.log_density:.6g}. {best.message}")
+    height = (
+        f"density {best.log_density:.6g}"
+        if kind is Estimate.map
+        else f"likelihood {best.log_density:.8g}, AIC {best.aic:.8g}"
+    )
+    note(f"Log {height}. {best.message}")
 
 
 app.command()(simulating.predict)

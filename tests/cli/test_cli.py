@@ -297,3 +297,10 @@ def test_study_takes_the_size_of_the_model_from_its_grid(run):
     done = run("study m.bug --truth m=9 --design 'N=c(2,8)' --null m=7 --replicates 200 --warmup 20 --draws 200 --csv")
     assert done.table["bias"].to_dict() == pytest.approx({2: -3, 8: -1}, abs=0.15)  # the prior is worth one case
     assert done.table.loc[8, "power"] > 0.7
+
+
+def test_optimize_integrates_out_the_named_effects(run):
+    Path("m.bug").write_text("model { for (i in 1:2) { y[i] ~ dnorm(s * z[i], 1); z[i] ~ dnorm(0, 1) } s ~ dexp(1) }")
+    done = run("optimize m.bug --set y=[3,-3] --kind marginal --latent z --csv")
+    assert done.status == 0 and "AIC" in done.err and "Integrated out exactly: z" in done.err
+    np.testing.assert_allclose(done.table.iloc[:, 0]["s"], np.sqrt(8), rtol=1e-5)
