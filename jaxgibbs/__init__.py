@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxgibbs.io.fits import load, save
     from jaxgibbs.library.records import Distribution, Function
     from jaxgibbs.model import Model
+    from jaxgibbs.predict.comparison import compare
     from jaxgibbs.results.fit import failures
     from jaxgibbs.results.summary import summary
 
@@ -24,6 +25,7 @@ _HOMES = {
     "Distribution": "library.records",
     "Function": "library.records",
     "Model": "model",
+    "compare": "predict.comparison",
     "distribution": "compiler.extensions",
     "failures": "results.fit",
     "function": "compiler.extensions",
@@ -45,6 +47,7 @@ __all__ = [
     "ModelWarning",
     "SamplingError",
     "closed_form",
+    "compare",
     "distribution",
     "examples",
     "failures",

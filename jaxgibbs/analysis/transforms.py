@@ -27,6 +27,7 @@ class Transform:
 
     `inside` fails where the value has rounded to an edge of its support, from which it could not come back.
     `logarithmic` marks the coordinates that are logs or logits, with a leading data-set axis if they differ in a batch.
+    `log_constant` is the constant that `log_jacobian` lacks, for one data set.
     """
 
     value: Node
@@ -34,6 +35,7 @@ class Transform:
     inverse: Node
     inside: Node
     logarithmic: np.ndarray | bool = False
+    log_constant: float = 0.0
 
 
 def structural_zeros(latent: Latent) -> np.ndarray:
@@ -102,15 +104,18 @@ def _interval(latent: Latent, free: Node) -> Transform:
         np.full(end.size, True) if end.leaves else np.isfinite(g.value_of(end)) for end in (latent.lower, latent.upper)
     ]
     kinds = np.atleast_2d(ends[0] + 2 * ends[1])
-    parts, logarithmic = [], kinds > 0
+    parts, logarithmic, constant = [], kinds > 0, 0.0
     for kind, at in g.groups(np.where((kinds == kinds[0]).all(axis=0), kinds[0], -1)).items():
         own = [g.take(node, at) for node in (free, latent.leaf, latent.lower, latent.upper)]
         parts.append((_by_dataset(kinds[:, at], *own) if kind < 0 else _between(kind, *own), at))
         logarithmic[:, at] &= not _is_wide(kind, *own[2:])
+        if kind == 3 and logarithmic[0, at[0]] and not (own[2].leaves or own[3].leaves):
+            with np.errstate(all="ignore"):  # a width of 0 is refused elsewhere
+                constant += float(np.log(np.atleast_2d(g.value_of(own[3]) - g.value_of(own[2]))[0]).sum())
     value, slope, inverse = (g.merge([(nodes[k], at) for nodes, at in parts]) for k in range(3))
     gaps = g.apply("minimum", g.apply("-", value, latent.lower), g.apply("-", latent.upper, value))
     inside = g.apply("!=", g.apply("maximum", gaps, 0), 0) if kinds.any() else g.literal(1)
-    return Transform(value, slope, inverse, inside, logarithmic)
+    return Transform(value, slope, inverse, inside, logarithmic, constant)
 
 
 def _simplex(latent: Latent, free: Node) -> Transform:
@@ -147,12 +152,15 @@ def _positive_definite(latent: Latent, free: Node) -> Transform:
     powers = g.constant(np.repeat(np.where(row == column, size + 1 - row, 0), latent.rows))
     value = opaque("from_root", _from_root, [Value(free, (width,))], latent.shape).node
     inverse = opaque("to_root", _to_root, [Value(latent.leaf, latent.shape)], (width,)).node
-    return Transform(value, g.apply("*", powers, free), inverse, g.literal(1), np.repeat(row == column, latent.rows))
+    logarithmic, constant = np.repeat(row == column, latent.rows), latent.rows * size * math.log(2)
+    return Transform(value, g.apply("*", powers, free), inverse, g.literal(1), logarithmic, constant)
 
 
 def _zero_sum(latent: Latent, free: Node) -> Transform:
+    """All elements but the last. The density is of the n - 1 differences, whose Jacobian in those is n."""
     last = g.apply("neg", g.reduce("sum", free, free.size // latent.rows))
-    return Transform(g.concat([free, last]), g.literal(0), g.take(latent.leaf, np.arange(free.size)), g.literal(1))
+    inverse, constant = g.take(latent.leaf, np.arange(free.size)), latent.rows * math.log(math.prod(latent.shape))
+    return Transform(g.concat([free, last]), g.literal(0), inverse, g.literal(1), log_constant=constant)
 
 
 _TRANSFORMS = {INTERVAL: _interval, SIMPLEX: _simplex, POSITIVE_DEFINITE: _positive_definite, ZERO_SUM: _zero_sum}

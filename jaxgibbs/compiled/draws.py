@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgibbs.backend.compile import cast, compiled, precision_scope
 from jaxgibbs.backend.machine import free_memory, size_text
+from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.engine.run import fresh_seed
 from jaxgibbs.errors import ModelError
@@ -24,6 +26,7 @@ _MOST_DRAWS = 500  # in one call
 
 # Where a leaf's values are: an array with the axes (draw, cell), and the leaf's cells in it. Cell -1 stands for NaN.
 Source = tuple[np.ndarray, np.ndarray]
+PerDraw = Callable[[Evaluator, jax.Array, jax.Array], list[jax.Array]]
 
 
 def checked_seed(seed: Any) -> int:
@@ -32,6 +35,10 @@ def checked_seed(seed: Any) -> int:
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
         raise ModelError(f"seed must be a whole number, 0 or more, but is {seed!r}", None, "Give one, or leave it out.")
     return int(seed)
+
+
+def is_batch(fit: Fit) -> bool:
+    return "posterior" in group_names(fit) and "dataset" in fit["posterior"].sizes
 
 
 def extent(fit: Fit) -> tuple[int, int]:
@@ -59,33 +66,68 @@ def read_draws(fit: Fit, arrays: Sequence[Array], purpose: str) -> dict[str, np.
     return {array.name: stored[array.name].values.reshape(-1, array.size) for array in arrays}
 
 
-def map_draws(
-    function: Callable[[Evaluator, Any, Any], list[Any]],
-    arguments: Arguments,
-    work: int,
-    sources: Mapping[Leaf, Source],
-    count: int,
-    seed: int = 0,
-) -> list[np.ndarray]:
-    """`function(evaluator, the draw's number, two words of the seed)` for each draw. `work` is what one computes."""
+class DrawMap:
+    """`function(evaluator, the draw's number, two words of the seed)`, compiled once for any draws and data sets.
 
-    def one(data: Any, words: Any, number: Any, values: list[Any]) -> list[Any]:
-        return function(Evaluator.traced(dict(zip(sources, values, strict=True)), arguments, data), number, words)
+    `work` is what one draw computes. The last `averaged` results are wanted only as their means over the draws.
+    """
 
-    size = int(np.clip(_NUMBERS // max(work, 1), 1, min(count, _MOST_DRAWS)))
-    words, program = np.random.SeedSequence(seed).generate_state(2), None
-    results: list[np.ndarray] = []
-    with precision_scope():
-        data = jax.device_put(jax.tree.map(cast, arguments.shared))
+    def __init__(self, function: PerDraw, arguments: Arguments, work: int, averaged: int = 0) -> None:
+        self._function, self._arguments, self._averaged = function, arguments, averaged
+        self._size = int(np.clip(_NUMBERS // max(work, 1), 1, _MOST_DRAWS))  # draws in one call
+        self._program: Callable[..., Any] | None = None
+        with precision_scope():
+            self._shared = jax.device_put(jax.tree.map(cast, arguments.shared))
+
+    def blocks(
+        self, sources: Mapping[Leaf, Source], count: int, seed: int = 0, dataset: int = 0
+    ) -> Iterator[tuple[slice, list[np.ndarray]]]:
+        """Some draws at a time, and their results. An averaged one is their part of its mean."""
+        size, words = self._size, np.random.SeedSequence(seed).generate_state(2)
+        with precision_scope():
+            data = self._shared | {
+                name: jax.device_put(cast(x[dataset])) for name, x in self._arguments.batched.items()
+            }
         for first in range(0, count, size):
-            at = np.minimum(np.arange(first, first + size, dtype=np.int32), count - 1)  # padded, to keep one shape
-            values = [cast(np.where(cells < 0, np.nan, x[at[:, None], cells])) for x, cells in sources.values()]
-            program = program or compiled(jax.vmap(one, (None, None, 0, 0)), data, words, at, values)
-            parts = program(data, words, at, values)
-            results = results or _room(count, parts)
-            for result, part in zip(results, parts, strict=True):
+            numbers = np.arange(first, first + size, dtype=np.int32)
+            at, real = np.minimum(numbers, count - 1), min(size, count - first)  # padded, to keep one shape
+            with precision_scope():
+                values = [cast(np.where(cells < 0, np.nan, x[at[:, None], cells])) for x, cells in sources.values()]
+                inputs = data, words, at, values, numbers < count
+                if self._program is None:
+                    block = _over_a_block(self._function, self._arguments, tuple(sources), self._averaged)
+                    self._program = compiled(block, *inputs)
+                kept, totals = self._program(*inputs)
+            parts = [np.asarray(x)[:real] for x in kept] + [np.asarray(x, float) / count for x in totals]
+            yield slice(first, first + real), parts
+
+    def __call__(self, sources: Mapping[Leaf, Source], count: int, seed: int = 0, dataset: int = 0) -> list[np.ndarray]:
+        results: list[np.ndarray] = []
+        for at, parts in self.blocks(sources, count, seed, dataset):
+            kept = len(parts) - self._averaged
+            results = results or [*_room(count, parts[:kept]), *map(np.zeros_like, parts[kept:])]
+            for result, part in zip(results[:kept], parts, strict=False):
                 result[at] = part
-    return results
+            for result, part in zip(results[kept:], parts[kept:], strict=True):
+                result += part
+        return results
+
+
+def _over_a_block(function: PerDraw, arguments: Arguments, leaves: Sequence[Leaf], averaged: int) -> Callable[..., Any]:
+    def block(data: Any, words: jax.Array, numbers: jax.Array, values: list[jax.Array], real: jax.Array) -> Any:
+        def one(number: jax.Array, own: list[jax.Array]) -> list[jax.Array]:
+            return function(Evaluator.traced(dict(zip(leaves, own, strict=True)), arguments, data), number, words)
+
+        parts = jax.vmap(one)(numbers, values)
+        kept = len(parts) - averaged
+        return parts[:kept], [jnp.where(real[:, None], x, 0).sum(axis=0) for x in parts[kept:]]
+
+    return block
+
+
+def sources_of(latents: Iterable[Latent], draws: Mapping[str, np.ndarray]) -> dict[Leaf, Source]:
+    """From whole variables with the axes (draw, cell)."""
+    return {latent.leaf: (draws[latent.name], latent.cells) for latent in latents}
 
 
 def _room(count: int, parts: list[Any]) -> list[np.ndarray]:
@@ -101,6 +143,7 @@ def with_groups(fit: Fit, addition: Fit) -> Fit:
     for name, group in added.children.items():
         dataset = group.to_dataset().assign_attrs(added.attrs)
         if "draw" in dataset.dims:
-            dataset = dataset.assign_coords({key: tree["posterior"][key].values for key in ("chain", "draw")})
+            leading = [key for key in ("chain", "draw", "dataset") if key in dataset.dims]
+            dataset = dataset.assign_coords({key: tree["posterior"][key].values for key in leading})
         tree[name] = dataset
     return from_tree(tree)

@@ -1,9 +1,9 @@
-"""One HTML file with a model, its graph and plan, and a fit's summary, diagnostics and plots."""
+"""One HTML file with a model, its graph and plan, and a fit's summary, diagnostics, plots and predictive checks."""
 
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -12,10 +12,12 @@ import numpy as np
 from jaxgibbs.errors import ModelError
 from jaxgibbs.io.atomic import check_writable, write_text
 from jaxgibbs.io.text import FilePath
-from jaxgibbs.plots import figures
+from jaxgibbs.plots import checks, figures
 from jaxgibbs.plots.diagram import model_graph
 from jaxgibbs.plots.panels import Picture
 from jaxgibbs.plots.selection import Selection, select, single
+from jaxgibbs.predict.comparison import HIGH_PARETO_K
+from jaxgibbs.predict.points import trick_note
 from jaxgibbs.results import convergence, tables
 from jaxgibbs.results.fit import Fit, make_fit
 from jaxgibbs.results.summary import summary
@@ -83,8 +85,10 @@ def write_report(compiled: Compiled, fit: Fit, plan: str, path: FilePath) -> Non
         "Diagnostics": _diagnostics(fit, table),
         "Summary": _table(table, rows.notes),
         "Plots": "\n".join(_plots(compiled, fit, names, table)) or "<p>No monitored node varies.</p>",
+        "Checks": _or_left_out(lambda: _predictive_checks(compiled, fit)),
+        "LOO": _or_left_out(lambda: _leave_one_out(compiled, fit)),
         "Model": f"<pre>{escape(source.text)}</pre>",
-        "Graph": _graph(compiled),
+        "Graph": _or_left_out(lambda: f'<div class="wide">{model_graph(compiled).svg}</div>'),
         "Plan": f"<p>The updates of one sweep, in order.</p><pre>{escape(plan)}</pre>",
     }
     page = _PAGE.format(
@@ -191,8 +195,50 @@ def _image(figure: Picture, description: str) -> str:
     return f'<img alt="{escape(description)}" width="{width}" src="data:image/png;base64,{content}">'
 
 
-def _graph(compiled: Compiled) -> str:
+def _or_left_out(section: Callable[[], str]) -> str:
     try:
-        return f'<div class="wide">{model_graph(compiled).svg}</div>'
+        return section()
     except ModelError as fault:
         return f"<p>Left out: {escape(fault.problem)}.</p>"
+
+
+def _predictive_checks(compiled: Compiled, fit: Fit) -> str:
+    found = checks.replicates(compiled, fit)
+    lines = ["<thead><tr><th>statistic</th><th>data</th><th>2.5%</th><th>97.5%</th><th>p</th></tr></thead><tbody>"]
+    for own in found:
+        for name, (observed, lower, upper, p) in own.statistics().items():
+            numbers = "".join(f"<td>{x:.4g}</td>" for x in (observed, lower, upper))
+            cell = '<td class="poor">' if min(p, 1 - p) < checks.EXTREME else "<td>"
+            lines.append(f"<tr><th>{escape(f'{name} of {own.name}')}</th>{numbers}{cell}{p:.3f}</td></tr>")
+    title = "Each response's distribution in the data, and in replicates from the model"
+    note = (
+        f"The interval is of {len(found[0].draws):,} replicates, and p is the share of them above the data, with ties "
+    )
+    note += "as halves. Near 0 or 1, the model does not reproduce that feature."
+    return (
+        "<p>Posterior predictive checks: if the model fits, the data look like its replicates.</p>"
+        f'{_image(checks.figure(found), title)}<div class="wide"><table>{"".join(lines)}</tbody></table></div>'
+        f'<p class="note">{note}</p>'
+    )
+
+
+def _leave_one_out(compiled: Compiled, fit: Fit) -> str:
+    points, at, loo = checks.leave_one_out(compiled, fit)
+    scale = points.size / at.size
+    spread = loo.pointwise.std(ddof=1)
+    text = (
+        f"Leave-one-out cross-validation gives an expected log predictive density of {scale * loo.pointwise.sum():,.1f}"
+    )
+    text += f" (standard error {spread * np.sqrt(points.size):,.1f}) for {points.size:,} points, with "
+    text += f"{scale * loo.parameters:,.1f} effective parameters. Higher is better, among models of the same data."
+    if scale > 1:
+        error = spread * points.size * np.sqrt(1 / at.size - 1 / points.size)
+        text += f" It is estimated from {at.size:,} of the points, which adds an error of {error:,.1f}."
+    kind, verdict = "good", f"No Pareto k is above {HIGH_PARETO_K}, so the estimate is reliable."
+    if (high := np.flatnonzero(loo.pareto_k > HIGH_PARETO_K)).size:
+        worst = high[np.argsort(-loo.pareto_k[high])[:5]]
+        named = ", ".join(f"{points.heads.label(at[k])} ({loo.pareto_k[k]:.2f})" for k in worst)
+        kind, verdict = "bad", f"Pareto k is above {HIGH_PARETO_K} for {high.size:,} of {at.size:,} points: {named}. "
+        verdict += "They sway the fit, so the estimate is unreliable. model.kfold() refits without them."
+    note = f'<p class="note">{escape(trick_note(points.tricks))}</p>' * bool(points.tricks)
+    return f'<p>{text}</p><div class="{kind}"><p>{escape(verdict)}</p></div>{note}'

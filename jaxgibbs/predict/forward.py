@@ -8,7 +8,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxgibbs.compiled.draws import Source, map_draws
+from jaxgibbs.compiled.draws import DrawMap, Source
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.layout import Array, fill
 from jaxgibbs.compiler.unfolding import unfold
@@ -20,6 +20,16 @@ from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.optimize.problem import work_of
 from jaxgibbs.results.observed import as_counts
+
+
+def drawing(nodes: Sequence[Node]) -> DrawMap:
+    """The values of nodes that hold random draws, with fresh noise for each draw of a fit."""
+
+    def draw(ev: Evaluator, number: jax.Array, words: jax.Array) -> list[jax.Array]:
+        ev.stream = RandomStream.from_words(words).at(number)
+        return [ev(node) for node in nodes]
+
+    return DrawMap(draw, Arguments(nodes), work_of(list(nodes)) + sum(node.size for node in nodes))
 
 
 class Forward:
@@ -67,13 +77,8 @@ class Forward:
                 raise DataError(problem, latent.statement.relation.span, remedy)
 
     def run(self, stored: Mapping[str, np.ndarray], lead: tuple[int, int], seed: int) -> dict[str, np.ndarray]:
-        def draw(ev: Evaluator, number: jax.Array, words: jax.Array) -> list[jax.Array]:
-            ev.stream = RandomStream.from_words(words).at(number)
-            return [ev(node) for node in self._nodes]
-
         sources: dict[Leaf, Source] = {leaf: (stored[a.name], cells) for leaf, (a, cells) in self.known.items()}
-        work = work_of(self._nodes) + sum(node.size for node in self._nodes)
-        results = map_draws(draw, Arguments(self._nodes), work, sources, lead[0] * lead[1], seed)
+        results = drawing(self._nodes)(sources, lead[0] * lead[1], seed)
         for array, x in zip(self._arrays, results, strict=True):
             _warn_of_invalid(array, x)
         shaped = {a.name: x.reshape(*lead, *a.shape) for a, x in zip(self._arrays, results, strict=True)}

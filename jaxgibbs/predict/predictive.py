@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,6 +71,32 @@ def _targets(
     return names, {name for name in aside.difference(gapped) if name in given or fitted.observed[name].any()}
 
 
+class Prediction(NamedTuple):
+    """Variables with the axes (chain, draw, *shape), the labels of those, what was drawn afresh, and the new data."""
+
+    draws: dict[str, np.ndarray]
+    labels: dict[Axis, Labels]
+    simulated: list[str]
+    given: Data
+
+    @property
+    def group(self) -> str:
+        return "predictions" if self.given.values else "posterior_predictive"
+
+
+def prediction(
+    own: FittedModel, source: Compiled, fit: Fit, data: Any, monitor: Monitor, seed: int, cases: Choice
+) -> Prediction:
+    """`source` is the model that made the fit."""
+    given = read_new(own, data)
+    names, aside = _targets(own, given.values, monitor, cases)
+    aside.update(own.indicators)
+    model = prediction_model(*new_to_the_fit(own, source, given, aside, names), aside, names, cases)
+    results, simulated = draw(model, fit, names, cases, seed, "the prediction")
+    labels = _labels(own.compiled, model.labelled() if given.values else own.compiled.data, results)
+    return Prediction(results, labels, simulated, given)
+
+
 def predict(
     compiled: Compiled,
     fit: Fit,
@@ -83,23 +109,17 @@ def predict(
     check_choice(cases)
     extent(fit)
     seed, own, source = checked_seed(seed), FittedModel(compiled), as_it_was_fitted(compiled, fit)
-    given = read_new(own, data)
-    names, aside = _targets(own, given.values, monitor, cases)
-    aside.update(own.indicators)
-    model = prediction_model(*new_to_the_fit(own, source, given, aside, names), aside, names, cases)
-    results, simulated = draw(model, fit, names, cases, seed, "the prediction")
-    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(simulated)}
-    if not given.values:
-        if source is not compiled:  # replicates go with the data that they replicate
-            fit = from_tree(as_tree(fit).drop_nodes([OBSERVED, OBSERVED + WHOLE], errors="ignore"))
-        arrays = {f"posterior_predictive/{name}": x for name, x in results.items()}
-        constants = {} if OBSERVED in group_names(fit) else _observed(own)
-        addition = make_fit(arrays, attrs, labels=_labels(compiled, compiled.data, results), constants=constants)
-        return align_predictive(compiled, with_groups(fit, addition))
-    arrays = {f"predictions/{name}": x for name, x in results.items()}
-    constants = {f"predictions_constant_data/{name}": x for name, x in given.values.items()}
-    labels = _labels(compiled, model.labelled(), results)
-    return with_groups(fit, make_fit(arrays, attrs, labels=labels, constants=constants))
+    made = prediction(own, source, fit, data, monitor, seed, cases)
+    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(made.simulated)}
+    arrays = {f"{made.group}/{name}": x for name, x in made.draws.items()}
+    if made.given.values:
+        constants = {f"predictions_constant_data/{name}": x for name, x in made.given.values.items()}
+        return with_groups(fit, make_fit(arrays, attrs, labels=made.labels, constants=constants))
+    if source is not compiled:  # replicates go with the data that they replicate
+        fit = from_tree(as_tree(fit).drop_nodes([OBSERVED, OBSERVED + WHOLE], errors="ignore"))
+    constants = {} if OBSERVED in group_names(fit) else _observed(own)
+    addition = make_fit(arrays, attrs, labels=made.labels, constants=constants)
+    return align_predictive(compiled, with_groups(fit, addition))
 
 
 def _labels(compiled: Compiled, data: Data, draws: Mapping[str, np.ndarray]) -> dict[Axis, Labels]:

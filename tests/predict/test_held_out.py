@@ -131,7 +131,8 @@ def test_a_scenario_may_be_a_table_of_the_groups():
 def test_the_zeros_trick_scores_other_rows():
     rows = "for (i in 1:N) { zero[i] ~ dpois(1 + (x[i] - m)^2) }; m ~ dnorm(0, 1)"
     model = jg.Model(f"data {{ for (i in 1:N) {{ zero[i] <- 0 }} }} model {{ {rows} }}", {"N": 5, "x": X})
-    found = model.with_data({"N": 3, "x": NEW}).log_likelihood(fit_of(model, m=1.0))
+    with pytest.warns(jg.ModelWarning, match="zeros or ones trick"):
+        found = model.with_data({"N": 3, "x": NEW}).log_likelihood(fit_of(model, m=1.0))
     assert_allclose(scores(found)[0], -1 - (NEW - 1) ** 2)
 
 

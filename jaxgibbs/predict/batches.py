@@ -1,0 +1,281 @@
+"""Predictions and scores from the fit of a batch. Each data set gets what its own fit would give."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiled.draws import checked_seed, read_draws, sources_of, with_groups
+from jaxgibbs.compiled.matching import check_fit
+from jaxgibbs.compiled.model import Compiled, canonical_bytes
+from jaxgibbs.compiler import masking
+from jaxgibbs.compiler.labels import Labels
+from jaxgibbs.compiler.layout import Array
+from jaxgibbs.compiler.plates import Axis
+from jaxgibbs.engine.result import padded
+from jaxgibbs.errors import ModelError, warn
+from jaxgibbs.io.cells import Coded
+from jaxgibbs.language import walk
+from jaxgibbs.language.syntax import Deterministic
+from jaxgibbs.predict.cases import Choice, check_choice
+from jaxgibbs.predict.deviance import DIC, Deviances
+from jaxgibbs.predict.fitted import FittedModel
+from jaxgibbs.predict.points import SEVERAL, Heads, Points, points_of, trick_note
+from jaxgibbs.predict.predictive import Monitor, prediction
+from jaxgibbs.predict.rewriting import right_side, value_reads
+from jaxgibbs.predict.scores import LOG_LIKELIHOOD, break_ties, require_room, score_attributes, scoring
+from jaxgibbs.results.fit import Fit, draws_of, failures, group_names, make_fit, model_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_TOTALS = "dic mean_deviance penalty plug_in_dic plug_in_penalty fitted_dic fitted_penalty residual_deviance"
+
+
+class FittedBatch:
+    """The data sets that a fit holds, in groups that share a graph. A data set goes by its position in the fit."""
+
+    def __init__(self, compiled: Compiled, fit: Fit) -> None:
+        self._compiled, sizes = compiled, fit["posterior"].sizes
+        self.lead, self.size = (sizes["chain"], sizes["draw"]), sizes["dataset"]
+        self.count, self.index = self.lead[0] * self.lead[1], fit["posterior"].indexes["dataset"]
+        self._draws = {draws.name: draws for draws in draws_of(fit, group="posterior")}
+        self._failed = np.isin(np.asarray(self.index), list(failures(fit)))
+        groups = [fit[group] for group in ("constant_data", "observed_data") if group in group_names(fit)]
+        held = {model_name(x): x for group in groups for x in group.data_vars.values()}
+        made = {r.target.name for r, _ in walk.relations(compiled.program.data) if isinstance(r, Deterministic)}
+        own = {name: x for name, x in held.items() if "dataset" in x.dims and name not in made}
+        if not own:
+            raise ModelError("the fit has lost the data of its batch", None, "Keep its data groups.")
+        self._check(fit, {name: x.values for name, x in held.items() if "dataset" not in x.dims}, own)
+        data = {name: self._coded(name, x.sel(dataset=self.index).values.astype(float)) for name, x in own.items()}
+        self.groups = split_batch(compiled, data).groups
+
+    def _check(self, fit: Fit, shared: Mapping[str, np.ndarray], batched: Collection[str]) -> None:
+        """The model and the data that the data sets share must be those of the fit."""
+        given = self._compiled.data.values
+        text = fit["posterior"].attrs.get("model", self._compiled.program.source.text)
+        if text != self._compiled.program.source.text:
+            arrays = {f"constant_data/{name}": x for name, x in given.items()}
+            stand_in = make_fit({"posterior/x": np.zeros((1, 1))}, {"model": text}, constants=arrays)
+            check_fit(self._compiled, stand_in, "predict")
+        for name in (name for name in given if name in shared and name not in batched):
+            ours, theirs = given[name].ravel(), shared[name].ravel()
+            if ours.size != theirs.size or not np.allclose(ours, theirs, 0, 1e-8, equal_nan=True):
+                remedy = "Use the model that made the fit, and pass new data to the call."
+                raise ModelError(f"the fit was made with other data for {name}", None, remedy)
+
+    def _coded(self, name: str, values: np.ndarray) -> np.ndarray | Coded:
+        """Text as the model codes it. A label that only the batch had goes by its code."""
+        if (levels := self._compiled.data.levels.get(name)) is None:
+            return values
+        return Coded(values, (*levels, *map(str, range(len(levels) + 1, int(np.nanmax(values)) + 1))))
+
+    def members(self, group: Compiled) -> list[tuple[int, int]]:
+        """The data sets of a group that have draws: the position of each in the group, and in the fit."""
+        return [(k, number) for k, number in enumerate(group.numbers.tolist()) if not self._failed[number]]
+
+    def _stored(self, array: Array, numbers: Sequence[int]) -> np.ndarray:
+        """With the axes (chain, draw, data set, *shape), without what the fit has only for larger data sets."""
+        draws = self._draws[array.name]
+        values = draws.values[:, :, numbers].reshape(*self.lead, len(numbers), *draws.shape)
+        return values[(..., *map(slice, array.shape))] if len(draws.shape) == len(array.shape) else values
+
+    def read(self, points: Points, number: int) -> dict[str, np.ndarray]:
+        """The draws that some points read, with a valid value in the cells of padding."""
+        arrays = {a.name: self._stored(a, [number])[:, :, 0] for a in points.arrays if a.name in self._draws}
+        if any(a.name not in arrays or arrays[a.name].shape[2:] != a.shape for a in points.arrays):
+            read_draws(make_fit({"posterior/": np.zeros(self.lead)} | _posterior(arrays), {}), points.arrays, "this")
+        fill = {latent.name: masking.inside(latent.leaf.range) for latent in points.latents}
+        return {name: np.where(np.isnan(x), fill[name], x).reshape(self.count, -1) for name, x in arrays.items()}
+
+    def alone(self, group: Compiled, k: int) -> Compiled:
+        """The model of one data set of a group. Its padding has the valid values that the batch gave it."""
+        values, arrays = dict(group.data.values), group.joint.arrays
+        for name in group.batched:
+            filled = arrays[name].data if name in arrays else None
+            values[name] = values[name][k] if filled is None else filled[k].reshape(values[name].shape[1:])
+        indexes = {axis: index for axis, index in group.data.indexes.items() if axis[1] >= 0}
+        data = replace(group.data, values=values, indexes=indexes, faults={}, origin=None)
+        return Compiled(group.program, data, group.library, seed=group.seed)
+
+    def as_one_fit(self, model: Compiled, numbers: Sequence[int]) -> Fit:
+        """The draws of some data sets, as more draws of the first."""
+        random = dict.fromkeys(s.array for s in model.relations.leaves if s.array.name in self._draws)
+        arrays = {array.name: self._stored(array, numbers) for array in random}
+        arrays = {name: x.reshape(self.lead[0], -1, *x.shape[3:]) for name, x in arrays.items()}
+        return make_fit(_posterior(arrays or {"": np.zeros((self.lead[0], self.lead[1] * len(numbers)))}), {})
+
+    def own_data(self, data: Any) -> dict[str, np.ndarray]:
+        """The entries of new data that have a leading data-set axis."""
+        found = {}
+        for name, value in data.items() if isinstance(data, Mapping) else ():
+            array = self.groups[0].joint.arrays.get(name)
+            stacked = array and isinstance(value, np.ndarray | list | tuple) and np.ndim(value) == len(array.shape) + 1
+            if stacked and len(value) == self.size:
+                found[name] = np.asarray(value)
+        return found
+
+
+def _posterior(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"posterior/{name}": x for name, x in arrays.items()}
+
+
+def _for_dataset(data: Any, own: Mapping[str, np.ndarray], number: int) -> Any:
+    return {**data, **{name: x[number] for name, x in own.items()}} if own else data
+
+
+def _alike(
+    batch: FittedBatch, group: Compiled, data: Any, own: Mapping[str, np.ndarray]
+) -> Iterable[list[tuple[int, int]]]:
+    """Data sets that differ only in responses which nothing reads have the same model for a prediction."""
+    program = group.program
+    sides = (part for relation, _ in walk.relations(program.data + program.model) for part in right_side(relation))
+    read = {variable.name for variable in value_reads(sides)}
+    unread = {statement.array.name for statement in group.relations.leaves} - read
+    unread -= set(data) if isinstance(data, Mapping) else unread if data is not None else set()
+    found: dict[tuple[bytes, ...], list[tuple[int, int]]] = {}
+    for k, number in batch.members(group):
+        fitted = {name: group.data.values[name][k] for name in group.batched}
+        parts = [np.isnan(x).tobytes() if name in unread else bytes(canonical_bytes(x)) for name, x in fitted.items()]
+        found.setdefault((*parts, *(repr(x[number].tolist()).encode() for x in own.values())), []).append((k, number))
+    return found.values()
+
+
+def predict_batch(compiled: Compiled, fit: Fit, data: Any, monitor: Monitor, seed: int | None, cases: Choice) -> Fit:
+    """As `predict`, with a data-set axis after the draws. An array in `data` may have a leading one."""
+    check_choice(cases)
+    seed, batch = checked_seed(seed), FittedBatch(compiled, fit)
+    own, parts = batch.own_data(data), dict[str, list[tuple[np.ndarray, np.ndarray]]]()
+    labels, simulated = dict[Axis, Labels](), dict[str, None]()
+    for group in batch.groups:
+        for members in _alike(batch, group, data, own):
+            (k, first), (positions, numbers) = members[0], np.array(members).T
+            model, given = batch.alone(group, k), _for_dataset(data, own, first)
+            pooled = batch.as_one_fit(model, numbers.tolist())
+            made = prediction(FittedModel(model), model, pooled, given, monitor, seed * batch.size + first, cases)
+            labels, simulated = labels | made.labels, simulated | dict.fromkeys(made.simulated)
+            for name, x in made.draws.items():
+                x = np.moveaxis(x.reshape(*batch.lead, numbers.size, *x.shape[2:]), 2, 0)
+                if not made.given.values and (unset := group.joint.arrays[name].unset) is not None:
+                    x = np.where(unset[positions % len(unset)].reshape(-1, 1, 1, *x.shape[3:]), np.nan, x)
+                parts.setdefault(f"{made.group}/{name}", []).append((numbers, x))
+    arrays = {key: np.moveaxis(_joined(own, batch.size), 0, 2) for key, own in parts.items()}
+    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(simulated)}
+    return with_groups(fit, make_fit(arrays, attrs, batch=True, labels=labels))
+
+
+def _joined(parts: list[tuple[np.ndarray, np.ndarray]], size: int) -> np.ndarray:
+    """Counts stay integers, unless some cell is NaN."""
+    whole = sum(len(x) for _, x in parts) == size and len({(x.dtype, x.shape[1:]) for _, x in parts}) == 1
+    if whole and len(parts) == 1:
+        return parts[0][1]
+    return padded(parts, size, 0) if whole else padded([(at, x.astype(float)) for at, x in parts], size, np.nan)
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Of one data set: its points, their log-likelihood (draw, point), and whether each is a single cell."""
+
+    number: int
+    points: Points
+    kept: np.ndarray
+    values: np.ndarray
+    labels: Mapping[Axis, Labels]
+
+
+def _scores(batch: FittedBatch, data: Any, cases: Choice) -> Iterator[_Scores]:
+    own = batch.own_data(data)
+    for group in batch.groups:
+        if data is None and cases != "new":
+            points = points_of(group)
+            require_room(2 * points.size * batch.size, batch.count)
+            present = points.present(group.datasets)
+            for k, number in batch.members(group):
+                sources, kept = sources_of(points.latents, batch.read(points, number)), np.flatnonzero(present[k])
+                values = points.of_all(sources, batch.count, dataset=k)[0]
+                yield _Scores(number, points, kept, values[:, kept], group.labels)
+            continue
+        for k, number in batch.members(group):
+            model = batch.alone(group, k)
+            points, draws, labels, _ = scoring(
+                model, batch.as_one_fit(model, [number]), _for_dataset(data, own, number), cases
+            )
+            (values,) = points.of_all(sources_of(points.latents, draws), batch.count)
+            yield _Scores(number, points, np.arange(points.size), values, labels)
+
+
+def log_likelihood_batch(compiled: Compiled, fit: Fit, data: Any, cases: Choice) -> Fit:
+    """As `add_log_likelihood`, with a data-set axis after the draws. A point that a data set lacks is NaN."""
+    check_choice(cases)
+    batch = FittedBatch(compiled, fit)
+    scores = list(_scores(batch, data, cases))
+    kinds = list(dict.fromkeys(own.points for own in scores))
+    names = {points.name for points in kinds}
+    name, labels = names.pop() if len(names) == 1 else SEVERAL, dict(scores[0].labels)
+    if all(name in points.cellwise for points in kinds):
+        shape = tuple(map(max, zip(*(points.cellwise[name].extents for points in kinds), strict=True)))
+        places = {points: _cells_within(points.heads, shape) for points in kinds}
+    else:
+        texts = {points: points.labels for points in kinds}
+        order = {text: k for k, text in enumerate(dict.fromkeys(text for own in texts.values() for text in own))}
+        shape, labels = (len(order),), {(name, 0): tuple(order)}
+        places = {points: np.array([order[text] for text in own]) for points, own in texts.items()}
+    values = np.full((batch.count, batch.size, int(np.prod(shape))), np.nan)
+    tricks = tuple(dict.fromkeys(trick for points in kinds for trick in points.tricks))
+    while scores:
+        break_ties((own := scores.pop()).values)
+        values[:, own.number, places[own.points][own.kept]] = own.values
+    arrays = {f"{LOG_LIKELIHOOD}/{name}": values.reshape(*batch.lead, batch.size, *shape)}
+    attrs = score_attributes(tricks, data is not None or cases == "new")
+    return with_groups(fit, make_fit(arrays, attrs, batch=True, labels=labels))
+
+
+def _cells_within(heads: Heads, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ravel_multi_index(np.unravel_index(heads.cells, heads.variables[0][1] or (1,)), shape)
+
+
+@dataclass(frozen=True, eq=False)
+class BatchDIC:
+    """The DIC of each data set: `result[3]` is that of data set 3, and each of its numbers is here an array.
+
+    A data set that failed has NaN.
+    """
+
+    _index: pd.Index
+    _each: Sequence[DIC | None]
+
+    def __getitem__(self, dataset: int | str) -> DIC:
+        if dataset not in self._index or (found := self._each[self._index.get_loc(dataset)]) is None:
+            raise ModelError(f"data set {dataset} has no DIC", None, "jaxgibbs.failures(fit) lists those that failed.")
+        return found
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        if name not in _TOTALS.split():
+            raise AttributeError(name)
+        return np.array([np.nan if own is None else getattr(own, name) for own in self._each])
+
+    def table(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame({name: getattr(self, name) for name in _TOTALS.split()}, self._index)
+
+    def __repr__(self) -> str:
+        return str(self.table())
+
+
+def dic_batch(compiled: Compiled, fit: Fit) -> BatchDIC:
+    batch = FittedBatch(compiled, fit)
+    each: list[DIC | None] = [None] * batch.size
+    for group in batch.groups:
+        points = points_of(group)
+        deviances, present = Deviances(points), points.present(group.datasets)
+        for k, number in batch.members(group):
+            each[number] = deviances(batch.read(points, number), batch.count, k, present[k])
+    if tricks := dict.fromkeys(trick for own in each if own for trick in own.tricks):
+        warn(trick_note(tricks))
+    return BatchDIC(batch.index, each)
