@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,9 @@ from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.initialize.inits import check_support, flat_values
+from jaxgibbs.results.fit import Fit
+
+FIXED = "fixed"  # the attribute of a fit that has the values held in it, as JSON
 
 
 def read_fixed(compiled: Compiled, fixed: Any) -> dict[str, np.ndarray]:
@@ -66,3 +70,17 @@ def holding(compiled: Compiled, fixed: Mapping[str, np.ndarray]) -> Compiled:
     return Compiled(
         compiled.program, data, compiled.library, compiled.plain, compiled.batched, compiled.numbers, compiled.seed
     )
+
+
+def fixed_in(compiled: Compiled, fit: Fit) -> dict[str, np.ndarray]:
+    """The values that were held in a fit, with NaN in the cells that were free."""
+    stored = json.loads(getattr(fit, "attrs", {}).get(FIXED, "{}"))
+    arrays = compiled.joint.arrays
+    if any(name not in arrays or len(x) != arrays[name].size for name, x in stored.items()):
+        raise ModelError("the fit was made with another model", None, "Ask the Model that made it.")
+    return {name: np.array(x, float).reshape(arrays[name].shape) for name, x in stored.items()}
+
+
+def as_sampled(compiled: Compiled, fit: Fit) -> Compiled:
+    """The model on which the chains of a fit ran."""
+    return holding(compiled, {name: x.ravel() for name, x in fixed_in(compiled, fit).items()})

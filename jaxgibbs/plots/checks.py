@@ -94,7 +94,7 @@ def figure(responses: Sequence[Replicates]) -> Picture:
 
 def leave_one_out(compiled: Compiled, fit: Fit) -> tuple[Points, np.ndarray, comparison.LeaveOneOut]:
     """The points, the places of those that were scored, and their scores."""
-    points, lead = points_of(compiled), extent(fit)
+    points, lead = points_of(compiled, fit), extent(fit)
     if points.size < 2:
         raise ModelError("the likelihood has only one independent point")
     if math.prod(lead) < _LEAST_DRAWS or lead[1] < 4:

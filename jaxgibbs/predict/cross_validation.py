@@ -203,7 +203,7 @@ def score_folds(
         worst = ", ".join(heads.label(k) for k in poor[np.argsort(effective[poor])[:3]])
         problems = [
             *problems,
-            f"The scores of {poor.size:,} points rest on fewer than {FEW_DRAWS} effective draws, and are probably too "
+            f"{poor.size:,} of the scores had fewer than {FEW_DRAWS} effective draws, which tends to make a score too "
             f"low. The worst are at {worst}. Raise draws, or look for outliers and for effects with vague priors.",
         ]
     groups = np.arange(firsts.size) if joint else folds.group

@@ -17,7 +17,7 @@ from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.terms import Term, terms_of
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiled.draws import DrawMap, checked_seed, extent, read_draws
-from jaxgibbs.compiled.fixing import holding
+from jaxgibbs.compiled.fixing import as_sampled, fixed_in
 from jaxgibbs.compiled.matching import as_it_was_fitted
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.compiler.calls import TOTAL
@@ -271,15 +271,13 @@ def _log_prior_mass(
     return math.log(hits / count), math.sqrt(1 / hits - 1 / count)
 
 
-def marginal_likelihood(
-    compiled: Compiled, fit: Fit, fixed: Mapping[str, np.ndarray], seed: int | None
-) -> MarginalLikelihood:
-    """It is conditional on the `fixed` values."""
+def marginal_likelihood(compiled: Compiled, fit: Fit, seed: int | None) -> MarginalLikelihood:
+    """It is conditional on any values that were fixed in the fit."""
     seed = checked_seed(seed)
     extent(fit)
     if as_it_was_fitted(compiled, fit) is not compiled:
         raise ModelError("the fit was made with other data", None, "Use the model that made the fit.")
-    held = holding(compiled, {name: x.ravel() for name, x in fixed.items()})
+    held, fixed = as_sampled(compiled, fit), fixed_in(compiled, fit)
     with building():
         posterior = _Posterior(held, compiled.joint.arrays)
     log, error = _integral(posterior, fit, seed) if posterior.latents else (posterior(np.zeros((1, 0)))[0], 0.0)

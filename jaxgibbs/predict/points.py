@@ -17,6 +17,7 @@ from jaxgibbs.analysis.exact_sums import Summed, interacting
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.terms import Term, terms_of
 from jaxgibbs.compiled.draws import DrawMap, read_draws
+from jaxgibbs.compiled.fixing import fixed_in
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.latent import Latent
@@ -121,15 +122,16 @@ class Heads:
 class Points:
     """The independent points of the likelihood: observed nodes, and the sets of them that summed-out states join.
 
-    The `unscored` variables are only read. `members` are the observed rows, with the point of each. The `rows` are
-    those that are points by themselves, and the first members. `priors` are those of the unknowns not summed out.
+    The `unscored` variables are only read, and the `fixed` ones are not summed out. `members` are the observed rows,
+    with the point of each. The `rows` are those that are points by themselves, and the first members. `priors` are
+    those of the unknowns that are not summed out.
     """
 
-    def __init__(self, joint: FactorGraph, unscored: Collection[str] = ()) -> None:
+    def __init__(self, joint: FactorGraph, unscored: Collection[str] = (), fixed: Collection[str] = ()) -> None:
         terms = integrate_censored(joint, terms_of(joint, vectors="split"), partly=True)
         terms = [term for term in terms if term.name not in unscored]
         self.censored = {term.name for term in terms if term.witness or term.factor.law.censored}
-        states = [latent for latent in joint.latents if latent.discrete and latent.name not in unscored]
+        states = [latent for latent in joint.latents if latent.discrete and latent.name not in {*unscored, *fixed}]
         chosen = [own.latents for own in _sums(states, terms)]
         summed = leaves_of(latent for own in chosen for latent in own)
         self.priors = [t for t in terms if t.latent and not t.observed and t.node.leaves.isdisjoint(summed)]
@@ -229,9 +231,9 @@ class Points:
         return self.scorer()
 
 
-def points_of(compiled: Compiled) -> Points:
+def points_of(compiled: Compiled, fit: Fit = None) -> Points:
     with building():
-        return Points(compiled.joint)
+        return Points(compiled.joint, fixed=fixed_in(compiled, fit))
 
 
 def tricks_among(terms: Iterable[Term]) -> tuple[str, ...]:

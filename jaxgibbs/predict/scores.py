@@ -11,6 +11,7 @@ from jaxgibbs.analysis.censoring import integrate_censored
 from jaxgibbs.analysis.terms import Term, terms_of
 from jaxgibbs.backend.machine import free_memory, size_text
 from jaxgibbs.compiled.draws import extent, read_draws, sources_of, with_groups
+from jaxgibbs.compiled.fixing import fixed_in
 from jaxgibbs.compiled.matching import as_it_was_fitted
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.compiler.labels import Labels
@@ -67,11 +68,11 @@ def scoring(compiled: Compiled, fit: Fit, data: Any = None, cases: Choice = None
     check_choice(cases)
     source = as_it_was_fitted(compiled, fit)
     if source is compiled and data is None and cases != "new":
-        points = points_of(compiled)
+        points = points_of(compiled, fit)
         return Scoring(points, points.read(fit), compiled.labels, False)
     with building():
         held_out = HeldOut(compiled, source, data, cases)
-        points = Points(held_out.joint, held_out.copies)
+        points = Points(held_out.joint, held_out.copies, fixed_in(source, fit))
     names = dict.fromkeys(latent.name for latent in points.latents)
     return Scoring(points, held_out.draws(fit, names, points.censored), held_out.labels, True)
 
@@ -132,7 +133,7 @@ def _laid_out(points: Points, values: np.ndarray, labels: Mapping[Axis, Labels])
 def add_log_prior(compiled: Compiled, fit: Fit) -> Fit:
     """The fit with a `log_prior` group, which has the log density of each unknown given its parents."""
     source = as_it_was_fitted(compiled, fit)
-    return with_groups(fit, make_fit({}, {}, others={LOG_PRIOR: _log_prior(source, points_of(source), fit)}))
+    return with_groups(fit, make_fit({}, {}, others={LOG_PRIOR: _log_prior(source, points_of(source, fit), fit)}))
 
 
 def _read_by_priors(compiled: Compiled, points: Points) -> list[Array]:

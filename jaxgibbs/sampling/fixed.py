@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiled.fixing import holding, read_fixed
+from jaxgibbs.compiled.fixing import FIXED, as_sampled, fixed_in, holding, read_fixed
 from jaxgibbs.compiled.matching import RECORD, record
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.engine.settings import Settings
@@ -21,22 +21,6 @@ from jaxgibbs.results.fit import Fit, as_tree, from_tree, group_names, model_nam
 from jaxgibbs.results.observed import OBSERVED, as_counts
 from jaxgibbs.sampling import runs
 from jaxgibbs.sampling.job import Names
-
-FIXED = "fixed"  # the attribute of a fit that holds the values, as JSON
-
-
-def fixed_in(compiled: Compiled, fit: Fit) -> dict[str, np.ndarray]:
-    """The values that were held in a fit, with NaN in the cells that were free."""
-    stored = json.loads(getattr(fit, "attrs", {}).get(FIXED, "{}"))
-    arrays = compiled.joint.arrays
-    if any(name not in arrays or len(x) != arrays[name].size for name, x in stored.items()):
-        raise ModelError("the fit was made with another model", None, "Ask the Model that made it.")
-    return {name: np.array(x, float).reshape(arrays[name].shape) for name, x in stored.items()}
-
-
-def as_sampled(compiled: Compiled, fit: Fit) -> Compiled:
-    """The model on which the chains of a fit ran."""
-    return holding(compiled, {name: x.ravel() for name, x in fixed_in(compiled, fit).items()})
 
 
 def sample(
