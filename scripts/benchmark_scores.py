@@ -82,7 +82,7 @@ def main() -> int:
     targets = {}
     for name in options.models:
         for rows in options.rows:
-            times = {}
+            times: dict[str, tuple[float, float]] = {}
             for folds in (False, True):
                 with tempfile.TemporaryDirectory() as folder:
                     job = {"name": name, "rows": rows, "folds": folds, "folder": folder}

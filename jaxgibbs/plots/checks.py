@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from jaxgibbs.plots.panels import COLOURS, TEXT, Picture, short
 from jaxgibbs.predict import comparison
 from jaxgibbs.predict.fitted import FittedModel
 from jaxgibbs.predict.points import Points, points_of
-from jaxgibbs.predict.predictive import prediction
+from jaxgibbs.predict.predictive import Prediction
 from jaxgibbs.predict.scores import LOG_LIKELIHOOD, break_ties
 from jaxgibbs.results.fit import Fit, make_fit
 
@@ -38,7 +38,12 @@ class Replicates:
 
     def statistics(self) -> dict[str, tuple[float, float, float, float]]:
         """Each in the data, its central 95% interval in the replicates, and the share of them above the data."""
-        features = {"mean": np.mean, "sd": np.std, "minimum": np.min, "maximum": np.max}
+        features: dict[str, Callable[..., np.ndarray]] = {
+            "mean": np.mean,
+            "sd": np.std,
+            "minimum": np.min,
+            "maximum": np.max,
+        }
         if (self.observed == 0).any():
             features["share of zeros"] = lambda x, axis: np.mean(x == 0, axis=axis)
         found = {}
@@ -62,7 +67,7 @@ def replicates(compiled: Compiled, fit: Fit) -> list[Replicates]:
     wanted = np.clip(_VALUES // cells, _LEAST_REPLICATES, _REPLICATES)
     some = fit.isel(draw=slice(0, None, math.ceil(math.prod(extent(fit)) / wanted)))
     with warnings.catch_warnings(action="ignore", category=ModelWarning):  # invalid replicates are refused below
-        draws = prediction(fitted, compiled, some, None, names, 1, None).draws
+        draws = Prediction(fitted, compiled, some, None, names, None).draws(some, 1)
     found = []
     for name in names:
         seen = fitted.observed[name] & fitted.arrays[name].ever_given

@@ -2,58 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.compiled.draws import checked_seed, read_draws, sources_of, with_groups
 from jaxgibbs.compiled.matching import check_fit
-from jaxgibbs.compiled.model import Compiled, canonical_bytes
+from jaxgibbs.compiled.model import Compiled, building, canonical_bytes
 from jaxgibbs.compiler import masking
 from jaxgibbs.compiler.labels import Labels
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.plates import Axis
+from jaxgibbs.compiler.ragged import extents_name
+from jaxgibbs.compiler.scope import UnlikeDatasets
 from jaxgibbs.engine.result import padded
 from jaxgibbs.errors import ModelError, warn
 from jaxgibbs.io.cells import Coded
+from jaxgibbs.io.datasets import DATASET, own_levels_name
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.predict.cases import Choice, check_choice
 from jaxgibbs.predict.deviance import DIC, Deviances
 from jaxgibbs.predict.fitted import FittedModel
+from jaxgibbs.predict.forward import Forward
 from jaxgibbs.predict.points import SEVERAL, Heads, Points, points_of, trick_note
-from jaxgibbs.predict.predictive import Monitor, prediction
+from jaxgibbs.predict.predictive import PURPOSE, Monitor, Prediction
 from jaxgibbs.predict.rewriting import right_side, value_reads
 from jaxgibbs.predict.scores import LOG_LIKELIHOOD, break_ties, require_room, score_attributes, scoring
-from jaxgibbs.results.fit import Fit, draws_of, failures, group_names, make_fit, model_name
+from jaxgibbs.predict.steps import draw
+from jaxgibbs.results.fit import Fit, draws_of, group_names, make_fit, model_name
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_HELD, _MOST_TASKS = 10**7, 250  # cells and predictions whose graphs are kept at once
 _TOTALS = "dic mean_deviance penalty plug_in_dic plug_in_penalty fitted_dic fitted_penalty residual_deviance"
 
 
 class FittedBatch:
-    """The data sets that a fit holds, in groups that share a graph. A data set goes by its position in the fit."""
+    """The data sets that a fit holds, in groups that share a graph. A data set goes by its position in the fit.
 
-    def __init__(self, compiled: Compiled, fit: Fit) -> None:
+    Without `pad`, every group has the model's own program, as a prediction needs.
+    """
+
+    def __init__(self, compiled: Compiled, fit: Fit, pad: bool = True) -> None:
         self._compiled, sizes = compiled, fit["posterior"].sizes
         self.lead, self.size = (sizes["chain"], sizes["draw"]), sizes["dataset"]
         self.count, self.index = self.lead[0] * self.lead[1], fit["posterior"].indexes["dataset"]
         self._draws = {draws.name: draws for draws in draws_of(fit, group="posterior")}
-        self._failed = np.isin(np.asarray(self.index), list(failures(fit)))
+        # A data set that failed, or that an interruption left out, has NaN throughout.
+        self._failed = np.all([np.isnan(own.values[0, 0]).all(axis=1) for own in self._draws.values()], axis=0)
         groups = [fit[group] for group in ("constant_data", "observed_data") if group in group_names(fit)]
         held = {model_name(x): x for group in groups for x in group.data_vars.values()}
         made = {r.target.name for r, _ in walk.relations(compiled.program.data) if isinstance(r, Deterministic)}
+        made |= {*map(extents_name, made), DATASET}
         own = {name: x for name, x in held.items() if "dataset" in x.dims and name not in made}
         if not own:
             raise ModelError("the fit has lost the data of its batch", None, "Keep its data groups.")
         self._check(fit, {name: x.values for name, x in held.items() if "dataset" not in x.dims}, own)
-        data = {name: self._coded(name, x.sel(dataset=self.index).values.astype(float)) for name, x in own.items()}
-        self.groups = split_batch(compiled, data).groups
+        data = {name: x.sel(dataset=self.index).values.astype(float) for name, x in own.items()}
+        coded = {name: self._coded(name, x) for name, x in data.items() if own_levels_name(name) not in data}
+        self.groups = split_batch(compiled, data | coded, pad=pad).groups
 
     def _check(self, fit: Fit, shared: Mapping[str, np.ndarray], batched: Collection[str]) -> None:
         """The model and the data that the data sets share must be those of the fit."""
@@ -73,7 +87,7 @@ class FittedBatch:
         """Text as the model codes it. A label that only the batch had goes by its code."""
         if (levels := self._compiled.data.levels.get(name)) is None:
             return values
-        return Coded(values, (*levels, *map(str, range(len(levels) + 1, int(np.nanmax(values)) + 1))))
+        return Coded(values, (*levels, *map("{:09}".format, range(len(levels) + 1, int(np.nanmax(values)) + 1))))
 
     def members(self, group: Compiled) -> list[tuple[int, int]]:
         """The data sets of a group that have draws: the position of each in the group, and in the fit."""
@@ -83,7 +97,8 @@ class FittedBatch:
         """With the axes (chain, draw, data set, *shape), without what the fit has only for larger data sets."""
         draws = self._draws[array.name]
         values = draws.values[:, :, numbers].reshape(*self.lead, len(numbers), *draws.shape)
-        return values[(..., *map(slice, array.shape))] if len(draws.shape) == len(array.shape) else values
+        corner = (*[slice(None)] * 3, *map(slice, array.shape))
+        return values[corner] if len(draws.shape) == len(array.shape) else values
 
     def read(self, points: Points, number: int) -> dict[str, np.ndarray]:
         """The draws that some points read, with a valid value in the cells of padding."""
@@ -146,27 +161,70 @@ def _alike(
     return found.values()
 
 
+class _Task(NamedTuple):
+    """A prediction for some data sets, with their positions in their group and in the fit."""
+
+    prediction: Prediction
+    group: Compiled
+    positions: np.ndarray
+    numbers: np.ndarray
+
+
+def _families(batch: FittedBatch, data: Any, monitor: Monitor, cases: Choice) -> Iterator[list[_Task]]:
+    """Predictions that differ only in the values of their data, a limited number at a time."""
+    own = batch.own_data(data)
+    for group in batch.groups:
+        found: dict[Hashable, list[_Task]] = {}
+        room = max(1, _HELD // sum(array.size for array in group.joint.arrays.values()))
+        for members in _alike(batch, group, data, own):
+            k, first = members[0]
+            model = batch.alone(group, k)
+            fit, given = batch.as_one_fit(model, [first]), _for_dataset(data, own, first)
+            made = Prediction(FittedModel(model), model, fit, given, monitor, cases)
+            reused = tuple((array.name, cells.tobytes()) for array, cells in made.forward.known.values())
+            key = made.model.outline, reused, tuple(made.forward.names)
+            found.setdefault(key, []).append(_Task(made, group, *np.array(members).T))
+            if len(found[key]) >= min(room, _MOST_TASKS):
+                yield found.pop(key)
+        yield from found.values()
+
+
+def _forwards(family: Sequence[_Task]) -> list[tuple[Forward, int]]:
+    """For each prediction a program and its data set in that: one for all, if they can share a graph."""
+    first, *others = (task.prediction for task in family)
+    if others and not any(own.model.joint.latents for own in (first, *others)):
+        with building(), contextlib.suppress(UnlikeDatasets):
+            joint = first.model.batched_with([own.model for own in others])
+            shared = Forward(joint, first.forward.names, first.forward.locate)
+            return [(shared, k) for k in range(len(family))]
+    return [(task.prediction.forward, 0) for task in family]
+
+
 def predict_batch(compiled: Compiled, fit: Fit, data: Any, monitor: Monitor, seed: int | None, cases: Choice) -> Fit:
     """As `predict`, with a data-set axis after the draws. An array in `data` may have a leading one."""
     check_choice(cases)
-    seed, batch = checked_seed(seed), FittedBatch(compiled, fit)
-    own, parts = batch.own_data(data), dict[str, list[tuple[np.ndarray, np.ndarray]]]()
+    seed, batch = checked_seed(seed), FittedBatch(compiled, fit, pad=False)
+    parts: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     labels, simulated = dict[Axis, Labels](), dict[str, None]()
-    for group in batch.groups:
-        for members in _alike(batch, group, data, own):
-            (k, first), (positions, numbers) = members[0], np.array(members).T
-            model, given = batch.alone(group, k), _for_dataset(data, own, first)
-            pooled = batch.as_one_fit(model, numbers.tolist())
-            made = prediction(FittedModel(model), model, pooled, given, monitor, seed * batch.size + first, cases)
-            labels, simulated = labels | made.labels, simulated | dict.fromkeys(made.simulated)
-            for name, x in made.draws.items():
+    for family in _families(batch, data, monitor, cases):
+        for (made, group, positions, numbers), (forward, k) in zip(family, _forwards(family), strict=True):
+            pooled = batch.as_one_fit(made.model.fitted.compiled, numbers.tolist())
+            draws = draw(made.model, forward, pooled, seed * batch.size + int(numbers[0]), PURPOSE, k)
+            for name, x in draws.items():
                 x = np.moveaxis(x.reshape(*batch.lead, numbers.size, *x.shape[2:]), 2, 0)
                 if not made.given.values and (unset := group.joint.arrays[name].unset) is not None:
                     x = np.where(unset[positions % len(unset)].reshape(-1, 1, 1, *x.shape[3:]), np.nan, x)
                 parts.setdefault(f"{made.group}/{name}", []).append((numbers, x))
+            labels = _agreed(labels, made.labels(draws))
+        simulated |= dict.fromkeys(forward.simulated)
     arrays = {key: np.moveaxis(_joined(own, batch.size), 0, 2) for key, own in parts.items()}
     attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(simulated)}
     return with_groups(fit, make_fit(arrays, attrs, batch=True, labels=labels))
+
+
+def _agreed(labels: Mapping[Axis, Labels], further: Mapping[Axis, Labels]) -> dict[Axis, Labels]:
+    """An axis that data sets label differently is only counted."""
+    return {**labels, **{axis: own if labels.get(axis, own) == own else () for axis, own in further.items()}}
 
 
 def _joined(parts: list[tuple[np.ndarray, np.ndarray]], size: int) -> np.ndarray:
@@ -179,7 +237,7 @@ def _joined(parts: list[tuple[np.ndarray, np.ndarray]], size: int) -> np.ndarray
 
 @dataclass(frozen=True)
 class _Scores:
-    """Of one data set: its points, their log-likelihood (draw, point), and whether each is a single cell."""
+    """Of one data set: the points, the log-likelihood (draw, point) of those that it has, and labels."""
 
     number: int
     points: Points
@@ -212,11 +270,14 @@ def _scores(batch: FittedBatch, data: Any, cases: Choice) -> Iterator[_Scores]:
 def log_likelihood_batch(compiled: Compiled, fit: Fit, data: Any, cases: Choice) -> Fit:
     """As `add_log_likelihood`, with a data-set axis after the draws. A point that a data set lacks is NaN."""
     check_choice(cases)
-    batch = FittedBatch(compiled, fit)
+    batch = FittedBatch(compiled, fit, pad=data is None and cases != "new")
     scores = list(_scores(batch, data, cases))
     kinds = list(dict.fromkeys(own.points for own in scores))
     names = {points.name for points in kinds}
-    name, labels = names.pop() if len(names) == 1 else SEVERAL, dict(scores[0].labels)
+    name, labels = (
+        names.pop() if len(names) == 1 else SEVERAL,
+        functools.reduce(_agreed, (own.labels for own in scores), dict[Axis, Labels]()),
+    )
     if all(name in points.cellwise for points in kinds):
         shape = tuple(map(max, zip(*(points.cellwise[name].extents for points in kinds), strict=True)))
         places = {points: _cells_within(points.heads, shape) for points in kinds}

@@ -149,7 +149,7 @@ class _Posterior:
 
         def density(ev: Evaluator, number: jax.Array, words: jax.Array) -> list[jax.Array]:
             ev = ev.given({leaf: ev(node) for leaf, node in values.items()})
-            total = sum(map(jnp.sum, [*map(ev, nodes), *(own.log_marginals(ev) for own in sums)]))
+            total = sum(map(jnp.sum, [*map(ev, nodes), *(own.log_marginals(ev) for own in sums)]), jnp.zeros(()))
             return [jnp.where(ev(inside)[0] != 0, total + sum(jnp.sum(ev(x)) for x in slopes), -jnp.inf), total]
 
         roots = [*nodes, *slopes, *values.values(), inside]

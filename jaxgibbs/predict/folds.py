@@ -33,7 +33,7 @@ class Folds:
         self.at = _scored(self.points, self._fitted, responses)
         self.heads = self.points.heads.subset(self.at)
         by = folds if by is None and isinstance(folds, str) else by
-        self.group, self.group_names = self._cases() if by is None else self._codes(by, "by")
+        self.group = self._cases() if by is None else self._codes(by, "by")[0]
         groups = int(self.group.max()) + 1
         if isinstance(folds, numbers.Real):
             if not float(folds).is_integer() or not 2 <= float(folds) <= groups:
@@ -49,11 +49,11 @@ class Folds:
             if by is not None and np.unique(self.group * self.names.size + self.fold).size > groups:
                 raise ModelError("a group of by is in several folds", None, "Give all its cases the same fold.")
 
-    def _cases(self) -> tuple[np.ndarray, None]:
+    def _cases(self) -> np.ndarray:
         """Responses of one shape are of the same cases, cell for cell."""
         shapes = [shape for _, shape in self.heads.variables]
         kinds = np.array([shapes.index(shape) for shape in shapes])[self.heads.which]
-        return np.unique(kinds * (self.heads.cells.max() + 1) + self.heads.cells, return_inverse=True)[1], None
+        return np.unique(kinds * (self.heads.cells.max() + 1) + self.heads.cells, return_inverse=True)[1]
 
     def _codes(self, given: Any, argument: str) -> tuple[np.ndarray, np.ndarray]:
         """For each scored point the number of its value, and the distinct values."""
@@ -115,8 +115,8 @@ class Folds:
                 batch[name] = np.where(cells == numbers, np.nan, data).reshape(-1, *arrays[name].shape)
         if compiled.program.data or compiled.data.levels or compiled.data.indexes:
             # What the data block made is data now, so that it can be held out.
-            program, data = replace(compiled.program, data=()), Data(compiled.data.values | self._fitted.data)
-            compiled = Compiled(program, data, compiled.library, compiled.plain)
+            program, plain = replace(compiled.program, data=()), Data(compiled.data.values | self._fitted.data)
+            compiled = Compiled(program, plain, compiled.library, compiled.plain)
         return compiled, batch
 
     def _follow(self, held: dict[str, np.ndarray], in_a_point: Mapping[str, np.ndarray]) -> None:

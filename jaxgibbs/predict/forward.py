@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -62,7 +63,7 @@ class Forward:
         drawn = g.Substitution(recursion.resolve(dict(zip(definitions, draws, strict=True)) | heads))
         if lacking := [name for name in names if name not in joint.arrays]:
             raise ModelError(f"with these data, no relation defines {lacking[0]}", None, "Check the loop bounds.")
-        self._relations = joint.relations
+        self._relations, self.names, self.locate = joint.relations, names, locate
         self._arrays = [joint.arrays[name] for name in names]
         self._nodes = [
             drawn(fill(a, [(joint.statement_value(s), s.cells) for s in a.statements])) for a in self._arrays
@@ -76,9 +77,15 @@ class Forward:
                 remedy = "Leave those nodes out, or add the new cases to the fitted data and sample again."
                 raise DataError(problem, latent.statement.relation.span, remedy)
 
-    def run(self, stored: Mapping[str, np.ndarray], lead: tuple[int, int], seed: int) -> dict[str, np.ndarray]:
+    @functools.cached_property
+    def _program(self) -> DrawMap:
+        return drawing(self._nodes)
+
+    def run(
+        self, stored: Mapping[str, np.ndarray], lead: tuple[int, int], seed: int, dataset: int = 0
+    ) -> dict[str, np.ndarray]:
         sources: dict[Leaf, Source] = {leaf: (stored[a.name], cells) for leaf, (a, cells) in self.known.items()}
-        results = drawing(self._nodes)(sources, lead[0] * lead[1], seed)
+        results = self._program(sources, lead[0] * lead[1], seed, dataset)
         for array, x in zip(self._arrays, results, strict=True):
             _warn_of_invalid(array, x)
         shaped = {a.name: x.reshape(*lead, *a.shape) for a, x in zip(self._arrays, results, strict=True)}

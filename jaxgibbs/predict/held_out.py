@@ -17,7 +17,7 @@ from jaxgibbs.io.coding import labels_of
 from jaxgibbs.predict.as_fitted import AS_FITTED
 from jaxgibbs.predict.cases import Choice, UnclearCases
 from jaxgibbs.predict.fitted import FittedModel
-from jaxgibbs.predict.steps import draw, new_to_the_fit, prediction_model, read_new
+from jaxgibbs.predict.steps import draw, forward_from, new_to_the_fit, prediction_model, read_new
 from jaxgibbs.results.fit import Fit
 
 
@@ -52,7 +52,8 @@ class HeldOut:
             return {}
         with building():
             model = self._model.above(names)
-        values, fresh = draw(model, fit, list(names), "same", 0, "the log-likelihood")
+        forward = forward_from(model, fit, list(names), "same")
+        values, fresh = draw(model, forward, fit, 0, "the log-likelihood"), forward.simulated
         for array in (self.joint.arrays[name] for name in fresh if name in censored and name in names):
             problem = f"other nodes read the censored {array.name}, and the fit has no draws of it for the new cases"
             remedy = "Add those cases to the fitted data with NA for their responses, and sample again."

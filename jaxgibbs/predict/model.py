@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -70,6 +70,19 @@ class PredictionModel:
         declared = [own for own in program.declarations if own.name in needed]
         part.joint = FactorGraph(Relations(only(program.model, needed), declared, self.data, (), self._library))
         return part
+
+    @property
+    def outline(self) -> Hashable:
+        """All but the values of its data."""
+        shapes = tuple((name, x.shape, np.isnan(x).tobytes()) for name, x in self.data.items())
+        return repr((self._program.model, self._program.declarations)), shapes
+
+    def batched_with(self, others: Sequence[PredictionModel]) -> FactorGraph:
+        """The graph of a batch of this and of others that have its outline."""
+        stacks = {name: np.stack([x, *(own.data[name] for own in others)]) for name, x in self.data.items()}
+        varying = {name: x for name, x in stacks.items() if not np.array_equal(x[1:], x[:-1], equal_nan=True)}
+        program = self._program
+        return FactorGraph(Relations(program.model, program.declarations, self.data | varying, varying, self._library))
 
     @functools.cached_property
     def design(self) -> Design:

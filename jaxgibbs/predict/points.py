@@ -108,7 +108,8 @@ class Heads:
         return replace(self, which=self.which[at], cells=self.cells[at])
 
     def label(self, point: int) -> str:
-        return cell_name(*self.variables[self.which[point]], int(self.cells[point]))
+        name, shape = self.variables[int(self.which[point])]
+        return cell_name(name, shape, int(self.cells[point]))
 
     @property
     def labels(self) -> list[str]:

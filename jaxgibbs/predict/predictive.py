@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +26,12 @@ from jaxgibbs.predict.forward import Forward
 from jaxgibbs.predict.model import PredictionModel
 from jaxgibbs.predict.rewriting import Lineage
 from jaxgibbs.predict.scores import align_predictive
-from jaxgibbs.predict.steps import draw, new_to_the_fit, prediction_model, read_new
+from jaxgibbs.predict.steps import draw, forward_from, new_to_the_fit, prediction_model, read_new
 from jaxgibbs.results.fit import Fit, as_tree, from_tree, group_names, make_fit
 from jaxgibbs.results.observed import OBSERVED, WHOLE, as_counts
 
 Monitor = str | Iterable[str] | None
+PURPOSE = "the prediction"
 
 
 def _monitored(compiled: Compiled, monitor: str | Iterable[str]) -> list[str]:
@@ -71,30 +72,26 @@ def _targets(
     return names, {name for name in aside.difference(gapped) if name in given or fitted.observed[name].any()}
 
 
-class Prediction(NamedTuple):
-    """Variables with the axes (chain, draw, *shape), the labels of those, what was drawn afresh, and the new data."""
+class Prediction:
+    """What is to be drawn from a fit that `source` made. `given` is the new data."""
 
-    draws: dict[str, np.ndarray]
-    labels: dict[Axis, Labels]
-    simulated: list[str]
-    given: Data
+    def __init__(
+        self, own: FittedModel, source: Compiled, fit: Fit, data: Any, monitor: Monitor, cases: Choice
+    ) -> None:
+        self._own, self.given = own, read_new(own, data)
+        names, aside = _targets(own, self.given.values, monitor, cases)
+        aside.update(own.indicators)
+        self.model = prediction_model(*new_to_the_fit(own, source, self.given, aside, names), aside, names, cases)
+        self.forward = forward_from(self.model, fit, names, cases)
+        self.group = "predictions" if self.given.values else "posterior_predictive"
 
-    @property
-    def group(self) -> str:
-        return "predictions" if self.given.values else "posterior_predictive"
+    def draws(self, fit: Fit, seed: int) -> dict[str, np.ndarray]:
+        """With the axes (chain, draw, *shape)."""
+        return draw(self.model, self.forward, fit, seed, PURPOSE)
 
-
-def prediction(
-    own: FittedModel, source: Compiled, fit: Fit, data: Any, monitor: Monitor, seed: int, cases: Choice
-) -> Prediction:
-    """`source` is the model that made the fit."""
-    given = read_new(own, data)
-    names, aside = _targets(own, given.values, monitor, cases)
-    aside.update(own.indicators)
-    model = prediction_model(*new_to_the_fit(own, source, given, aside, names), aside, names, cases)
-    results, simulated = draw(model, fit, names, cases, seed, "the prediction")
-    labels = _labels(own.compiled, model.labelled() if given.values else own.compiled.data, results)
-    return Prediction(results, labels, simulated, given)
+    def labels(self, draws: Mapping[str, np.ndarray]) -> dict[Axis, Labels]:
+        compiled = self._own.compiled
+        return _labels(compiled, self.model.labelled() if self.given.values else compiled.data, draws)
 
 
 def predict(
@@ -109,16 +106,17 @@ def predict(
     check_choice(cases)
     extent(fit)
     seed, own, source = checked_seed(seed), FittedModel(compiled), as_it_was_fitted(compiled, fit)
-    made = prediction(own, source, fit, data, monitor, seed, cases)
-    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(made.simulated)}
-    arrays = {f"{made.group}/{name}": x for name, x in made.draws.items()}
+    made = Prediction(own, source, fit, data, monitor, cases)
+    draws = made.draws(fit, seed)
+    attrs: dict[str, str | int] = {"seed": seed, "simulated": ", ".join(made.forward.simulated)}
+    arrays = {f"{made.group}/{name}": x for name, x in draws.items()}
     if made.given.values:
         constants = {f"predictions_constant_data/{name}": x for name, x in made.given.values.items()}
-        return with_groups(fit, make_fit(arrays, attrs, labels=made.labels, constants=constants))
+        return with_groups(fit, make_fit(arrays, attrs, labels=made.labels(draws), constants=constants))
     if source is not compiled:  # replicates go with the data that they replicate
         fit = from_tree(as_tree(fit).drop_nodes([OBSERVED, OBSERVED + WHOLE], errors="ignore"))
     constants = {} if OBSERVED in group_names(fit) else _observed(own)
-    addition = make_fit(arrays, attrs, labels=made.labels, constants=constants)
+    addition = make_fit(arrays, attrs, labels=made.labels(draws), constants=constants)
     return align_predictive(compiled, with_groups(fit, addition))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -149,16 +149,16 @@ def _log_prior(compiled: Compiled, points: Points, fit: Fit) -> xr.Dataset:
     count, by_name = lead[0] * lead[1], dict[str, list[Term]]()
     for term in points.priors:
         by_name.setdefault(term.name, []).append(term)
-    variables = {}
+    variables: dict[Hashable, xr.DataArray] = {}
     for name, terms in by_name.items():
         cells, nodes = np.concatenate([term.cells[0] for term in terms]), [term.node for term in terms]
         latents = [p for p in compiled.joint.latents if any(p.leaf in node.leaves for node in nodes)]
-        values, order = np.empty((count, cells.size)), np.argsort(cells)
+        flat, order = np.empty((count, cells.size)), np.argsort(cells)
         for first in range(0, count, step := max(1, _ON_HOST // (work_of(nodes) + cells.size))):
             at = slice(first, min(first + step, count))
             ev = Evaluator.on_host({p.leaf: draws[p.name][at][:, p.cells].astype(float) for p in latents})
-            values[at] = np.hstack([np.broadcast_to(ev(x), (at.stop - first, x.size)) for x in nodes])[:, order]
-        array, values = terms[0].factor.statement.array, values.reshape(*lead, -1)
+            flat[at] = np.hstack([np.broadcast_to(ev(x), (at.stop - first, x.size)) for x in nodes])[:, order]
+        array, values = terms[0].factor.statement.array, flat.reshape(*lead, -1)
         if all(term.factor.statement.width == 1 for term in terms) and array.shape:
             variables |= _in_cells(array, cells, values, compiled.labels).data_vars
         elif cells.size == 1:

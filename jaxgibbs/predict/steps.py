@@ -80,14 +80,18 @@ def _forward(model: PredictionModel, names: Sequence[str], held: Collection[str]
     return forward
 
 
-def draw(
-    model: PredictionModel, fit: Fit, names: Sequence[str], cases: Choice, seed: int, purpose: str
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Some variables in each draw of the fit, and the names of those that have cells which were drawn afresh."""
+def forward_from(model: PredictionModel, fit: Fit, names: Sequence[str], cases: Choice) -> Forward:
+    """How some variables follow from the draws of the fit."""
     held = [draws.name for draws in draws_of(fit, group="posterior")]
     partial = fit["posterior"].attrs.get("partial", "").split()  # an optimum has no value where there is no data
     with building():
-        forward = _forward(model, names, [name for name in held if name not in partial], cases)
+        return _forward(model, names, [name for name in held if name not in partial], cases)
+
+
+def draw(
+    model: PredictionModel, forward: Forward, fit: Fit, seed: int, purpose: str, dataset: int = 0
+) -> dict[str, np.ndarray]:
+    """The variables in each draw of the fit."""
     sources = {array.name: array.name.removesuffix(AS_FITTED) for array, _ in forward.known.values()}
     stored = read_draws(fit, [model.fitted.arrays[name] for name in sources.values()], purpose)
-    return forward.run({name: stored[own] for name, own in sources.items()}, extent(fit), seed), forward.simulated
+    return forward.run({name: stored[own] for name, own in sources.items()}, extent(fit), seed, dataset)

@@ -7,6 +7,7 @@ so that predictions and scores take them for parameters and not for observations
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -64,15 +65,17 @@ def extend(model: Compiled, fit: Fit, draws: int, check: bool, **options: Any) -
 def _restated(model: Compiled, values: Mapping[str, np.ndarray], scored: bool, run: Callable[[], Fit]) -> Fit:
     """Runs the model that has the values as data, and gives its fit the data of the model itself."""
     tree = as_tree(run()).copy()
-    stored = {name: np.where(np.isnan(x), None, x).ravel().tolist() for name, x in values.items()}
+    stored = {name: [None if math.isnan(v) else v for v in x.ravel().tolist()] for name, x in values.items()}
     for node in (tree, tree["posterior"]):
         node.attrs = {**node.attrs, RECORD: record(model), FIXED: json.dumps(stored)}
     observed = tree[OBSERVED].to_dataset()
     for key, x in list(observed.data_vars.items()):
-        if (name := model_name(x)) in values and (data := model.joint.arrays[name].data) is None:
+        if (name := model_name(x)) not in values:
+            continue
+        if (data := model.joint.arrays[name].data) is None:
             observed = observed.drop_vars([key, *x.dims])
-        elif name in values:
-            observed[key] = x.copy(data=as_counts(model.relations, name, np.reshape(data, x.shape)))
+        else:
+            observed[key] = x.copy(data=as_counts(model.relations, name, data.reshape(x.shape)))
     tree[OBSERVED] = observed
     fit = from_tree(tree if observed.data_vars else tree.drop_nodes(OBSERVED))
     if scored and fit.attrs["draws"]:

@@ -70,7 +70,7 @@ def kfold(
         return fit, convergence.problems(fit)
 
     is_free = draws is None and warmup is None and thin is None and settings.until_ess is None
-    lengths = {"draws": draws, "warmup": warmup, "thin": thin}
+    lengths: dict[str, Any] = {"draws": draws, "warmup": warmup, "thin": thin}
     usual = replace(settings, **{name: n for name, n in lengths.items() if n is not None})
     whole_number("draws", usual.draws, 1)
     sweeps = division.names.size * usual.chains * (usual.warmup + usual.draws)

@@ -4,11 +4,14 @@ import warnings
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import jaxgibbs as jg
+from jaxgibbs.plots import report
+from jaxgibbs.plots.checks import Replicates
 from jaxgibbs.results.fit import as_tree, make_fit
 
 pytestmark = pytest.mark.filterwarnings("error::jaxgibbs.errors.ModelWarning")
@@ -104,3 +107,28 @@ def test_each_data_set_of_a_batch_is_scored_and_predicted_as_its_own():
         jg.Model(code.replace("b * x", "b + x"), {"N": 3, "x": xs[0]}).dic(
             make_fit({"posterior/b": b}, {"model": code}, batch=True, constants=constants, batched=constants)
         )
+
+
+def test_data_sets_of_different_sizes_keep_their_own_centres():
+    code = "model { for (i in 1:N) { y[i] ~ dnorm(b * (x[i] - mean(x[])), 1.0E4) }; b ~ dnorm(0, 1) }"
+    xs = {"a": np.array([1.0, 2, 6]), "b": np.array([0.0, 4]), "c": np.array([5.0, 3, 7])}
+    table = pd.concat([pd.DataFrame({"trial": name, "x": x, "y": x - x.mean()}) for name, x in xs.items()])
+    model = jg.Model(code, {"N": 3, "x": xs["a"]})
+    fit = model.sample_batch(table, 20, 5, 1, seed=1, by="trial", progress=False, check_convergence=False)
+    scores, new = model.log_likelihood(fit)["log_likelihood"]["y"], model.predict(fit, {"N": 1, "x": [9]}, "y", 1)
+    for name, x in xs.items():
+        b, centred = fit["posterior"]["b"].sel(dataset=name).values[..., None], x - x.mean()
+        own = scores.sel(dataset=name).dropna("y_dim_0")
+        assert_allclose(own, stats.norm.logpdf(centred, b * centred, 0.01))
+        assert_allclose(new["predictions"]["y"].sel(dataset=name), b * (9 - x.mean()), atol=0.05)
+    assert model.dic(fit)["b"].size == 2
+
+
+def test_the_report_checks_the_model_against_its_data():
+    assert "share of zeros of r" in report._predictive_checks(MODEL._compiled, FIT)
+    elpd = jg.compare({"all": MODEL.log_likelihood(FIT)}).loc["all", "elpd"]
+    assert f"density of {elpd:.1f} " in report._leave_one_out(MODEL._compiled, FIT)
+    observed, _, _, p = Replicates("y", np.array([0.0, 2]), np.array([[0.0, 1], [1, 1], [1, 3], [2, 4]])).statistics()[
+        "mean"
+    ]
+    assert (observed, p) == (1, 0.625)
