@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgibbs.analysis.censoring import integrate_censored, is_decisive
+from jaxgibbs.analysis.censoring import integrate_censored
 from jaxgibbs.analysis.dependent_bounds import BoundRelativeCoordinates, can_follow_bounds
 from jaxgibbs.analysis.exact_sums import Summed, interacting
 from jaxgibbs.analysis.latents import Declined, leaves_of
@@ -20,28 +20,26 @@ from jaxgibbs.compiled.draws import DrawMap, checked_seed, extent, read_draws
 from jaxgibbs.compiled.fixing import as_sampled, fixed_in
 from jaxgibbs.compiled.matching import as_it_was_fitted
 from jaxgibbs.compiled.model import Compiled, building
-from jaxgibbs.compiler.calls import TOTAL
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array, fill
 from jaxgibbs.errors import ModelError, warn
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
-from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.graph.nodes import Node
 from jaxgibbs.library.registry import DISTRIBUTIONS
 from jaxgibbs.numerics.bridge import NormalProposal, bridge
 from jaxgibbs.optimize.problem import work_of
+from jaxgibbs.predict.constraints import is_constraint, log_mass_of_constraints, log_mass_within_bounds
 from jaxgibbs.predict.points import trick_note, tricks_among
-from jaxgibbs.predict.predictive import simulate
 from jaxgibbs.predict.relabelling import Draws, Symmetry, symmetries
 from jaxgibbs.results import convergence
-from jaxgibbs.results.fit import Fit, as_tree, draws_of, group_names, make_fit
+from jaxgibbs.results.fit import Fit, as_tree, group_names, make_fit
 from jaxgibbs.results.statistics import statistics
 
 _LEAST_DRAWS = 12  # in a chain, so that each of its parts has a few
 _MOST_ERROR = 0.3  # beyond it a few draws carry the bridge, and the estimate of the error is itself too small
 _PROPOSAL_WORK = 1e8  # numbers, within which there are up to four proposals for each draw
-_PRIOR_DRAWS, _PRIOR_NUMBERS, _LEAST_HITS = 400_000, 2e7, 50  # for the probability of constraints
 
 
 @dataclass(frozen=True)
@@ -83,16 +81,6 @@ def _check_prior(latent: Latent) -> None:
         raise _refusal(latent, reason, "Write T(,) for truncation, or dinterval for censoring.")
 
 
-def _is_constraint(term: Term, latents: Sequence[Latent]) -> bool:
-    """A comparison of unknowns that is observed always to hold, as in `one ~ dbern(step(b[2] - b[1]))`."""
-    law, data = term.factor.law, term.factor.statement.array.data
-    if not (term.observed and term.node.leaves and is_decisive(term)) or law.distribution is TOTAL or data is None:
-        return False
-    measured = any(p.statement.array.ever_given.any() for p in latents if p.leaf in term.node.leaves)
-    compares = term.is_indicator or bool(depends.jumps([law.parameters[0].node], term.node.leaves))
-    return compares and not measured and np.nanmin(data) == np.nanmax(data)
-
-
 class _Posterior:
     """The joint density of the data and of the continuous unknowns' coordinates, with every constant.
 
@@ -118,7 +106,7 @@ class _Posterior:
             {name for t in terms if (name := t.factor.law.distribution.name) not in {*DISTRIBUTIONS, "dsum"}}
         ):
             warn(f"The marginal likelihood is right only if {', '.join(own)} integrates to 1, with every constant.")
-        self.tricks, self.constraints = tricks_among(terms), [term for term in terms if _is_constraint(term, latents)]
+        self.tricks, self.constraints = tricks_among(terms), [term for term in terms if is_constraint(term, latents)]
         self.latents = [latent for latent in latents if not latent.discrete]
         self.arrays = list(dict.fromkeys(latent.statement.array for latent in self.latents))
         sums = []
@@ -250,27 +238,6 @@ def _integral(posterior: _Posterior, fit: Fit, seed: int) -> tuple[float, float]
     return log + sum(order.log_copies for order in orders), error
 
 
-def _log_prior_mass(
-    compiled: Compiled, fixed: Mapping[str, np.ndarray], constraints: list[Term], latents: Sequence[Latent], seed: int
-) -> tuple[float, float]:
-    """The log probability that draws from the prior meet the constraints, and its standard error."""
-    latents = [latent for latent in latents if any(latent.leaf in term.node.leaves for term in constraints)]
-    arrays = list(dict.fromkeys(latent.statement.array for latent in latents))
-    count = int(np.clip(_PRIOR_NUMBERS / sum(array.size for array in arrays), 1000, _PRIOR_DRAWS))
-    simulated = simulate(compiled, count, [array.name for array in arrays], seed, fixed or None)
-    groups = [name for name in group_names(simulated) if name.startswith("prior")]
-    draws = {own.name: own.values.reshape(count, -1) for name in groups for own in draws_of(simulated, group=name)}
-    values: dict[Leaf, np.ndarray] = {p.leaf: draws[p.name][:, p.cells].astype(float) for p in latents}
-    ev = Evaluator.on_host(values)
-    hits = int(np.all([np.all(ev(term.node) > -np.inf, axis=1) for term in constraints], axis=0).sum())
-    if hits < _LEAST_HITS:
-        statement = constraints[0].factor.statement
-        problem = f"the constraint {statement.array.name} holds in only {hits} of {count:,} draws from the prior"
-        remedy = "Build it into the prior, with T(,) or sort(), which needs no simulation."
-        raise ModelError(f"{problem}, so the prior cannot be normalised", statement.relation.span, remedy)
-    return math.log(hits / count), math.sqrt(1 / hits - 1 / count)
-
-
 def marginal_likelihood(compiled: Compiled, fit: Fit, seed: int | None) -> MarginalLikelihood:
     """It is conditional on any values that were fixed in the fit."""
     seed = checked_seed(seed)
@@ -281,8 +248,14 @@ def marginal_likelihood(compiled: Compiled, fit: Fit, seed: int | None) -> Margi
     with building():
         posterior = _Posterior(held, compiled.joint.arrays)
     log, error = _integral(posterior, fit, seed) if posterior.latents else (posterior(np.zeros((1, 0)))[0], 0.0)
-    if posterior.constraints:
-        mass, doubt = _log_prior_mass(compiled, fixed, posterior.constraints, held.joint.latents, seed)
+    masses = (
+        [log_mass_of_constraints(compiled, fixed, posterior.constraints, held.joint.latents, seed)]
+        if posterior.constraints
+        else []
+    )
+    if mutual := [latent for latent in held.joint.latents if latent.prior.law.mutual]:
+        masses.append(log_mass_within_bounds(mutual, posterior.constraints, seed))
+    for mass, doubt in masses:
         log, error = log - mass, math.hypot(error, doubt)
     if posterior.tricks:
         warn(trick_note(posterior.tricks))

@@ -159,4 +159,4 @@ def _refuse_bounds(term: Term, fold: np.ndarray) -> None:
         statement = term.factor.statement
         problem = f"{statement.label(int(term.rows[(fold > 0).argmax()]))} cannot be held out"
         remedy = "Write the censoring with dinterval, whose indicator can be held out with it."
-        raise ModelError(f"{problem}, as its bounds in I(,) would still be evidence", statement.relation.span, remedy)
+        raise ModelError(f"{problem}, as its censoring bounds would still be evidence", statement.relation.span, remedy)

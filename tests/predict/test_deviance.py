@@ -12,6 +12,7 @@ from scipy import special, stats
 import jaxgibbs as jg
 from jaxgibbs.plots import report
 from jaxgibbs.plots.checks import Replicates
+from jaxgibbs.predict.comparison import leave_one_out
 from jaxgibbs.results.fit import as_tree, make_fit
 
 pytestmark = pytest.mark.filterwarnings("error::jaxgibbs.errors.ModelWarning")
@@ -126,7 +127,7 @@ def test_data_sets_of_different_sizes_keep_their_own_centres():
 
 def test_the_report_checks_the_model_against_its_data():
     assert "share of zeros of r" in report._predictive_checks(MODEL._compiled, FIT)
-    elpd = jg.compare({"all": MODEL.log_likelihood(FIT)}).loc["all", "elpd"]
+    elpd = leave_one_out(MODEL.log_likelihood(FIT)).pointwise.sum()
     assert f"density of {elpd:.1f} " in report._leave_one_out(MODEL._compiled, FIT)
     observed, _, _, p = Replicates("y", np.array([0.0, 2]), np.array([[0.0, 1], [1, 1], [1, 3], [2, 4]])).statistics()[
         "mean"

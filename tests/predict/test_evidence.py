@@ -80,6 +80,7 @@ def test_every_support_keeps_its_constants(rng):
     [
         "for (j in 1:3) { u[j] ~ dnorm(0, 1) }; b <- sort(u)",
         "for (j in 1:3) { b[j] ~ dnorm(0, 1) }; one ~ dbern(step(b[2] - b[1]) * step(b[3] - b[2]))",
+        "b[1] ~ dnorm(0, 1) I(, b[2]); b[2] ~ dnorm(0, 1) I(b[1], b[3]); b[3] ~ dnorm(0, 1) I(b[2], )",
     ],
 )
 def test_an_ordered_prior_is_normalised(prior, rng):
