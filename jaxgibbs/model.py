@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from jaxgibbs import limits
 from jaxgibbs.backend.compile import Precision
 from jaxgibbs.backend.guard import guarded, unpickled
+from jaxgibbs.compiled.draws import is_batch
+from jaxgibbs.compiled.fixing import as_sampled
 from jaxgibbs.compiled.kernel import Kernel
 from jaxgibbs.compiled.matching import check_fit
 from jaxgibbs.compiled.model import Compiled
@@ -28,6 +30,7 @@ from jaxgibbs.language.parser import parse
 from jaxgibbs.language.syntax import Dialect, Program
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.results.fit import Fit
+from jaxgibbs.sampling import fixed as fixing
 from jaxgibbs.sampling import runs
 from jaxgibbs.sampling.chains import Chains
 from jaxgibbs.sampling.job import Names, monitored_names
@@ -36,7 +39,10 @@ from jaxgibbs.sampling.review import PlanInUse, plan_in_use
 if TYPE_CHECKING:
     from jaxgibbs.optimize.api import Estimate
     from jaxgibbs.plots.diagram import Diagram
-    from jaxgibbs.predict.scores import DIC
+    from jaxgibbs.predict.batches import BatchDIC
+    from jaxgibbs.predict.cross_validation import KFold
+    from jaxgibbs.predict.deviance import DIC
+    from jaxgibbs.predict.evidence import MarginalLikelihood
     from jaxgibbs.studies.result import Study
     from jaxgibbs.studies.run import Observe
 
@@ -138,7 +144,7 @@ class Model:
 
         Given a fit, it is the plan that drew it, with what warm-up tried and what mixed worst.
         """
-        return self._compiled.plan if fit is None else plan_in_use(self._compiled, fit)
+        return self._compiled.plan if fit is None else plan_in_use(as_sampled(self._compiled, fit), fit)
 
     @guarded
     def sample(
@@ -153,6 +159,7 @@ class Model:
         progress: bool = True,
         check_convergence: bool = True,
         *,
+        fixed: Any = None,
         log_likelihood: bool = False,
         precision: Precision | None = None,
         checkpoint: FilePath | None = None,
@@ -163,11 +170,11 @@ class Model:
 
         Warm-up checks the plan, and chooses `thin` if that is unset. With `until_ess`, it samples on until every
         monitored node has that ESS and a good R-hat, or has `max_draws` per chain. With `checkpoint`, the same call
-        resumes after a crash. Ctrl-C returns the draws so far.
+        resumes after a crash. Ctrl-C returns the draws so far. The unknowns in `fixed` are held at those values.
         """
         run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
         settings = runs.settings_for(seed, checkpoint, draws=draws, warmup=warmup, chains=chains, thin=1, **run)
-        return runs.sample(self._compiled, settings, thin, monitor, inits, check_convergence, log_likelihood)
+        return fixing.sample(self._compiled, fixed, settings, thin, monitor, inits, check_convergence, log_likelihood)
 
     @guarded
     def sample_batch(
@@ -213,7 +220,7 @@ class Model:
         checkpoint: FilePath | None = None,
     ) -> Fit:
         """A new fit with `draws` more draws per chain and no new warm-up: exactly the draws of one longer run."""
-        return runs.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
+        return fixing.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
 
     @guarded
     def chains(
@@ -285,11 +292,12 @@ class Model:
         `cases` says whether `data` is about the fitted cases or about new ones, where it could be either.
         """
         from jaxgibbs.optimize.result import Estimate
+        from jaxgibbs.predict.batches import predict_batch
         from jaxgibbs.predict.predictive import predict
 
         fit = fit.as_fit(seed=seed) if isinstance(fit, Estimate) else fit
         check_fit(self._compiled, fit, "predict")
-        return predict(self._compiled, fit, data, monitor, seed, cases)
+        return (predict_batch if is_batch(fit) else predict)(self._compiled, fit, data, monitor, seed, cases)
 
     @guarded
     def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
@@ -338,17 +346,66 @@ class Model:
 
         `data` holds observations to score instead of the fitted ones. It and `cases` are as in `predict`.
         """
+        from jaxgibbs.predict.batches import log_likelihood_batch
         from jaxgibbs.predict.scores import add_log_likelihood
 
         check_fit(self._compiled, fit, "log_likelihood")
-        return add_log_likelihood(self._compiled, fit, data, cases)
+        return (log_likelihood_batch if is_batch(fit) else add_log_likelihood)(self._compiled, fit, data, cases)
 
-    def dic(self, fit: Fit) -> DIC:
-        """The deviance information criterion."""
-        from jaxgibbs.predict.scores import dic
+    @guarded
+    def log_prior(self, fit: Fit) -> Fit:
+        """The fit with the log prior density of each unknown, which ArviZ's sensitivity checks need."""
+        from jaxgibbs.predict.scores import add_log_prior
+
+        check_fit(self._compiled, fit, "predict")
+        return add_log_prior(self._compiled, fit)
+
+    @guarded
+    def dic(self, fit: Fit) -> DIC | BatchDIC:
+        """The deviance information criterion, with each point's residual deviance and leverage."""
+        from jaxgibbs.predict.batches import dic_batch
+        from jaxgibbs.predict.deviance import dic
 
         check_fit(self._compiled, fit, "dic")
-        return dic(self._compiled, fit)
+        return (dic_batch if is_batch(fit) else dic)(self._compiled, fit)
+
+    @guarded
+    def kfold(
+        self,
+        folds: Any = 10,
+        seed: int | None = 1,
+        *,
+        by: Any = None,
+        joint: bool = False,
+        responses: Names = None,
+        draws: int | None = None,
+        warmup: int | None = None,
+        chains: int = 4,
+        thin: int | None = None,
+        inits: Any = None,
+        progress: bool = True,
+        precision: Precision | None = None,
+        until_ess: float | None = None,
+        max_draws: int | None = None,
+    ) -> KFold:
+        """Cross-validation, with all folds refitted as one batch. `folds` is a count, or gives each case's fold.
+
+        `by` gives each case's group, or names data that does, and groups are held out whole. `joint` scores the
+        points of a group together. `responses` are the variables to hold out. Unset lengths of the run are chosen.
+        """
+        from jaxgibbs.sampling.kfold import kfold
+
+        run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
+        settings = runs.settings_for(seed, None, draws or 1000, warmup=1000, chains=chains, thin=1, batch=True, **run)
+        return kfold(self._compiled, folds, by, joint, responses, settings, draws, warmup, thin, inits)
+
+    @guarded
+    def marginal_likelihood(self, fit: Fit, seed: int | None = 1) -> MarginalLikelihood:
+        """The log density of the data with every unknown integrated out, by bridge sampling, and its error."""
+        from jaxgibbs.predict.evidence import marginal_likelihood
+
+        check_fit(self._compiled, fit, "predict")
+        return marginal_likelihood(self._compiled, fit, seed)
 
     def graph(self) -> Diagram:
         """The model's graph with plates. It displays in a notebook."""

@@ -72,6 +72,9 @@ def _refusal(latent: Latent, reason: str, remedy: str) -> ModelError:
 
 def _check_prior(latent: Latent) -> None:
     record, law = latent.prior.law.distribution, latent.prior.law
+    if record.draw is None and law.mutual:
+        reason = "and other nodes bound each other, and the volume that they leave is not known"
+        raise _refusal(latent, reason, "Put independent unknowns in order with sort().")
     if record.draw is None and DISTRIBUTIONS.get(record.name) is record:
         raise _refusal(latent, f"has the improper prior {record.name}", "Give it a proper prior.")
     if latent.tied and not latent.discrete:
