@@ -113,6 +113,13 @@ class DrawMap:
         return results
 
 
+def map_draws(
+    function: PerDraw, arguments: Arguments, work: int, sources: Mapping[Leaf, Source], count: int, seed: int = 0
+) -> list[np.ndarray]:
+    """A `DrawMap` that is used once."""
+    return DrawMap(function, arguments, work)(sources, count, seed)
+
+
 def _over_a_block(function: PerDraw, arguments: Arguments, leaves: Sequence[Leaf], averaged: int) -> Callable[..., Any]:
     def block(data: Any, words: jax.Array, numbers: jax.Array, values: list[jax.Array], real: jax.Array) -> Any:
         def one(number: jax.Array, own: list[jax.Array]) -> list[jax.Array]:

@@ -63,7 +63,8 @@ class FittedBatch:
         made |= {*map(extents_name, made), DATASET}
         own = {name: x for name, x in held.items() if "dataset" in x.dims and name not in made}
         if not own:
-            raise ModelError("the fit has lost the data of its batch", None, "Keep its data groups.")
+            remedy = "Use what sample_batch returns, with its data groups. For an optimum, take one data set at a time."
+            raise ModelError("the fit does not hold the data of its batch", None, remedy)
         self._check(fit, {name: x.values for name, x in held.items() if "dataset" not in x.dims}, own)
         data = {name: x.sel(dataset=self.index).values.astype(float) for name, x in own.items()}
         coded = {name: self._coded(name, x) for name, x in data.items() if own_levels_name(name) not in data}
