@@ -183,7 +183,10 @@ def main() -> int:
     else:
         cases = {name: built_in(name) for name in options.only or MODELS}
     level = options.false_alarm / len(cases)
-    passed = [report(name, calibrate(*case, options), level, options.plots) for name, case in cases.items()]
+    passed = []
+    for name, case in cases.items():
+        with contextlib.nullcontext() if options.model else MODELS[name].planning():
+            passed.append(report(name, calibrate(*case, options), level, options.plots))
     caught = True
     if not options.model and not options.only:
         ranks = calibrate(*built_in("conjugate"), options, planted_error)

@@ -22,10 +22,11 @@ _LEVEL, _PEAK = 0.3, 3.0  # changes of the log likelihood that count as none, an
 _LONG = 5.0  # in unconstrained coordinates
 _PROBES = np.linspace(-9, 9, 13)  # the coordinates at which a peak is looked for
 _ROWS = 1000  # of each factor that are looked at
-_ORDINARY = 0.3  # an unconstrained coordinate at which nothing cancels or saturates
+ORDINARY = 0.3  # an unconstrained coordinate at which nothing cancels or saturates
 
 
-def _ordinary(latent: Latent, coordinate: float = _ORDINARY) -> np.ndarray:
+def ordinary(latent: Latent, coordinate: float = ORDINARY) -> np.ndarray:
+    """Values at which to hold a latent while the likelihood is probed in another."""
     if latent.discrete or latent.tied:
         ends = (Evaluator.on_host({}, 0)(end) for end in (latent.lower, latent.upper))
         return np.clip(np.full(latent.leaf.size, 1.0), *ends)
@@ -44,7 +45,7 @@ def find_plateaus(model: ModelView, latents: Sequence[Latent]) -> list[Latent]:
     """Of those with a fixed prior. The likelihood is probed with all other unknowns at ordinary values."""
     latents = [latent for latent in latents if has_quantiles(latent)]
     near = model.blanket(latents)
-    ev = Evaluator.on_host({p.leaf: _ordinary(p) for p in model.joint.latents if p.leaf in near}, 0)
+    ev = Evaluator.on_host({p.leaf: ordinary(p) for p in model.joint.latents if p.leaf in near}, 0)
     with np.errstate(all="ignore"):
         return [latent for latent in latents if _has_plateau(model, ev, latent)]
 
@@ -65,7 +66,7 @@ def _has_plateau(model: ModelView, ev: Evaluator, latent: Latent) -> bool:
         far, nearer = map(at, ends)
         if np.abs(far - nearer).sum() < _LEVEL:
             # Weak data are level too. A plateau is long, or else there is a clear peak above it.
-            gains = np.array([np.nansum(at(_ordinary(latent, q)) - far) for q in _PROBES])
+            gains = np.array([np.nansum(at(ordinary(latent, q)) - far) for q in _PROBES])
             length = np.abs(np.subtract(*(ev.given({latent.leaf: x})(transform) for x in ends))).max()
             if (np.abs(gains) if length > _LONG else gains).max() > _PEAK:
                 return True

@@ -33,52 +33,53 @@ def _common(bends: Iterable[Bend]) -> Bend:
     return functools.reduce(operator.and_, bends)
 
 
-def _scaled(bend: Bend, factor: Node) -> Bend:
-    if factor.leaves:
+def _scaled(bend: Bend, factor: Node, moving: frozenset[Leaf]) -> Bend:
+    if factor.leaves & moving:
         return Bend.UNKNOWN
     if factor.range.lower >= 0:
         return bend
     return _negated(bend) if factor.range.upper <= 0 else bend & _negated(bend)
 
 
-def _of_call(name: str, arguments: Sequence[Node], bends: Sequence[Bend]) -> Bend:
+def _of_call(name: str, arguments: Sequence[Node], bends: Sequence[Bend], moving: frozenset[Leaf]) -> Bend:
     if name == "+":
         return _common(bends)
     if name in ("-", "neg"):
         return _common([*bends[:-1], _negated(bends[-1])])
     if name in PRODUCTS:
-        return _scaled(bends[0], arguments[1]) | _scaled(bends[1], arguments[0])
+        return _scaled(bends[0], arguments[1], moving) | _scaled(bends[1], arguments[0], moving)
     if name == "/":
-        return _scaled(bends[0], arguments[1])
-    if name == "ifelse" and not arguments[0].leaves:
+        return _scaled(bends[0], arguments[1], moving)
+    if name == "ifelse" and not arguments[0].leaves & moving:
         return _common(bends)
     if name in _RISING:
         return _RISING[name] & bends[0]
     return _OF_AFFINE.get(name, Bend.UNKNOWN) if bends[0] == Bend.AFFINE else Bend.UNKNOWN
 
 
-def _bends(roots: Sequence[Node]) -> list[Bend]:
-    """In all the unknowns together."""
+def _bends(roots: Sequence[Node], moving: frozenset[Leaf]) -> list[Bend]:
+    """In the moving unknowns together."""
     known: dict[Node, Bend] = {}
-    for node in dependants(roots, frozenset().union(*(root.leaves for root in roots))):
+    for node in dependants(roots, moving):
         bends = [known.get(child, Bend.AFFINE) for child in node.children]
         adds = isinstance(node, Segment) or (isinstance(node, Reduce) and node.operation == "sum")
-        selects = isinstance(node, Take | Concat) or (isinstance(node, Pick) and not node.choice.leaves)
+        selects = isinstance(node, Take | Concat) or (isinstance(node, Pick) and not node.choice.leaves & moving)
         if isinstance(node, Leaf):
             known[node] = Bend.AFFINE
         elif isinstance(node, Apply):
-            known[node] = _of_call(node.name, node.children, bends)
+            known[node] = _of_call(node.name, node.children, bends, moving)
         else:
             known[node] = _common(bends) if adds or selects else Bend.UNKNOWN
     return [known.get(root, Bend.AFFINE) for root in roots]
 
 
 def is_affine(node: Node) -> bool:
-    return _bends([node]) == [Bend.AFFINE]
+    return _bends([node], node.leaves) == [Bend.AFFINE]
 
 
-def are_concave(nodes: Sequence[Node]) -> bool:
-    """Whether every element is proved concave in all the unknowns together, of which none is discrete."""
-    if any(leaf.range.whole for node in nodes for leaf in node.leaves):
+def are_concave(nodes: Sequence[Node], moving: frozenset[Leaf] | None = None) -> bool:
+    """Whether every element is proved concave in the moving unknowns, or else in all, and none of those is discrete."""
+    moving = frozenset().union(*(node.leaves for node in nodes)) if moving is None else moving
+    if any(leaf.range.whole for leaf in moving):
         return False
-    return all(Bend.CONCAVE in bend for bend in _bends(nodes))
+    return all(Bend.CONCAVE in bend for bend in _bends(nodes, moving))

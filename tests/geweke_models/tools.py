@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import scipy.stats
 
 from jaxgibbs.analysis import transforms
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.planner import policy
+from jaxgibbs.planner.policy.leaps import unit_leaps
 
 MODELS, FAULTS = {}, {}
 RATE = np.array([[2.0, 0.7], [0.7, 1.0]])
@@ -21,11 +24,20 @@ class Case(NamedTuple):
     updates: list[str]  # words that the plan must have, each in the title of one update
     plain: tuple[str, ...]
     alone: str | None  # if the test is of the updates with these words in their title, and not of the whole sweep
+    leaping: tuple[str, ...]  # the variables that get leaps for each subject, which otherwise only warm-up brings in
+
+    def planning(self):
+        """The context in which to make its plans."""
+
+        def leap(selection):
+            selection.take(unit_leaps(selection, self.leaping))
+
+        return mock.patch.object(policy, "STAGES", (*policy.STAGES, leap))
 
 
-def model(code, updates, plain=(), alone=None):
+def model(code, updates, plain=(), alone=None, leaping=()):
     def register(simulate):
-        MODELS[simulate.__name__] = Case(f"model {{ {code} }}", simulate, updates, plain, alone)
+        MODELS[simulate.__name__] = Case(f"model {{ {code} }}", simulate, updates, plain, alone, leaping)
         return simulate
 
     return register

@@ -9,7 +9,8 @@ from jaxgibbs.planner.rules import gradient
 
 
 def experiment(name):
-    return Experiment(MODELS[name].code, MODELS[name].simulate, MODELS[name].plain)
+    with MODELS[name].planning():
+        return Experiment(MODELS[name].code, MODELS[name].simulate, MODELS[name].plain)
 
 
 @pytest.mark.parametrize("name", MODELS)

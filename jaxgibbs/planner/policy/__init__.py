@@ -13,7 +13,7 @@ from jaxgibbs.planner.policy.continuous import conjugate, gaussian_blocks, gradi
 from jaxgibbs.planner.policy.counts import exchange, filter_counts, free_flags, relax_chains, relax_counts
 from jaxgibbs.planner.policy.discrete import sum_out
 from jaxgibbs.planner.policy.fallback import enumerate_values, slice_the_rest
-from jaxgibbs.planner.policy.leaps import leap
+from jaxgibbs.planner.policy.leaps import hop, leap
 from jaxgibbs.planner.policy.modes import jump, keep_switches, note_plateaus
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.enumeration import Enumerate
@@ -37,6 +37,7 @@ STAGES: tuple[Callable[[Selection], None], ...] = (
     slice_the_rest,
     free_flags,
     jump,
+    hop,
 )
 
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from jaxgibbs.analysis.hills import Scan
 from jaxgibbs.analysis.landscape import Landscape
-from jaxgibbs.analysis.latents import Declined, leaves_of
-from jaxgibbs.analysis.smoothness import has_walls
+from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
+from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.transforms import dimension
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.convexity import are_concave
+from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.initialize.survey import cost_of_a_start, survey
 from jaxgibbs.mcmc.mixture import Fitted
 from jaxgibbs.mcmc.peaks import Peaks
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.gradient import GradientBlock
+from jaxgibbs.planner.rules.hops import Hops
 from jaxgibbs.planner.rules.leaps import LearnedLeaps, SurveyedLeaps, UnitLeaps
 
 MOST_COORDINATES = 10  # beyond which a fitted mixture seldom proposes well, and a few dozen starts cover little
@@ -31,6 +35,7 @@ GOOD_FIT = 0.3  # effective draws for each proposal, at which a leap gives a nea
 FEW_TO_SLICE = 2  # coordinates that slices serve about as well as a gradient does, however poor the mixture
 TRIES = 7  # proposals in a leap, which cost what one slice does
 SELDOM = 1 / 64  # of the sweeps, once warm-up has brought every chain to the only mode that has mass
+MOST_HOPPING_COLOURS = 12  # each takes two climbs; cells that share so many densities are no separate subjects' effects
 
 
 def leap(selection: Selection) -> None:
@@ -44,6 +49,36 @@ def leap(selection: Selection) -> None:
         selection.passed_over += selection.ask(LearnedLeaps(TRIES), latents)
 
 
+def _is_effect(latent: Latent) -> bool:
+    """Whether it is beyond the leaps of the parameters, which take a few cells with fixed priors."""
+    return bool(latent.prior.leaves - {latent.leaf}) or dimension(latent) > MOST_COORDINATES
+
+
+def hop(selection: Selection) -> None:
+    """Effects start near their prior's centre, and so on the same hill in every chain. No check would see another.
+
+    The hills hardly depend on the scales, so other unknowns are first held at ordinary values. But an intercept may put
+    the data beyond the turn of a curve. A start is on their scale, and is worth its search only then.
+    """
+    model = selection.model
+
+    @functools.cache
+    def start() -> dict[Latent, np.ndarray]:
+        none = {latent: np.full(latent.leaf.size, np.nan) for latent in model.joint.latents}
+        return {latent: x[0, 0] for latent, x in Starter(model.joint)([none], np.arange(1), seed=0)[0].items()}
+
+    reals = [p for p in model.joint.latents if p.name not in selection.plain and not p.discrete]
+    reals = [p for p in reals if p.support.elementwise and not p.tied and not model.off_edge(p).leaves]
+    for variable in by_variable(p for p in reals if not p.lower.leaves | p.upper.leaves):
+        if not any(map(_is_effect, variable)) or model.is_normal(variable):
+            continue
+        smooth = differentiable(model, variable)[0]
+        if not smooth or not (scan := Scan(model, smooth, MOST_HOPPING_COLOURS)).has_lines:
+            continue
+        if gaps := scan.gaps({}) or (scan.gaps(start()) if scan.turns() else []):
+            selection.take(selection.ask(Hops(np.array(gaps), SELDOM), smooth))
+
+
 def unit_leaps(selection: Selection, names: Collection[str]) -> Iterator[Candidate]:
     """Leaps of each subject's effects, among some variables. With nonlinear means, one subject often has two modes.
 
@@ -51,8 +86,7 @@ def unit_leaps(selection: Selection, names: Collection[str]) -> Iterator[Candida
     """
     model = selection.model
     read = frozenset().union(*(factor.leaves for factor in model.joint.sampled if factor.observed))
-    effects = [p for p in model.joint.latents if p.name in names and p.leaf in read and p.rows > 1]
-    effects = [p for p in effects if p.prior.leaves != {p.leaf} or dimension(p) > MOST_COORDINATES]
+    effects = [p for p in model.joint.latents if p.name in names and p.leaf in read and p.rows > 1 and _is_effect(p)]
     if effects and not model.is_normal(effects):
         yield from selection.ask(UnitLeaps(TRIES, MOST_COORDINATES), effects)
 
