@@ -42,6 +42,18 @@ def test_the_coefficients_are_integrated_out_in_every_idiom(parts):
     assert selected(*parts) == {"z", "b"}
 
 
+def test_a_few_imputed_covariates_leave_many_effects_their_sparse_draw():
+    code = """model { a ~ dnorm(0, 1); t ~ dgamma(1, 1)
+        for (j in 1:200) { x[j] ~ dbern(0.5); u[j] ~ dnorm(a * x[j], t)
+        for (k in 1:2) { y[j, k] ~ dnorm(u[j], 1) } } }"""
+    for missing in (8, 40):
+        x = np.where(np.arange(200) < missing, np.nan, np.arange(200) % 2)
+        updates = jg.Model(code, {"x": x, "y": np.ones((200, 2))}).plan().updates
+        names = {update.name for update in updates}
+        assert "jump" in names and not names & {"selection", "hmc"}
+        assert sum(update.cost for update in updates) < 5e5
+
+
 def test_two_sets_of_switches_share_one_update():
     cell = f"{PLAIN}; v[j] ~ dbern(0.1); c[j] ~ dnorm(0, 1)"
     assert selected(cell, "y[i] ~ dnorm(inprod(X[i, ], z * b) + k[i] * inprod(X[i, ], v * c), 1)") == set("zbvc")

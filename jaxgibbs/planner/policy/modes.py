@@ -27,6 +27,7 @@ MOST_JUMPING_CELLS = 64  # that hang on one switch; Newton's method takes a grad
 MOST_SHARED_CELLS = 4  # neighbours, such as an intercept, that jump along
 MOST_ALONG = 8  # other coefficients of the same variable that do so, and make up for those correlated with them
 MANY_SITES = 10  # above so many independent switches are the states of sites, which pin their parameters down together
+MINOR_SHARE = 0.5  # of some normal effects that hang on switches, as those of subjects with an imputed covariate do
 # What jumps may cost, in multiples of the rest of the sweep. A switch may have no other way to change, a change point
 # needs many tries to hit a narrow mode, and states of sites and plateaus seldom need them at all.
 SWITCH_EFFORT, CHANGE_POINT_EFFORT, SAFETY_EFFORT = 4.0, 1.0, 0.25
@@ -71,7 +72,9 @@ def _switches(selection: Selection) -> None:
         if are_sites and (any(leaf.range.whole for leaf in others) or not units.are_independent(model.terms(latents))):
             continue  # a site's state could not jump without the states around it
         all_normal = units.count == cells and all(model.is_normal([latent]) for latent in units.reals)
-        if _only_shifts(units) or (are_sites and not all_normal):
+        # A sum would take all the effects from their exact draw into the gradient block, for the sake of a few.
+        is_minor = all_normal and np.mean(units.cells.sum(axis=0) > 0) <= MINOR_SHARE
+        if (_only_shifts(units) and not is_minor) or (are_sites and not all_normal):
             selection.jumping.append((units, SAFETY_EFFORT))
         else:
             selection.jumping.append((units, SWITCH_EFFORT))
