@@ -58,7 +58,7 @@ class Chain:
         }
         return state, {int(d): DataError(f"no start in {d}") for d in datasets[np.isnan(centre)]}
 
-    def sweep(self, state, data, noise, number, warmup):
+    def sweep(self, state, data, noise, number, warmup, is_seen):
         self.traces += 1
         rho, centre = data["rho"], data["centre"]
         x = centre + rho * (state["x"] - centre) + jnp.sqrt(1 - rho**2) * noise.normal((2,))

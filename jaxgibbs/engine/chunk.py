@@ -83,8 +83,10 @@ class _Lane:
         self._sweeps = noise_of(words, row[DATASET], row[CHAIN], SWEEP_STREAM)
         self._reports = noise_of(words, row[DATASET], row[CHAIN], REPORT_STREAM)
 
-    def sweep(self, state: State, number: Any, warmup: Any) -> State:
-        return self._layout.conform(self._sampler.sweep(state, self._data, self._sweeps.at(number), number, warmup))
+    def sweep(self, state: State, number: Any, warmup: Any, stop: Any) -> State:
+        """`stop` is the number of sweeps after which the state is next reported."""
+        noise = self._sweeps.at(number)
+        return self._layout.conform(self._sampler.sweep(state, self._data, noise, number, warmup, number + 1 == stop))
 
     def report(self, state: State, number: Any) -> tuple[dict[str, Any], Any]:
         """The flat results after sweep `number`, and whether one is invalid."""
@@ -134,7 +136,7 @@ def looped(sampler: Sampler, layout: Layout, rows: int) -> Chunk:
                 stop = number + order.stride
                 number, state = lax.while_loop(
                     lambda at: (at[0] < stop) & (at[1]["fault"] == 0),
-                    lambda at: (at[0] + 1, lane.sweep(at[1], at[0], order.warmup)),
+                    lambda at: (at[0] + 1, lane.sweep(at[1], at[0], order.warmup, stop)),
                     (number, state),
                 )
                 results, invalid = lane.report(state, number - 1)
@@ -172,16 +174,17 @@ def vmapped(sampler: Sampler, layout: Layout, pitch: int, across: Across = jax.v
         def run_lane(row: Any, packed: Packed, data: Data) -> Any:
             lane = _Lane(sampler, layout, words[:2], row, {**common, **data}, {})
 
-            def sweep(number: Any, carry: Any) -> Any:
+            def sweep(stop: Any, number: Any, carry: Any) -> Any:
                 state, done, status = carry
                 moving = status == FINE
-                state = layout.select(moving, lane.sweep(state, number, order.warmup), state)
+                state = layout.select(moving, lane.sweep(state, number, order.warmup, stop), state)
                 return state, done + moving, jnp.where(moving, _status(state, False), status)
 
             def draw(index: Any, carry: Any) -> Any:
                 first = order.first + index * order.stride
-                state, done, status = lax.fori_loop(first, first + order.stride, sweep, carry[0])
-                results, invalid = lane.report(state, first + order.stride - 1)
+                stop = first + order.stride
+                state, done, status = lax.fori_loop(first, stop, functools.partial(sweep, stop), carry[0])
+                results, invalid = lane.report(state, stop - 1)
                 status = jnp.where(status == FINE, _status(state, invalid & (order.keeping == KEPT)), status)
                 return (state, done, status), _put(carry[1], jnp.concatenate([jnp.zeros(0), *results.values()]), index)
 

@@ -52,8 +52,11 @@ class Sampler(Protocol):
     def complete(self, states: State, rows: np.ndarray, seed: int, inits: Any = None) -> tuple[State, Failures]:
         """Finds the values that `adopt` left open. `inits` are those from which the chains first started."""
 
-    def sweep(self, state: State, data: Data, noise: RandomStream, number: Any, warmup: Any) -> State:
-        """Traced. `number` counts sweeps from 0; it and `warmup` are int32 scalars that all chains share."""
+    def sweep(self, state: State, data: Data, noise: RandomStream, number: Any, warmup: Any, is_seen: Any) -> State:
+        """Traced. `number` counts sweeps from 0; it and `warmup` are int32 scalars that all chains share.
+
+        Unless the result `is_seen` by a report or the host, it may lack what no later sweep reads.
+        """
 
     def windows(self, warmup: int) -> tuple[int, ...]:
         """The increasing numbers of completed sweeps, at most `warmup`, at which to call `retune`."""

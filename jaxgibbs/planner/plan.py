@@ -10,9 +10,10 @@ from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy import runners_up, select
+from jaxgibbs.planner.policy.discrete import LEAST_DEFERRED_DRAW
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.printing import describe
-from jaxgibbs.planner.scheduler import schedule
+from jaxgibbs.planner.scheduler import schedule, unread_redraws
 from jaxgibbs.planner.update import Update
 
 
@@ -28,6 +29,12 @@ class Plan:
     def runners_up(self) -> list[Candidate]:
         """Valid updates that the policy passed over. None is built until it is asked for."""
         return runners_up(self.selection)
+
+    @property
+    def deferred(self) -> list[Update]:
+        """The redraws that only the sweeps whose result is seen need to make. The chain is the same without them."""
+        unread = unread_redraws(self.selection.model, self.selection.chosen)
+        return [own.update for own in unread if own.cost >= LEAST_DEFERRED_DRAW]
 
     def including(self, extra: Candidate) -> Plan:
         """The plan with one of its runners-up as well. The other updates stay the same objects."""

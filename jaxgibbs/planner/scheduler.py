@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.transforms import dimension
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.planner.candidate import Candidate
@@ -39,6 +40,16 @@ def verify(latents: Iterable[Latent], order: Sequence[Candidate]) -> None:
         stale.difference_update(candidate.redraws.latents if candidate.redraws else ())
     if stale:
         raise UnsoundPlan(f"{', '.join(sorted(latent.label for latent in stale))} is summed out and never redrawn")
+
+
+def unread_redraws(model: ModelView, chosen: Sequence[Candidate]) -> Iterator[Candidate]:
+    """The redraws that have no part in the chain: every update that meets their unknowns sums over all their values."""
+    for own in chosen:
+        if own.redraws and own.redraws.is_complete:
+            others, leaves = [other for other in chosen if other is not own], leaves_of(own.writes)
+            given = model.blanket(p for other in others if own.redraws not in other.marginalizes for p in other.writes)
+            if leaves.isdisjoint(given) and all(leaves.isdisjoint(reads(other)) for other in others):
+                yield own
 
 
 def schedule(latents: Iterable[Latent], chosen: Sequence[Candidate]) -> tuple[Update, ...]:

@@ -27,7 +27,7 @@ from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.float32 import float32_faults
 from jaxgibbs.planner.plan import Plan
 from jaxgibbs.planner.stored_values import Values, stored_values, value_names
-from jaxgibbs.planner.update import Tuning, like
+from jaxgibbs.planner.update import UNTUNED, Move, Tuning, Update, like
 
 _AT_ONCE = 2**21  # array elements of all the chains whose starts the host looks for together
 
@@ -48,6 +48,19 @@ def _held_after_warm_up(new: Tuning, old: Tuning, clock: Clock) -> Tuning:
     """Parameters that went on changing would make the draws no Markov chain."""
     held = jax.tree.map(lambda a, b: b if a is b else jnp.where(clock.adapting, a, b), new.parameters, old.parameters)
     return like(new._replace(parameters=held), old)
+
+
+def _only_if(is_due: Any, update: Update, ev: Evaluator, noise: RandomStream, clock: Clock) -> Move:
+    """The move of an update that has no tuning, or else none."""
+    leaves = [latent.leaf for latent in update.latents]
+    still = [ev(leaf) for leaf in leaves], jnp.array(True)
+
+    def moved() -> tuple[list[jax.Array], jax.Array]:
+        move = update.step(ev.given({}), UNTUNED, noise, clock)
+        return like(([move.values[leaf] for leaf in leaves], move.valid), still)
+
+    values, valid = jax.lax.cond(is_due, moved, lambda: still)
+    return Move(dict(zip(leaves, values, strict=True)), valid)
 
 
 class _KeyedSearch:
@@ -71,6 +84,7 @@ class Sweep:
         self._keys = {latent.leaf: f"{k:04}" for k, latent in enumerate(plan.joint.latents)}
         self._updates = {update: f"{k:04}" for k, update in enumerate(plan.updates)}
         self._tuning = {key: update.initial_tuning() for update, key in self._updates.items()}
+        self._deferred = [own for own in plan.deferred if not jax.tree.leaves(own.initial_tuning())]
         reported = [node for output in outputs.values() for node in (output.node, output.defined)]
         self._arguments = Arguments([*(need for update in plan.updates for need in update.needs), *reported])
         self.shared, self.batched, self.work = self._arguments.shared, self._arguments.batched, self._arguments.work
@@ -172,13 +186,18 @@ class Sweep:
     def keyed(self, values: Mapping[Leaf, Any]) -> dict[str, Any]:
         return {self._keys[leaf]: x for leaf, x in values.items()}
 
-    def sweep(self, state: State, data: Data, noise: RandomStream, number: Any, warmup: Any) -> State:
+    def sweep(
+        self, state: State, data: Data, noise: RandomStream, number: Any, warmup: Any, is_seen: Any = True
+    ) -> State:
         values, tuning, fault = self.values(state), dict(state["tuning"]), state["fault"]
         ev, clock = Evaluator.traced(values, self._arguments, data), Clock(number, warmup)
         for update, key in self._updates.items():
             ev = ev.given(update.publish(tuning[key].parameters, clock))
         for k, (update, key) in enumerate(self._updates.items(), 1):
-            move = update.step(ev, tuning[key], noise.split(), clock)
+            if update in self._deferred and is_seen is not True:
+                move = _only_if(is_seen, update, ev, noise.split(), clock)
+            else:
+                move = update.step(ev, tuning[key], noise.split(), clock)
             if move.tuning is not None:
                 tuning[key] = _held_after_warm_up(move.tuning, tuning[key], clock)
             # After a fault the state stays as that update found it, for the diagnosis.

@@ -79,3 +79,17 @@ def test_a_printed_plan_shares_out_the_cost(plan):
     assert len(shares) == len(plan.updates)
     assert abs(sum(shares) - 100) <= 2
     assert np.argmax(shares) == np.argmax([update.cost for update in plan.updates])
+
+
+def test_only_states_that_no_update_reads_wait_for_a_kept_sweep(plan, monkeypatch):
+    monkeypatch.setattr("jaxgibbs.planner.plan.LEAST_DEFERRED_DRAW", 0)
+    assert not plan.deferred
+    model = jg.Model(CODE.replace("round(a)", "a"), {"k": [1, 0, 0, 1], "y": [0.3, 1.2, 0.7, 2.1]})
+    assert [update.name for update in model.plan().deferred] == ["collapse"]
+    every, third = (
+        model.sample(90 // thin, 50, thin=thin, seed=1, progress=False, check_convergence=False)["posterior"]
+        for thin in (1, 3)
+    )
+    assert third["z"].values.std() > 0
+    for name in ("z", "p"):
+        np.testing.assert_array_equal(every[name].values[:, 2::3], third[name].values)

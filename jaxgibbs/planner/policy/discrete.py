@@ -44,6 +44,9 @@ MOST_COPIES = 8  # of the terms, one for each joint value of a cell and the flag
 # A full table needs no lookups, and its program serves any data of one shape. So an elimination takes its place only if
 # the table is dear enough to matter, small enough to list, and costs this many times more.
 SHARING_RANGE, SHARING_GAIN = (10_000, 5_000_000), 1.5
+LEAST_DEFERRED_DRAW = (
+    50_000  # operations; a smaller redraw is made in every sweep, as a branch around it has a cost too
+)
 
 
 def _states_of(total: Marginalization | None) -> Marginalization | None:
