@@ -26,6 +26,8 @@ ESS_PER_CHAIN, LEAST_ESS = 375, 600
 BEYOND_THINNING = 100  # sweeps per effective draw, beyond which they may fail it however they are thinned
 COMPILATION = 2e10  # operations that take about as long as compiling another plan
 MARGIN = 1.5  # by which a later plan must win, as a short trial measures roughly
+# The times that the best outcome of a trial must repay it. Further updates seldom come near theirs, if the plan mixes.
+REPAID, REPAID_BY_ADDING = 2, 4
 FAR_CHEAPER = 10  # the plain plan goes first if its trial adds under a tenth to the cost of the default one
 LEAST_EVALUATIONS = 4  # of the whole density, that any sweep of plain updates takes
 
@@ -129,7 +131,9 @@ def next_variant(
         cost = cost_of(plan) + (0 if variant.plain else max(first.cost - cost_of(default), 0))
         price = COMPILATION + chains * warmup * (cost + leader.cost)
         saving = ahead - chains * DEFAULT_DRAWS * cost
-        if saving > 2 * price or (failing and price < ahead + 2 * COMPILATION):
+        if saving > (REPAID if variant.plain else REPAID_BY_ADDING) * price or (
+            failing and price < ahead + 2 * COMPILATION
+        ):
             return variant
     return None
 

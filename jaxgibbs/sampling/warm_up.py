@@ -26,7 +26,9 @@ from jaxgibbs.planner.trials import DEFAULT, Trial, Variant
 from jaxgibbs.results.mixing import rank_diagnostics, screen
 from jaxgibbs.sampling.job import Job
 
-_PILOT_SHARE = 0.3  # of warm-up: the part in which only step sizes still change
+_PILOT_SHARE = 0.3  # of warm-up: the part in which only the steps and lengths of trajectories still change
+_PILOT_WINDOWS = 3  # after each of which the trajectories may be lengthened
+_LENGTHENED = 1.4  # a ratio of their numbers of steps that is beyond the noise of the step size
 _SHORTEST_PILOT, _LONGEST_PILOT = 100, 2000  # sweeps; with fewer nothing can be told, and there is no check
 _PILOT_VALUES = 2**24
 _CROSSINGS = 2.5  # effective draws in each chain, below which the chains do not overlap
@@ -144,10 +146,33 @@ def _without_draws(pilot: Result, asked: Settings, keep_thin: bool) -> Result:
 
 
 def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
-    sweep = job.samplers[0]
-    statistics = {key.partition("/")[2]: float(x.mean()) for key, x in pilot.arrays.items() if key not in sweep.outputs}
+    """If the trajectories grew within the pilot, its first draws understate the chain that goes on.
+
+    Its last part then counts instead, unless that is too short to show anything better.
+    """
+    whole = _trial(job, variant, pilot.arrays)
+    if not (first := _tuned_from(pilot.arrays.get("sample_stats/n_steps"))):
+        return whole
+    last = _trial(job, variant, {key: x[:, first:] for key, x in pilot.arrays.items()})
+    return last if last.mixed and last.sweeps_per_ess < whole.sweeps_per_ess else whole
+
+
+def _tuned_from(steps: np.ndarray | None) -> int:
+    """The first draw from which the trajectories, with the axes (chain, draw, ...), are about as long as at the end."""
+    if steps is None:
+        return 0
+    length = steps.shape[1]
+    firsts = [length * window // _PILOT_WINDOWS for window in range(_PILOT_WINDOWS)]
+    means = [part.mean() for part in np.split(steps, firsts[1:], axis=1)]
+    first = next(first for first, mean in zip(firsts, means, strict=True) if _LENGTHENED * mean >= means[-1])
+    return min(first, length - _SHORTEST_PILOT)
+
+
+def _trial(job: Job, variant: Variant, arrays: Mapping[str, np.ndarray]) -> Trial:
+    sweep, length = job.samplers[0], max((x.shape[1] for x in arrays.values()), default=0)
+    statistics = {key.partition("/")[2]: float(x.mean()) for key, x in arrays.items() if key not in sweep.outputs}
     cost = sum(update.measured_cost(statistics) for update in sweep.plan.updates)
-    draws = {key.partition("/")[2]: pilot.arrays[key][:, :, 0] for key in sweep.outputs}
+    draws = {key.partition("/")[2]: arrays[key][:, :, 0] for key in sweep.outputs}
     slowness = _stuck(job.model.joint, draws) | _slowest(draws)
     if not slowness:
         return Trial(variant, cost, 1.0, mixed=True)
@@ -157,7 +182,7 @@ def _measure(job: Job, variant: Variant, pilot: Result) -> Trial:
     nodes = (sweep.outputs[f"posterior/{name}"].node for (name, _), own in slowness.items() if own > policy.SLOW)
     behind = frozenset().union(*(node.leaves for node in nodes))
     slow = sorted({latent.name for latent in job.model.joint.latents if latent.leaf in behind})
-    return Trial(variant, cost, worst, label, tuple(slow), mixed=_CROSSINGS * worst < pilot.draws)
+    return Trial(variant, cost, worst, label, tuple(slow), mixed=_CROSSINGS * worst < length)
 
 
 def _slowest(draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:

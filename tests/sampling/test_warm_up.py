@@ -43,6 +43,13 @@ def test_only_cheap_sweeps_are_thinned_beyond_20():
     assert (trials.thinning(cheap, 4), trials.thinning(dear, 4)) == (75, 20)
 
 
+def test_the_pilot_is_judged_from_where_its_trajectories_have_their_length():
+    firsts = [
+        warm_up._tuned_from(np.tile(np.repeat(steps, 100), (4, 1))) for steps in ([6, 7, 6], [6, 12, 13], [6, 6, 12])
+    ]
+    assert firsts == [0, 100, 200]
+
+
 def test_the_chosen_thin_reproduces_and_extends_the_run():
     fit = SLOW.sample(50, seed=1, **QUIET)
     whole = SLOW.sample(80, thin=fit.attrs["thin"], seed=1, **QUIET)
