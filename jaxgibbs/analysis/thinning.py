@@ -65,23 +65,32 @@ def _multiples(node: Node, cells: dict[Leaf, np.ndarray]) -> tuple[np.ndarray, N
     return (cell, g.merge([(part.weight, part.target) for part in parts])) if cell.min() >= 0 else None
 
 
-def _sightings(factor: Factor, cells: dict[Leaf, np.ndarray]) -> Sightings:
+def _sightings(factor: Factor, counts: Sequence[Latent]) -> Sightings:
+    cells = cell_numbers(counts)
     law, rows, objection = factor.law, factor.rows.size, f"{where(factor)} does not see each animal independently"
     if law.distribution not in (BINOMIAL, POISSON) or law.lower or law.upper or not factor.x or factor.x.node.leaves:
         raise Declined(objection)
     *chance, size = (value.flat(rows) for value in law.parameters)
+    if any(own.leaves & cells.keys() for own in chance):
+        raise Declined(objection)
+    # Where a count is itself observed, its rows are ordinary densities.
+    read = np.flatnonzero(cells_read([size], counts, 1)[0][0] >= 0)
+    if not read.size:
+        raise Declined(objection)
+    *chance, size, x, mask = (
+        g.take(node, read) for node in (*chance, size, factor.x.flat(rows), g.spread(factor.mask or g.literal(1), rows))
+    )
     if (multiples := _multiples(size, cells)) is None:
         raise Declined(objection)
     cell, multiple = multiples
     if not chance:
         log_missed = g.apply("neg", multiple)
-    elif g.literal_value(multiple) != 1 or chance[0].leaves & cells.keys():
+    elif g.literal_value(multiple) != 1:
         raise Declined(objection)
     elif parts_of(g.single(log_missed := g.apply("log1m", *chance)), "log1m"):
         log_missed = g.apply("log1p", g.apply("neg", *chance))  # a huge mean multiplies it where the chance is tiny
-    mask = factor.mask or g.literal(1)
-    seen = np.round(g.value_of(g.apply("*", mask, factor.x.flat(rows)))).astype(np.int64)
-    return Sightings(cell, np.atleast_2d(seen), g.apply("*", mask, log_missed, size=rows), bool(chance))
+    seen = np.round(g.value_of(g.apply("*", mask, x))).astype(np.int64)
+    return Sightings(cell, np.atleast_2d(seen), g.apply("*", mask, log_missed, size=read.size), bool(chance))
 
 
 def find_sightings(factors: Sequence[Factor], counts: Sequence[Latent]) -> list[Sightings]:
@@ -93,7 +102,7 @@ def find_sightings(factors: Sequence[Factor], counts: Sequence[Latent]) -> list[
         if law.parameters[0].flat(latent.rows).leaves & leaves_of(counts):
             raise Declined("its mean reads a count")
     priors = {latent.prior for latent in counts}
-    return [_sightings(factor, cell_numbers(counts)) for factor in factors if factor not in priors]
+    return [_sightings(factor, counts) for factor in factors if factor not in priors]
 
 
 def extents(sightings: Sequence[Sightings], size: int) -> tuple[np.ndarray, np.ndarray]:

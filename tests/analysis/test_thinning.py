@@ -15,8 +15,8 @@ CODE = """model {{
 }}"""
 
 
-def closed_form(y, w, prior="dpois(rate)", law="dbin(p / j, N[i])"):
-    plan = jg.Model(CODE.format(prior=prior, law=law), {"y": y, "w": w, "n": len(w)}).plan()
+def closed_form(y, w, prior="dpois(rate)", law="dbin(p / j, N[i])", **known):
+    plan = jg.Model(CODE.format(prior=prior, law=law), {"y": y, "w": w, "n": len(w)} | known).plan()
     return plan.selection.model, [own for own in plan.selection.marginal.sums if isinstance(own, ThinnedSum)]
 
 
@@ -45,6 +45,18 @@ def test_the_sum_is_exact_for_small_and_large_counts_and_missing_visits():
         marginal(model, total, rate=rate, p=p) - direct(rate, p) for rate, p in [(6, 0.5), (900, 0.01), (0.1, 0.99)]
     ]
     assert np.ptp(gaps) < 1e-8
+
+
+def test_a_site_whose_count_is_known_adds_its_own_density():
+    y, w, known = np.array([[3.0, 1, 2], [4, 2, 0]]), np.array([1, 2]), 5
+    whole, (total,) = closed_form(y, w, N=[np.nan, known])
+    rest, (other,) = closed_form(y[:1], w[:1])
+
+    def gap(rate, p):
+        seen = stats.binom.logpmf(y[1], known, p / np.arange(1, 4)).sum() + stats.poisson.logpmf(w[1], p * known / 2)
+        return marginal(whole, total, rate=rate, p=p) - marginal(rest, other, rate=rate, p=p) - seen
+
+    assert gap(6, 0.5) == pytest.approx(gap(2, 0.8))
 
 
 def test_a_huge_mean_with_a_tiny_detection_tends_to_the_poisson_limit():
