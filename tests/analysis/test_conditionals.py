@@ -273,6 +273,19 @@ def test_backward_sampling_draws_each_path_by_its_weight(blocks):
             assert_frequencies(np.ravel_multi_index(states[order, lane::2], (3,) * 5), weights[:, lane])
 
 
+def test_blocks_that_are_drawn_apart_fail_that_test(monkeypatch):
+    """The planted error ends every block in the state in which the whole chain ends."""
+    over_steps = forward._over_steps
+
+    def unlinked(step, carry, xs, reverse=False):
+        last, states = over_steps(step, carry, xs, reverse)
+        return last, jax.numpy.broadcast_to(carry, states.shape) if reverse and carry.ndim == 1 else states
+
+    monkeypatch.setattr(forward, "_over_steps", unlinked)
+    with pytest.raises(AssertionError):
+        test_backward_sampling_draws_each_path_by_its_weight(2)
+
+
 @pytest.mark.parametrize("states", [4, 25])
 def test_independent_states_are_summed_and_drawn_by_their_weights(states):
     weights = np.r_[-np.inf, np.random.default_rng(0).normal(-800, 1, states - 2), -np.inf]
