@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from jaxgibbs.graph.prefixes import IDENTITY
 from jaxgibbs.graph.rewrites import parts_of
 from jaxgibbs.library import matrices
 from jaxgibbs.library.backend import Backend
+from jaxgibbs.library.functions import FUNCTIONS
 from jaxgibbs.library.records import REAL, Domain, Formula, Function, Shape, weakly_cached
 from jaxgibbs.numerics.dense import SMALL
 
@@ -66,6 +68,10 @@ class Value:
 
     def __neg__(self) -> Value:
         return elementwise("neg", self)
+
+    def __getitem__(self, key: tuple[EllipsisType, np.ndarray]) -> Value:
+        """`v[..., table]` selects from each row's vector."""
+        return self.rearranged(key[1])
 
     @property
     def width(self) -> int:
@@ -142,7 +148,9 @@ def make(node: Node, shape: Shape, rows: Rows | None, filled: np.ndarray | None 
     return value if shape else value.expanded()
 
 
-def lift(x: Value | Node | float) -> Value:
+def lift(x: Value | Node | np.ndarray | float) -> Value:
+    if isinstance(x, np.ndarray):
+        return Value(g.constant(x), x.shape)
     return x if isinstance(x, Value) else Value(x if isinstance(x, Node) else g.literal(x))
 
 
@@ -287,6 +295,9 @@ def _with_root(m: Value) -> list[Value]:
     return [m, opaque("cholesky", matrices.checked_root, [m], m.shape)]
 
 
+_ARCCOS = next(function for function in FUNCTIONS if function.name == "arccos")
+
+
 class Symbolic:
     """The symbolic vocabulary of `library.backend`."""
 
@@ -298,6 +309,9 @@ class Symbolic:
         """A function of arrays that is outside the vocabulary."""
         shape = function.shape(*(v.shape for v in arguments)) if function.shape else ()
         return opaque(function.name, function.compute, arguments, shape, function.values, function.continuous)
+
+    def arccos(self, x: Value) -> Value:
+        return elementwise(_ARCCOS, x)
 
     def total(self, v: Value) -> Value:
         return reduced("sum", v)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxgibbs.library import shapes
 from jaxgibbs.library.continuous import t_scale
 from jaxgibbs.library.records import POSITIVE, Array, Condition, Distribution, Parameter
-from jaxgibbs.library.supports import POSITIVE_DEFINITE, ZERO_SUM
+from jaxgibbs.library.supports import POSITIVE_DEFINITE
 from jaxgibbs.numerics import dense, variates
 from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.numerics.special import LOG_2, LOG_PI, LOG_ROOT_2PI
@@ -150,29 +150,4 @@ SCALED_WISHART = Distribution(
 )
 
 
-def _walk_density(xp: Any, x: Array, t: Array, u: Array) -> Array:
-    """The joint density of the differences."""
-    return (xp.length(u) - 1) * (0.5 * xp.log(t) - LOG_ROOT_2PI) - 0.5 * t * xp.total(xp.square(xp.diff(x, axis=-1)))
-
-
-def _walk_draw(xp: Any, noise: RandomStream, t: Array, u: Array) -> Array:
-    walk = xp.cumsum(noise.normal(u.shape), axis=-1) / xp.spread(xp.sqrt(t))
-    return walk - xp.mean(walk, axis=-1, keepdims=True)
-
-
-RANDOM_WALK = Distribution(
-    "drw1",
-    (Parameter("precision", POSITIVE), Parameter("positions", rank=1)),
-    log_density=_walk_density,
-    draw=_walk_draw,
-    start=lambda xp, t, u: shapes.around(xp, xp.zeros_like(u), xp.spread(1 / xp.sqrt(t))),
-    support=ZERO_SUM,
-    rank=1,
-    shape=shapes.vector,
-    conditions=(
-        Condition(lambda xp, t, u: xp.all(xp.abs(xp.diff(u, axis=-1) - 1) < 1e-6, axis=-1), "positions that step by 1"),
-    ),
-    rigid=(1,),
-)
-
-RECORDS = (NORMAL, NORMAL_BY_COVARIANCE, STUDENT, WISHART, SCALED_WISHART, RANDOM_WALK)
+RECORDS = (NORMAL, NORMAL_BY_COVARIANCE, STUDENT, WISHART, SCALED_WISHART)

@@ -10,15 +10,20 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
+from jaxgibbs.library.adjacency import Map
 from jaxgibbs.library.supports import INTERVAL, Support
 
 Array = Any  # a NumPy array, a JAX array or a symbolic value, as the backend has it
 Shape = tuple[int, ...]
 Formula = Callable[..., Any]
+Reader = Callable[[int], np.ndarray]  # the numbers in one argument of a call, which must be data
+Binder = Callable[["Distribution", Sequence[Shape], Reader], "Distribution"]  # from the record and its arguments
 
 
 _Made = TypeVar("_Made")
@@ -102,6 +107,21 @@ class Function:
 
 
 @dataclass(frozen=True, eq=False)
+class MarkovField:
+    """A normal law with the sparse precision matrix t (diag(diagonal) - gamma W), for the weights W of a map.
+
+    The numbers are the positions of t, the mean and gamma among the parameters. An *intrinsic* field has neither a mean
+    nor a gamma. Its diagonal holds the row sums of W, so that its density reads only differences.
+    """
+
+    areas: Map
+    diagonal: np.ndarray
+    precision: int
+    mean: int | None = None
+    dependence: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Distribution:
     """A distribution in its BUGS parameterisation.
 
@@ -130,5 +150,9 @@ class Distribution:
     rigid_cdf: tuple[int, ...] = ()  # the same for `log_cdf` and `log_survival`
     normal_form: Formula | None = None  # (xp, x, *parameters) -> (residual, precision); symbolic
     mixing: Formula | None = None  # (xp, noise, residual, *parameters) -> a draw of the factor on that precision
+    field: MarkovField | None = None  # the sparse counterpart of `normal_form`
+    zeros: tuple[int, ...] = ()  # elements that are always 0, outside the `support` of the others
+    bind: Binder | None = None  # gives the record of one call, where that depends on data such as a map
+    optional: int = 0  # how many of the last parameters a call may leave out, if it is bound
     interval: Formula | None = None  # for an indicator, (xp, x, *parameters[1:]) -> where its first parameter lies
     aliases: tuple[str, ...] = ()

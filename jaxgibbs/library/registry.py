@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from jaxgibbs.library import (
+    car,
     compositions,
     continuous,
     discrete,
@@ -40,6 +41,7 @@ _RECORDS: tuple[Distribution, ...] = (
     *indicators.RECORDS,
     *multistate.RECORDS,
     *wiener.RECORDS,
+    car.RANDOM_WALK,
 )
 _DERIVED: list[Function] = [function for one in _RECORDS for function in derived_functions(one)]
 
