@@ -40,6 +40,26 @@ def _matrix(entries: Sequence[tuple[Part, int, int]], shape: tuple[int, int]) ->
     return sparse.csc_array((values, (rows, np.concatenate([p.elements + at for p, _, at in entries]))), shape=shape)
 
 
+def shared_part(terms: Sequence[Node], effects: Leaf, others: Leaf) -> Node | None:
+    """For each effect, the cell of the `others` that is added wherever it is read, as in u[i] + v[i], or else 0.
+
+    None unless the terms read the others in that way alone. Columns are matched by their products with a fixed vector.
+    """
+    marks, generator = {leaf: np.zeros(leaf.size) for leaf in (effects, others)}, np.random.default_rng(0)
+    for node in dict.fromkeys([*_predictors(terms, effects), *_predictors(terms, others)]):
+        rows = generator.uniform(1, 2, node.size)
+        for part in linear.split([Part.whole(node, np.arange(node.size))], node.leaves, thorough=True)[0]:
+            if isinstance(part.node, Leaf) and part.node in marks:
+                weights = np.atleast_2d(g.value_of(part.weight)).mean(axis=0)
+                np.add.at(marks[part.node], part.elements, weights * rows[part.target])
+    read, order = np.flatnonzero(marks[others]), np.argsort(marks[effects])
+    wanted = marks[others][read]
+    found = order[np.searchsorted(marks[effects][order], wanted - 1e-13 * np.abs(wanted)).clip(max=effects.size - 1)]
+    if not read.size or np.unique(found).size < read.size or not np.allclose(marks[effects][found], wanted, 1e-12, 0):
+        return None
+    return g.merge([(g.take(others, read), found), (g.literal(0), np.setdiff1d(np.arange(effects.size), found))])
+
+
 def confounded_part(terms: Sequence[Node], effects: Leaf, others: frozenset[Leaf]) -> Node | None:
     """A b for some effects, where b is made of the `others` and has few cells; None if that is 0."""
     from scipy.sparse.linalg import splu

@@ -116,6 +116,8 @@ class CovarianceIntegral(Marginalization):
         self._count = law.size - self._leaf.size
         if any(own.weights or own.totals or not (own.factor.observed or own.factor in priors) for own in law.factors):
             raise Declined("it is not right above normal data")
+        if any(latent.prior.law.distribution.field for latent in law.latents):
+            raise Declined("its prior is not written with an unknown covariance matrix")
         if self._count > self._width:
             raise Declined("it is not mostly one process")
         (prior,) = (own.form for own in law.factors if own.factor is process.prior)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxgibbs.analysis.conjugacy import coefficients
+from jaxgibbs.analysis.fields import Uncentred, dependence_leaves, is_field, prior_moments
 from jaxgibbs.analysis.latents import Declined
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiler.latent import Latent
@@ -17,7 +18,10 @@ from jaxgibbs.graph.symbolic import SYMBOLIC
 
 @dataclass(frozen=True)
 class NearNormal:
-    """A latent's coordinates are about normal, with this mean and precision. Both may read other latents."""
+    """A latent's coordinates are about normal, with this mean and precision. Both may read other latents.
+
+    A Markov field has each cell's precision given the others.
+    """
 
     mean: Node
     precision: Node
@@ -26,6 +30,8 @@ class NearNormal:
 def near_normal(latent: Latent) -> NearNormal | None:
     """None if no normal law describes its prior. The description need not be exact, as it only shapes coordinates."""
     prior, law = latent.prior, latent.prior.law
+    if is_field(latent):
+        return NearNormal(*prior_moments(latent))
     if (
         prior.observed
         or prior.x is None
@@ -76,10 +82,10 @@ def _at_mode(latent: Latent) -> NearNormal | None:
 
 def jointly_normal(priors: Mapping[Latent, NearNormal]) -> dict[Latent, NearNormal]:
     """Drops the latents that enter a precision, or a mean in which their coordinates are not linear."""
-    scales = frozenset().union(*(own.precision.leaves for own in priors.values()))
+    scales = frozenset().union(*(own.precision.leaves for own in priors.values()), *map(dependence_leaves, priors))
     priors = {latent: prior for latent, prior in priors.items() if latent.leaf not in scales}
-    transforms = {latent: Coordinates([latent]) for latent in priors}
-    placed = g.Substitution({leaf: node for own in transforms.values() for leaf, node in own.values.items()})
+    transforms = {latent: Uncentred([latent]) for latent in priors}
+    placed = g.Substitution({leaf: node for own in transforms.values() for leaf, node in own.local.items()})
     moving = frozenset(own.leaf for own in transforms.values())
     parts = linear.split([linear.Part.whole(placed(own.mean)) for own in priors.values()], moving, True)[0]
     curved = frozenset().union(*(part.node.leaves for part in parts if not isinstance(part.node, Leaf)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.cross_products import cross_products
+from jaxgibbs.analysis.fields import Pinned, contrasts, is_field
 from jaxgibbs.analysis.latents import Declined, leaves_of, where
 from jaxgibbs.analysis.long_sums import Total, Totals, short_sums, unsolvable
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky, TooDense
@@ -26,6 +27,7 @@ from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import SYMBOLIC
 from jaxgibbs.library.backend import JAX
 from jaxgibbs.library.records import Array
+from jaxgibbs.library.supports import INTERVAL, ZERO_SUM
 from jaxgibbs.numerics.random_stream import RandomStream
 
 _MOST_PAIRS = 40_000_000
@@ -89,26 +91,50 @@ class ScaleMixtures:
         return ev.given({leaf: draw(JAX, noise, *map(ev, nodes)) for leaf, draw, nodes in self._draws})
 
 
+def pins_of(latents: Sequence[Latent]) -> dict[Latent, Pinned]:
+    """Free cells for the fields that add up to 0."""
+    return {latent: Pinned(latent) for latent in latents if latent.support == ZERO_SUM and is_field(latent)}
+
+
+def _free_leaves(latents: Sequence[Latent], pins: Mapping[Latent, Pinned]) -> list[Leaf]:
+    return [pins[latent].leaf if latent in pins else latent.leaf for latent in latents]
+
+
+def _residual_and_precision(factor: Factor) -> tuple[Node, Node, int]:
+    """Also gives their rows. A Markov field has one for each of its contrasts."""
+    law, count = factor.law, factor.rows.size
+    assert factor.x
+    if law.distribution.normal_form is None:
+        residual, precision = contrasts(law, factor.x, count)
+        return residual, precision, residual.size
+    values = law.distribution.normal_form(SYMBOLIC, factor.x, *law.parameters)
+    return values[0].flat(count), values[1].flat(count), count
+
+
 def normal_factors(
-    factors: Sequence[Factor], latents: Sequence[Latent], spelled_out: Collection[Node] = ()
+    factors: Sequence[Factor],
+    latents: Sequence[Latent],
+    spelled_out: Collection[Node] = (),
+    pins: Mapping[Latent, Pinned] | None = None,
 ) -> list[NormalFactor]:
-    """All the factors that read some latents, as quadratic forms in them."""
-    moving, found, totals = leaves_of(latents), [], Totals([latent.leaf for latent in latents], spelled_out)
+    """All the factors that read some latents, as quadratic forms in them, or in the cells of their `pins`."""
+    pins = pins or {}
+    moving, free, found = leaves_of(latents), _free_leaves(latents, pins), []
+    totals, placed = Totals(free, spelled_out), g.Substitution({p.leaf: own.value for p, own in pins.items()})
+    priors = {latent.prior: g.Substitution({latent.leaf: own.levels}) for latent, own in pins.items()}
     for latent in latents:
-        if not latent.support.elementwise or latent.discrete or latent.tied:
+        if not (latent.support.elementwise or latent in pins) or latent.discrete or latent.tied:
             raise Declined("it is not a free real number")
         if latent.lower.range.upper > -math.inf or latent.upper.range.lower < math.inf:
             raise Declined("it is bounded")
     for factor in factors:
         law, count = factor.law, factor.rows.size
-        if law.distribution.normal_form is None or factor.x is None:
+        if not (law.distribution.normal_form or law.distribution.field) or factor.x is None:
             raise Declined(f"{where(factor)} is {'censored' if factor.x is None else 'not normal'}")
         if law.lower or law.upper or any(fence.leaves & moving for fence in factor.validity_terms):
             raise Declined(f"it enters a bound or a restricted parameter of {where(factor)}")
-        residual, precision = (
-            value.flat(count) for value in law.distribution.normal_form(SYMBOLIC, factor.x, *law.parameters)
-        )
-        others = [node for value in law.parameters[2:] for node in value.nodes]
+        residual, precision, rows = _residual_and_precision(factor)
+        others = [node for value in law.parameters[2:] for node in value.nodes if not law.distribution.field]
         if any(node.leaves & moving for node in (precision, *others)):
             raise Declined(f"it enters the scale or shape of {where(factor)}")
         weights = Leaf("weights", count) if law.distribution.mixing else None
@@ -117,8 +143,8 @@ def normal_factors(
                 g.apply("*", precision, g.take(scale, np.arange(precision.size) % count)) if scale else precision
             )
         try:
-            short, own = totals.replaced(residual)
-            form = quadratic(short, precision, count, moving.union(total.leaf for total in own))
+            short, own = totals.replaced(priors.get(factor, placed)(residual))
+            form = quadratic(short, precision, rows, frozenset([*free, *(total.leaf for total in own)]))
             found.append(NormalFactor(factor, replace(form, residual=residual), weights, own))
         except Declined as reason:
             raise Declined(f"the mean of {where(factor)} {reason}") from None
@@ -251,12 +277,14 @@ class NormalConditional:
 
     def __init__(self, factors: Sequence[Factor], latents: Sequence[Latent]) -> None:
         self.latents, self.leaves = latents, [latent.leaf for latent in latents]
-        self.factors, self.system = _cheapest_system(factors, latents)
+        self.pins = pins_of(latents)
+        self.factors, self.system = _cheapest_system(factors, latents, self.pins)
         system, totals = self.system, _totals(self.factors)
         self.size = sum(leaf.size for leaf in self.leaves)
         self._mixtures = ScaleMixtures(self.factors)
         self.roots = system.roots
         self.needs: list[Node | Index] = [*self.roots, *system.cholesky.tables, *self._mixtures.needs]
+        self.needs += [own.value for own in self.pins.values()]
         plan = system.cholesky
         rounds = max((width for width, _ in plan.cliques), default=len(plan.rounds))
         how = f", {plan.sparse.size} of them eliminated in {rounds} round{'s' * (rounds > 1)}" if rounds else ""
@@ -276,13 +304,26 @@ class NormalConditional:
         """With fresh weights for the scale mixtures."""
         return self._mixtures.weighted(ev, noise)
 
+    def values(self, ev: Evaluator, x: Array) -> dict[Leaf, Array]:
+        """Of the latents, from the cells of the system."""
+        cells = cells_by_leaf(_free_leaves(self.latents, self.pins), x)
+        ev = ev.given(cells)
+        return {p.leaf: ev(self.pins[p].value) if p in self.pins else cells[p.leaf] for p in self.latents}
+
     def draw(self, ev: Evaluator, noise: RandomStream) -> tuple[dict[Leaf, Any], Any]:
         """A draw, and its log density up to a constant."""
         system, normal = self.system, noise.normal((self.system.size,))
         x, log_determinant = system.cholesky.draw(
             ev, [part and ev(part) for part in system.matrix], ev(system.shift), normal
         )
-        return cells_by_leaf(self.leaves, x), 0.5 * (log_determinant - jnp.sum(normal * normal))
+        return self.values(ev, x), 0.5 * (log_determinant - jnp.sum(normal * normal))
+
+
+def check_normal(factors: Sequence[Factor], latents: Sequence[Latent]) -> None:
+    """Raises `Declined` unless some latents are jointly normal given the rest."""
+    normal_factors(
+        factors, [replace(p, support=INTERVAL) if p.support == ZERO_SUM and is_field(p) else p for p in latents]
+    )
 
 
 def _totals(factors: Sequence[NormalFactor]) -> list[Total]:
@@ -290,27 +331,29 @@ def _totals(factors: Sequence[NormalFactor]) -> list[Total]:
 
 
 def _system(
-    factors: Sequence[Factor], latents: Sequence[Latent], spelled_out: Sequence[Node]
+    factors: Sequence[Factor], latents: Sequence[Latent], pins: Mapping[Latent, Pinned], spelled_out: Sequence[Node]
 ) -> tuple[list[NormalFactor], NormalSystem]:
     """With some sums spelled out, and any others too that constraints cannot hold."""
-    forms = normal_factors(factors, latents, spelled_out)
+    forms = normal_factors(factors, latents, spelled_out, pins)
     totals = _totals(forms)
     if totals and not _are_proper(latents, forms):
-        return _system(factors, latents, [*spelled_out, *(total.node for total in totals)])
-    system = NormalSystem([own.form for own in forms], [latent.leaf for latent in latents], totals)
+        return _system(factors, latents, pins, [*spelled_out, *(total.node for total in totals)])
+    system = NormalSystem([own.form for own in forms], _free_leaves(latents, pins), totals)
     if unheld := unsolvable(totals, system.cholesky.sparse):
-        return _system(factors, latents, [*spelled_out, *(total.node for total in unheld)])
+        return _system(factors, latents, pins, [*spelled_out, *(total.node for total in unheld)])
     return forms, system
 
 
-def _cheapest_system(factors: Sequence[Factor], latents: Sequence[Latent]) -> tuple[list[NormalFactor], NormalSystem]:
+def _cheapest_system(
+    factors: Sequence[Factor], latents: Sequence[Latent], pins: Mapping[Latent, Pinned]
+) -> tuple[list[NormalFactor], NormalSystem]:
     """Each constraint adds dense cells. So many short sums, one for each group say, may cost less spelled out."""
     residuals = [node for factor in factors for value in factor.law.parameters[:1] for node in value.nodes]
     short = short_sums(residuals, leaves_of(latents))
     found, reasons = [], []
     for spelled_out in ([], short) if short else ([],):
         try:
-            found.append(_system(factors, latents, spelled_out))
+            found.append(_system(factors, latents, pins, spelled_out))
         except Declined as reason:
             reasons.append(reason)
         if found and not _totals(found[0][0]):

@@ -12,28 +12,37 @@ the precision t i / (t + i), in groups that are cheap to factorise, each with th
 
 Where data see only the sum of many effects and a few other unknowns, as in `avg + dev[i]`, the stand-ins observe that
 sum. The effects then follow those unknowns, which could otherwise hardly move.
+
+A Markov field has its sparse prior in that law where this is cheap to factorise, as along a chain. On a map each cell
+has its prior given typical values of its neighbours, which costs no factorisation and still changes the volume with t
+about as the posterior does. If data see only its sum with independent effects, as in a convolution (BYM) prior, those
+are residuals whose stand-ins observe the sum.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgibbs.analysis.confounding import confounded_part
+from jaxgibbs.analysis import fields
+from jaxgibbs.analysis.confounding import confounded_part, shared_part
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.effect_priors import NearNormal, jointly_normal, near_normal
+from jaxgibbs.analysis.fields import Uncentred, is_field
 from jaxgibbs.analysis.gaussian import NormalSystem, Quadratic, quadratic
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node
@@ -75,13 +84,33 @@ class Probes(NamedTuple):
 
 
 def _width(latent: Latent) -> int:
-    return latent.leaf.size // latent.rows
+    """Of the vectors that it has a precision matrix for."""
+    return 1 if is_field(latent) else latent.leaf.size // latent.rows
+
+
+def _last_level(priors: Mapping[Latent, NearNormal]) -> list[Latent]:
+    """The independent scalar effects that are in no mean."""
+    means = frozenset().union(*(own.mean.leaves for own in priors.values()))
+    return [p for p in priors if _width(p) == 1 and not is_field(p) and p.leaf not in means]
 
 
 def _residuals(priors: Mapping[Latent, NearNormal]) -> list[Latent]:
     """The scalar effects that are in no mean, and have others in theirs."""
-    means, leaves = frozenset().union(*(own.mean.leaves for own in priors.values())), leaves_of(priors)
-    return [p for p, own in priors.items() if _width(p) == 1 and p.leaf not in means and own.mean.leaves & leaves]
+    return [latent for latent in _last_level(priors) if priors[latent].mean.leaves & leaves_of(priors)]
+
+
+def _convolutions(
+    priors: Mapping[Latent, NearNormal], others: frozenset[Leaf], terms: Sequence[Node]
+) -> dict[Latent, Node]:
+    """The effects through whose sums alone data see a field, each with the field and the `others` added to it."""
+    found: dict[Latent, Node] = {}
+    below = [term for term in terms if not any(term in latent.prior.terms for latent in priors)]
+    for field in filter(is_field, priors):
+        for latent in (p for p in _last_level(priors) if p not in found and not Coordinates([p]).logarithmic.any()):
+            if shared := shared_part(below, latent.leaf, field.leaf):
+                found[latent] = g.apply("+", shared, confounded_part(below, latent.leaf, others) or 0)
+                break
+    return found
 
 
 def _is_affordable(plan: SparseCholesky, latents: Sequence[Latent], most_work: float) -> bool:
@@ -89,13 +118,13 @@ def _is_affordable(plan: SparseCholesky, latents: Sequence[Latent], most_work: f
     return plan.dense.size <= dense.SMALL or plan.cost <= most_work * operations(p.prior.density for p in latents)
 
 
-def _added(effects: Collection[Latent], others: frozenset[Leaf], terms: Sequence[Node]) -> tuple[Latent, Node] | None:
+def _added(effects: Collection[Latent], others: frozenset[Leaf], terms: Sequence[Node]) -> dict[Latent, Node]:
     """The most numerous effects, and what some other unknowns add to each. Two sets would both make up for that."""
     most = max(effects, key=lambda latent: latent.leaf.size)
-    if most.leaf.size <= _MANY or Coordinates([most]).logarithmic.any():
-        return None
+    if most.leaf.size <= _MANY or is_field(most) or Coordinates([most]).logarithmic.any():
+        return {}
     added = confounded_part([term for term in terms if term not in most.prior.terms], most.leaf, others)
-    return (most, added) if added else None
+    return {most: added} if added else {}
 
 
 def choose_effects(
@@ -110,7 +139,12 @@ def choose_effects(
     priors = {p: prior for p in latents if not p.prior.leaves & hidden and (prior := near_normal(p))}
     scaled = jointly_normal({latent: prior for latent, prior in priors.items() if prior.precision.leaves})
     while scaled:
-        for residuals in ([], apart) if (apart := _residuals(scaled)) else ([],):
+        has_fields = any(map(is_field, scaled))
+        sums = _convolutions(scaled, leaves_of(latents) - hidden - leaves_of(scaled), terms) if has_fields else {}
+        apart = list(dict.fromkeys([*_residuals(scaled), *sums]))
+        # Residuals see a field with its constraint, which effects that are whitened with it do not.
+        choices = [[]] if not apart else [apart, []] if has_fields else [[], apart]
+        for residuals, is_sparse in itertools.product(choices, (True, False) if has_fields else (True,)):
             means = frozenset().union(*(own.mean.leaves for latent, own in scaled.items() if latent not in residuals))
             # The residuals are placed last, so nothing that is whitened before them may depend on them.
             above = {p for p in priors if p.leaf in means and p.prior.leaves.isdisjoint(leaves_of(residuals))}
@@ -118,7 +152,8 @@ def choose_effects(
             for chosen in (wider, scaled) if scaled.keys() < wider.keys() else (scaled,):
                 with contextlib.suppress(Declined):
                     others = leaves_of(latents) - hidden - leaves_of(chosen)
-                    effects = Effects(chosen, residuals, None if residuals else _added(chosen, others, terms))
+                    added = sums if residuals else _added(chosen, others, terms)
+                    effects = Effects(chosen, residuals, added, is_sparse)
                     if _is_affordable(effects.system.cholesky, effects.latents, 0 if chosen is wider else most_work):
                         return effects
         del scaled[max(scaled, key=lambda latent: operations([latent.prior.density]))]
@@ -158,18 +193,20 @@ class WithResiduals:
 class Effects:
     """`leaf` holds the effects' coordinates as their priors see them, and `probed` as their children do.
 
-    The slope of the log density in `probed` is then that of the likelihood alone.
+    The slope of the log density in `probed` is then that of the likelihood alone. The stand-ins observe each effect
+    plus what is `added` to it. Unless `is_sparse`, the cells of a field are whitened one by one.
     """
 
     def __init__(
         self,
         priors: Mapping[Latent, NearNormal],
         residuals: Sequence[Latent] = (),
-        added: tuple[Latent, Node] | None = None,
+        added: Mapping[Latent, Node] | None = None,
+        is_sparse: bool = True,
     ) -> None:
-        above = Coordinates([latent for latent in priors if latent not in residuals])
+        above = Uncentred([latent for latent in priors if latent not in residuals])
         self.latents, self.leaves, self._priors = [*above.latents, *residuals], leaves_of(priors), priors
-        self.own, self.seen = Coordinates(self.latents), Coordinates(self.latents)
+        self.own, self.seen = Uncentred(self.latents), Uncentred(self.latents)
         self.leaf, self.probed, self.size = self.own.leaf, self.seen.leaf, self.own.leaf.size
         # For each latent of vectors, its cells with the axes (row, element).
         # JAX remembers the width that it first gave an int64 array, and a kernel serves both precisions.
@@ -185,12 +222,13 @@ class Effects:
             Leaf("typical effect", self.size),
             Leaf("typical precision", self.size, POSITIVE),
         )
-        # What the stand-ins observe besides each effect.
-        self._added = g.segment(added[1], self.own.places[added[0]], self.size) if added else g.literal(0, self.size)
-        placed, forms = g.Substitution(above.values), self._stand_in_forms(above)
-        for latent, at in above.places.items():
-            residual = g.apply("-", g.take(above.leaf, at), placed(priors[latent].mean))
-            forms.append(quadratic(residual, priors[latent].precision, latent.rows, above.leaf.leaves))
+        self._added = g.concat([(added or {}).get(p) or g.literal(0, at.size) for p, at in self._places.items()])
+        # Fields whose data are counted in the stand-ins of residuals.
+        self._passed_on = [p for p in above.latents if is_field(p) and p.leaf in self._added.leaves]
+        forms = [
+            *self._stand_in_forms(above),
+            *(self._prior_form(latent, above, is_sparse) for latent in above.latents),
+        ]
         for latent in residuals:
             forms += self._seen_from_above(latent, above, forms)
         system = NormalSystem(forms, [above.leaf])
@@ -198,6 +236,23 @@ class Effects:
         self.system = Roots(system.cholesky, [*system.matrix, *self._residual_laws(residuals)], shift)
         self._precisions = g.concat([_diagonal(latent, priors[latent].precision) for latent in self.latents])
         self.needs: list[Node | Index] = [self._precisions, self._added, *system.cholesky.tables]
+        self._levels = {latent: _level_precision(forms, above, latent) for latent in above.centred}
+        for latent, precision in self._levels.items():
+            self.own.set_law(latent, precision)
+        self.needs += self._levels.values()
+
+    def _prior_form(self, latent: Latent, above: Uncentred, is_sparse: bool) -> Quadratic:
+        placed, cells = g.Substitution(above.local), g.take(above.leaf, above.places[latent])
+        mean, precision = placed(self._priors[latent].mean), self._priors[latent].precision
+        if not is_field(latent):
+            return quadratic(g.apply("-", cells, mean), precision, latent.rows, above.leaf.leaves)
+        if is_sparse:
+            law = latent.prior.law.mapped(placed)
+            residual, precision = fields.contrasts(law, fields.on_map(latent, cells), latent.rows)
+        else:
+            share, level = fields.given_neighbours(latent, g.take(self._leaves.effect, above.places[latent]))
+            residual = g.apply("-", cells, g.apply("+", g.apply("*", share, mean), level))
+        return quadratic(residual, precision, residual.size, above.leaf.leaves)
 
     def _stand_in_forms(self, above: Coordinates) -> list[Quadratic]:
         """Their pull is added to the shift apart, as a singular information matrix has no centre."""
@@ -219,15 +274,17 @@ class Effects:
             first += stored.size
         return forms
 
-    def _seen_from_above(self, latent: Latent, above: Coordinates, others: list[Quadratic]) -> list[Quadratic]:
+    def _seen_from_above(self, latent: Latent, above: Uncentred, others: list[Quadratic]) -> list[Quadratic]:
         """Some residuals as observations of each group of the effects in their means."""
-        own, mean = self._leaves, self._priors[latent].mean
+        own, mean = self._leaves, g.apply("+", self._priors[latent].mean, g.take(self._added, self._places[latent]))
         i, h, t = (g.take(leaf, self.own.places[latent]) for leaf in (own.information, own.pull, own.precision))
+        if any(is_field(p) and p.leaf in mean.leaves for p in above.latents):  # the two variances trade off
+            t = self._priors[latent].precision
         observed, precision = g.apply("/", h, i), g.apply("/", g.apply("*", t, i), g.apply("+", t, i))
 
         def form(group: Sequence[Latent]) -> Quadratic:
             cells = [(g.take(above.leaf if p in group else own.effect, at), at) for p, at in above.places.items()]
-            residual = g.Substitution({above.leaf: g.merge(cells)})(g.Substitution(above.values)(mean))
+            residual = g.Substitution({above.leaf: g.merge(cells)})(g.Substitution(above.local)(mean))
             return quadratic(g.apply("-", residual, observed), precision, latent.rows, above.leaf.leaves)
 
         def is_cheap(group: Sequence[Latent]) -> bool:
@@ -245,15 +302,13 @@ class Effects:
         return [form(group) for group in groups]
 
     def _residual_laws(self, residuals: Sequence[Latent]) -> list[Node]:
-        """t + i and t m + h."""
+        """t + i and t m + h, less i times what is added."""
         if not residuals:
             return []
         at = np.concatenate([self.own.places[latent] for latent in residuals])
         t, m = (g.concat([getattr(self._priors[p], part) for p in residuals]) for part in ("precision", "mean"))
-        return [
-            g.apply("+", t, g.take(self._leaves.information, at)),
-            g.apply("+", g.apply("product", t, m), g.take(self._leaves.pull, at)),
-        ]
+        i, h, added = (g.take(node, at) for node in (self._leaves.information, self._leaves.pull, self._added))
+        return [g.apply("+", t, i), g.apply("+", g.apply("product", t, m), g.apply("-", h, g.apply("*", i, added)))]
 
     def start(self) -> tuple[StandIns, Probes]:
         zeros, pairs = np.zeros(self.size), np.zeros(self._pairs)
@@ -268,11 +323,31 @@ class Effects:
         factor = CholeskyFactor(self.system.cholesky, ev, [root and ev(root) for root in roots[:3]], ev(roots[-1]))
         return WithResiduals(factor, ev, self.leaf, *roots[3:-1]) if roots[3:-1] else factor
 
+    def with_levels(self, ev: Evaluator, x: Array, noise: RandomStream) -> Array:
+        """Coordinates that end in the effects', with a fresh mean for those of each field that adds up to 0."""
+        for latent, precision in self._levels.items():
+            first, size = len(x) - self.size + int(self._places[latent][0]), latent.leaf.size
+            levels = jnp.tile(noise.normal((latent.rows,)) * jax.lax.rsqrt(ev(precision)), size // latent.rows)
+            x = jnp.concatenate([x[:first], x[first : first + size] + levels, x[first + size :]])
+        return x
+
+    def _measured(self, x: Array, otherwise: float = 0.0) -> Array:
+        """A value for each effect, but for the fields whose data the residuals measure."""
+        if not self._passed_on:
+            return x
+        places = self._places.items()
+        return jnp.concatenate(
+            [
+                jnp.full(at.size, otherwise, x.dtype) if p in self._passed_on else x[at[0] : at[-1] + 1]
+                for p, at in places
+            ]
+        )
+
     def probe(self, noise: RandomStream, stand_ins: StandIns, clock: Clock) -> tuple[Any, Any]:
         """Whether to measure the likelihood's curvature in this sweep, and a small step with random signs to do it."""
         signs = jnp.where(noise.uniform((self.size,)) < 0.5, -_PROBE, _PROBE)
         offset = signs / jnp.sqrt(jnp.minimum(stand_ins.information, 1e8) + 1)
-        return clock.adapting & clock.within(schedule.SHAPE), offset
+        return clock.adapting & clock.within(schedule.SHAPE), self._measured(offset)
 
     def _ratios(self, tops: Array, bottoms: Array) -> Array:
         """For each pair in each vector."""
@@ -286,9 +361,13 @@ class Effects:
         self, ev: Evaluator, effect: Any, slopes: tuple[Any, Any], probe: tuple[Any, Any], sums: Probes
     ) -> Probes:
         """The signs cancel the other effects' part in the change of each slope (Hutchinson 1989)."""
-        fall, step = slopes[0] - slopes[1], probe[1]
+        slope, fall, step = (
+            self._measured(slopes[0]),
+            self._measured(slopes[0] - slopes[1]),
+            self._measured(probe[1], 1.0),
+        )
         pairs = self._ratios(fall, step), self._ratios(step, step)
-        seen = Probes(effect + ev(self._added), slopes[0], fall / step, jnp.log(ev(self._precisions)), *pairs, 1.0)
+        seen = Probes(effect + ev(self._added), slope, fall / step, jnp.log(ev(self._precisions)), *pairs, 1.0)
         usable = probe[0] & jnp.all(jnp.isfinite(seen.curvature))
         return Probes(*(total + jnp.where(usable, x, 0.0) for total, x in zip(sums, seen, strict=True)))
 
@@ -350,6 +429,18 @@ class Effects:
         return StandIns(*(x[:, None] for x in tuned)), Probes(*map(xp.zeros_like, sums)), magnified
 
 
+def _level_precision(forms: Sequence[Quadratic], above: Coordinates, latent: Latent) -> Node:
+    """That which the forms give to a shift of one row of a field, so that the shift is as wide as other coordinates."""
+    ones, terms = g.constant(np.isin(np.arange(above.leaf.size), above.places[latent])), []
+    for form in forms:
+        shift = linear.add_up([replace(part, node=ones) for part in form.slopes], form.residual.size)
+        if shift.leaves or g.value_of(shift).any():
+            terms.append(replace(form, residual=shift).log_density)
+    moving = frozenset().union(*(term.leaves for term in terms))
+    parts = linear.split(map(linear.Part.whole, terms), moving)
+    return g.apply("*", linear.add_up([*parts[0], *parts[1]], 1), -2 / latent.rows)
+
+
 def _regression(xp: Any, responses: Array, steps: Array, probes: Array) -> Array:
     """The curvature H of each vector, from the mean responses H S to steps with the mean ratios S.
 
@@ -370,5 +461,7 @@ def _correlations(xp: Any, matrix: Array) -> Array:
 
 
 def _diagonal(latent: Latent, precision: Node) -> Node:
+    if is_field(latent):
+        return precision
     length = _width(latent)
     return Value(precision, (length, length)).rearranged(np.arange(length) * (length + 1)).node

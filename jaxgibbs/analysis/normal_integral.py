@@ -59,7 +59,9 @@ class NormalIntegral(Marginalization):
         self._normalisers: list[Node] = []
         self._integrals = [_Integral([own.factor.density for own in law.factors], law.leaves, law.system)]
         fixed = all(own.factor in priors or not (own.factor.x and own.factor.x.node.leaves) for own in law.factors)
-        plain = fixed and not any(own.totals or own.factor.mask for own in law.factors)
+        plain = fixed and not any(
+            own.totals or own.factor.mask or own.factor.law.distribution.field for own in law.factors
+        )
         if plain and (samples := summarise([own.form for own in law.factors], law.leaves)):
             self._normalisers = [_normaliser(own) for own in law.factors]
             self._integrals = [
@@ -73,6 +75,7 @@ class NormalIntegral(Marginalization):
             ]
             self.verb += " on sufficient statistics"
         self.needs = [table for own in self._integrals if own.system for table in own.system.cholesky.tables]
+        self.needs += [own.value for own in law.pins.values()]
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         nodes = []
@@ -95,7 +98,8 @@ class NormalIntegral(Marginalization):
             if own.system:
                 factor = own.system.factor(ev, [next(nodes) for _ in own.system.roots])
                 mean = lax.stop_gradient(factor.unwhiten(jnp.zeros(own.system.size, ev.dtype)))
-                at_mean, log_determinant = ev.given(cells_by_leaf(own.leaves, mean)), factor.log_determinant
+                values = self._law.values(ev, mean) if self._law.pins else cells_by_leaf(own.leaves, mean)
+                at_mean, log_determinant = ev.given(values), factor.log_determinant
             total += own.repeats * (at_mean(density)[0] - 0.5 * log_determinant)
         return total
 

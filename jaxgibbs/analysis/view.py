@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxgibbs.analysis.conjugacy import tail_terms
 from jaxgibbs.analysis.edges import off_edge
-from jaxgibbs.analysis.gaussian import NormalConditional, normal_factors
+from jaxgibbs.analysis.gaussian import NormalConditional, check_normal
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization
 from jaxgibbs.compiler.factors import Factor
@@ -72,7 +72,7 @@ class ModelView:
     def is_normal(self, latents: Sequence[Latent]) -> bool:
         """Whether some latents are jointly normal given the rest."""
         try:
-            normal_factors(self.factors(latents), latents)
+            check_normal(self.factors(latents), latents)
         except Declined:
             return False
         return True

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgibbs.analysis.conjugacy import Conditional, conditional
 from jaxgibbs.analysis.cost import GRADIENT, operations
+from jaxgibbs.analysis.fields import is_field
 from jaxgibbs.analysis.gaussian import NormalConditional
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization
@@ -36,6 +37,8 @@ SMALL_SHAPE = 0.25  # below which draws come closer to an edge than floats can, 
 # A gradient may spend this many evaluations of a density on the factorisation that whitens effects or integrates them
 # out. Either spares about that factor in steps, and more in a funnel.
 MOST_FACTORISATION = 10
+# A gradient block moves a map as far as an exact draw does in about so many evaluations of its density, at any size.
+MAP_TRAJECTORY = 100
 WIDER_INTEGRAL = 2  # the factor in cost that it is worth to integrate out fixed effects too
 EFFECTS_EACH = 2  # for each coordinate tied to a normal block, below which integrating it out leaves as hard a problem
 # For one effective draw of a few parameters: steps of a trajectory, or sweeps of slices.
@@ -72,9 +75,20 @@ def may_underflow(own: Conditional) -> bool:
     return any(shape.range.lower < SMALL_SHAPE and least_positive(prior.node) < SMALL_SHAPE for shape, prior in pairs)
 
 
+def _has_normal_draw(model: ModelView, latent: Latent) -> bool:
+    """The factor of a map's precision matrix fills in, and on a large map costs more than a trajectory."""
+    if not (is_normal := model.is_normal([latent])) or not is_field(latent):
+        return is_normal
+    try:
+        cost = model.normal_conditional([latent]).cost
+    except Declined:
+        return False
+    return cost <= MAP_TRAJECTORY * operations(model.terms([latent])) + GRADIENT_OVERHEAD
+
+
 def exact_updates(model: ModelView, latents: Sequence[Latent]) -> tuple[set[Latent], set[Latent]]:
     """The latents that have an exact update, and those of them which it serves better than a gradient would."""
-    exact = {latent for latent in latents if model.is_normal([latent])}
+    exact = {latent for latent in latents if _has_normal_draw(model, latent)}
     better = {p for p in exact if p.leaf.size > LONG_CHAIN and any(p.leaf in v.node.leaves for v in p.prior.law.values)}
     for latent in latents:
         with contextlib.suppress(Declined):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from jaxgibbs.analysis.covariance_integral import CovarianceIntegral
-from jaxgibbs.analysis.gaussian import NormalConditional, normal_factors
+from jaxgibbs.analysis.gaussian import NormalConditional, check_normal
 from jaxgibbs.analysis.latents import Declined, by_variable
 from jaxgibbs.analysis.normal_integral import NormalIntegral
 from jaxgibbs.analysis.singular import checked_draw
@@ -65,7 +65,7 @@ class GaussianBlock:
         latents = []
         for latent in (latent for latent in free if not latent.discrete):
             try:
-                normal_factors(model.factors([latent]), [latent])
+                check_normal(model.factors([latent]), [latent])
                 latents.append(latent)
             except Declined as reason:
                 yield Declined(reason, [latent])

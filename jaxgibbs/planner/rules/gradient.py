@@ -216,7 +216,8 @@ class Gradient(Update):
         for total in self._sums:
             inner = total.candidates(inner)
         inner.hoist(self._roots, self._moving)
-        position = here = jnp.concatenate([ev(node) for node in self._inverses])
+        here = jnp.concatenate([ev(node) for node in self._inverses])
+        position = here = effects.with_levels(ev, here, noise) if effects else here
         probing, offset = effects.probe(noise, parameters.effects, clock) if effects else (False, here[count:])
 
         def whitened() -> jax.Array:
