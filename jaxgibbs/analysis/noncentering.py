@@ -58,6 +58,7 @@ FIRST_INFORMATION = 1e4  # enough for the centred form, which is the safe one fa
 _PROBE = 0.01  # in standard deviations
 _WIDEST_VECTOR = 10  # for which a window has enough probes to measure a matrix
 _MANY = 160  # effects, above which the preconditioner no longer learns how each moves with the other unknowns
+_TYPICAL_MODE = 0.8  # about the geometric mean of the eigenvalues of a planar map's precision, over its diagonal
 _LEAST_EIGENVALUE = 1e-4  # of a measured correlation matrix
 
 
@@ -204,6 +205,7 @@ class Effects:
         added: Mapping[Latent, Node] | None = None,
         is_sparse: bool = True,
     ) -> None:
+        self.is_cell_by_cell = not is_sparse
         above = Uncentred([latent for latent in priors if latent not in residuals])
         self.latents, self.leaves, self._priors = [*above.latents, *residuals], leaves_of(priors), priors
         self.own, self.seen = Uncentred(self.latents), Uncentred(self.latents)
@@ -252,6 +254,7 @@ class Effects:
         else:
             share, level = fields.given_neighbours(latent, g.take(self._leaves.effect, above.places[latent]))
             residual = g.apply("-", cells, g.apply("+", g.apply("*", share, mean), level))
+            precision = g.apply("*", _TYPICAL_MODE, precision)
         return quadratic(residual, precision, residual.size, above.leaf.leaves)
 
     def _stand_in_forms(self, above: Coordinates) -> list[Quadratic]:

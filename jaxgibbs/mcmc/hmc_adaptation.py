@@ -16,6 +16,7 @@ from jax import lax
 from jaxgibbs.mcmc import climb, hmc, metric, schedule
 from jaxgibbs.mcmc.hmc import Parameters
 from jaxgibbs.mcmc.metric import Metric
+from jaxgibbs.mcmc.responses import Responses
 from jaxgibbs.mcmc.schedule import Clock
 
 # Shares of rejected trajectories to aim at. The bold one is about the most efficient where the curvature is even.
@@ -63,6 +64,7 @@ class Adaptation(NamedTuple):
     ascent: climb.Ascent
     draws: Any  # the latest positions, in a ring
     slopes: Any  # and their gradients
+    responses: Responses | None = None  # since the coordinates were last changed
 
 
 def _natural_step(size: int) -> float:
@@ -70,21 +72,25 @@ def _natural_step(size: int) -> float:
     return math.log(0.8 * size**-0.25)
 
 
-def start(scale: np.ndarray) -> tuple[Parameters, Adaptation]:
-    """For coordinates with about these standard deviations. A table has a column for each independent component."""
+def start(scale: np.ndarray, leaders: int = 0) -> tuple[Parameters, Adaptation]:
+    """For coordinates with about these standard deviations. A table has a column for each independent component.
+
+    With `leaders`, the others are about independent, but for how they follow those first few.
+    """
     if scale.ndim > 1:
         return jax.tree.map(lambda x: np.repeat(x[..., None], scale.shape[1], axis=-1), start(scale[:, 0]))
     size, zero, zeros = scale.size, np.zeros(()), np.zeros(scale.size)
     history = np.zeros((int(np.clip(2 * size, 64, 200)) if size <= 2000 else 64, size))
+    responses = Responses.start(leaders, size) if metric.can_follow(leaders, size) else None
     parameters = Parameters(
         log_step=np.array(_natural_step(size) - 1),
         length=np.array(_LENGTH),
-        metric=Metric.identity(size)._replace(scale=scale),
+        metric=Metric.identity(size, 2 * leaders if responses else 0)._replace(scale=scale),
         rejection=np.array(_BOLD_REJECTION),
         refused=np.ones(()),
     )
     ascent = climb.Ascent(np.array(True), climb.Strides(zeros, zeros))
-    return parameters, Adaptation(Window._make([zero] * 8 + [zeros] * 2), ascent, history, history)
+    return parameters, Adaptation(Window._make([zero] * 8 + [zeros] * 2), ascent, history, history, responses)
 
 
 def observe(
@@ -128,6 +134,7 @@ def observe(
         climb.Ascent(goes_on, strides),
         lax.dynamic_update_index_in_dim(adaptation.draws, outcome.point.position, slot, 0),
         lax.dynamic_update_index_in_dim(adaptation.slopes, outcome.point.gradient, slot, 0),
+        adaptation.responses and adaptation.responses.added(outcome.point.position, outcome.point.gradient, scale),
     )
 
 
@@ -228,7 +235,11 @@ def retune(
     if xp is not np or reshaping:
         old = Metric(*(x[:, 0] for x in shape))
         factor = xp.broadcast_to(magnified, old.scale.shape)[:, None, None]
-        learned = metric.learn(xp, old, adaptation.draws * factor, adaptation.slopes / factor, age, recent)
+        # Until the coordinates are settled, only the leaders' own correlations are worth learning.
+        responses = adaptation.responses and xp.where(
+            clock.within(schedule.SHAPE), 0.0, adaptation.responses.covariances(xp)
+        )
+        learned = metric.learn(xp, old, adaptation.draws * factor, adaptation.slopes / factor, age, recent, responses)
         shape = Metric(*(xp.where(reshaping, x[:, None], kept) for x, kept in zip(learned, shape, strict=True)))
     stays = clock.within(lengthening.after) | last
     if xp is not np or not stays:
@@ -249,4 +260,5 @@ def retune(
     restart = xp.where(clock.within(schedule.EARLY), xp.maximum(log_step, _natural_step(size) - 1), log_step)
     log_step = xp.where(last, xp.minimum(average + 0.2, xp.mean(average, axis=1, keepdims=True)), restart)
     tuned = Parameters(log_step, length, shape, rejection, refusals / count)
-    return tuned, adaptation._replace(window=Window(*map(xp.zeros_like, window)))
+    kept = jax.tree.map(lambda x: xp.where(clock.within(schedule.SHAPE), xp.zeros_like(x), x), adaptation.responses)
+    return tuned, adaptation._replace(window=Window(*map(xp.zeros_like, window)), responses=kept)

@@ -34,8 +34,9 @@ class Metric(NamedTuple):
         return Metric(scale, basis[..., :0, :], *(_transposed(xp, basis * own[..., None]) @ basis for own in factors))
 
     @staticmethod
-    def identity(size: int) -> Metric:
-        return Metric.of(np, np.ones(size), np.eye(_rank(size), size), np.ones(_rank(size)))
+    def identity(size: int, rank: int = 0) -> Metric:
+        rank = rank or _rank(size)
+        return Metric.of(np, np.ones(size), np.eye(rank, size), np.ones(rank))
 
     def _stretched(self, x: Any, excess: Any) -> Any:
         if len(x) == 1:
@@ -55,6 +56,11 @@ class Metric(NamedTuple):
 
 def _rank(size: int) -> int:
     return size if size <= _DENSE else _RANK
+
+
+def can_follow(leaders: int, size: int) -> bool:
+    """Whether so many coordinates and the directions that follow them fit in place of the searched directions."""
+    return size > _DENSE and 0 < 2 * leaders <= _RANK
 
 
 def _transposed(xp: Any, m: Any) -> Any:
@@ -86,8 +92,11 @@ def _leading(xp: Any, x: Any, rank: int) -> Any:
     return _transposed(xp, x) @ xp.linalg.eigh(x @ _transposed(xp, x))[1][..., -rank:]
 
 
-def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) -> Metric:
-    """From histories with the axes (data set, chain, slot, coordinate), of which the `recent` youngest slots count."""
+def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, responses: Any = None) -> Metric:
+    """From histories with the axes (data set, chain, slot, coordinate), of which the `recent` youngest slots count.
+
+    Given `responses`, the covariances of the first few coordinates with all, it stretches only in the span of those.
+    """
     datasets, chains, _, size = draws.shape
 
     def centred(x: Any, used: Any) -> Any:
@@ -106,6 +115,12 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any) 
     count, s = chains * (recent - 1.0), scale[:, None]
     if size == 1:
         return old._replace(scale=scale)
+    if responses is not None:
+        leaders = xp.broadcast_to(xp.eye(responses.shape[1], size, dtype=draws.dtype), responses.shape)
+        frame = xp.linalg.qr(_transposed(xp, xp.concatenate([leaders, responses / s], axis=1)))[0]
+        few, turn = _geometric_mean(xp, q / s @ frame, g * s @ frame, xp.maximum(count, 1.0))
+        usable = xp.all(moved, axis=-1, keepdims=True) & (count >= 4 * frame.shape[-1])
+        return Metric.of(xp, scale, turn @ _transposed(xp, frame), xp.where(usable, few, 1.0))
     stretch = xp.ones((datasets, _rank(size)), draws.dtype)
     basis = xp.broadcast_to(xp.eye(_rank(size), size, dtype=draws.dtype), (*stretch.shape, size))
     full = (size <= _DENSE) & (count >= 1.5 * size + 10)

@@ -170,7 +170,8 @@ class Gradient(Update):
     def initial_tuning(self) -> GradientTuning:
         scale = np.where(np.arange(self._size) < self._parts[0].leaf.size, 1.0, FIRST_INFORMATION**0.5)
         shape = self._components.shape
-        trajectory, history = hmc_adaptation.start(scale if self._effects else np.ones(shape))
+        leaders = self._parts[0].leaf.size if self._effects and self._effects.is_cell_by_cell else 0
+        trajectory, history = hmc_adaptation.start(scale if self._effects else np.ones(shape), leaders)
         stand_ins, probes = self._effects.start() if self._effects else (None, None)
         no, zero, zeros = np.array(False), np.zeros(()), np.zeros(shape)
         return Tuning(
