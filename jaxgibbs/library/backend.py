@@ -3,7 +3,8 @@
 A backend has every name of its array module, `special` and `linalg` for the matching modules, and the vocabulary
 below. Symbolic formulas keep to the operators `+ - * / < <= > >= &`, `log`, `log1m`, `log1p`, `exp`, `sqrt`, `square`,
 `abs`, `power`, `lgamma`, `softplus`, `times`, `equal`, `where`, `minimum`, `maximum`, `floor`, `total`, `length`,
-`pick`, `logdet`, `inverse`, `quadratic` and `inner`. There a scalar spreads over a vector by `spread`.
+`pick`, `logdet`, `inverse`, `quadratic`, `inner` and `arccos`. There a scalar spreads over a vector by `spread`,
+and `v[..., table]` selects from one.
 """
 
 from __future__ import annotations

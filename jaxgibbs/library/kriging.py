@@ -27,7 +27,7 @@ def _over_matrix(xp: Any, x: Array) -> Array:
 def _powered_exponential(xp: Any, d: Array, phi: Array, kappa: Array) -> Array:
     """exp(-(phi d)^kappa), in a form that has slopes at d = 0."""
     logs = _over_matrix(xp, xp.log(phi)) + xp.log(xp.where(d > 0, d, 1.0))
-    return xp.exp(-(xp.where(d > 0, 1.0, 0.0) * xp.exp(_over_matrix(xp, kappa) * logs)))
+    return xp.exp(xp.where(d > 0, -1.0, 0.0) * xp.exp(_over_matrix(xp, kappa) * logs))
 
 
 def _disc(xp: Any, d: Array, alpha: Array) -> Array:
@@ -38,8 +38,8 @@ def _disc(xp: Any, d: Array, alpha: Array) -> Array:
 
 
 def _are_distinct(xp: Any, mean: Array, x: Array, y: Array, *rest: Array) -> Array:
-    same = (x[..., :, None] == x[..., None, :]) & (y[..., :, None] == y[..., None, :])
-    return xp.sum(same, axis=(-2, -1)) == x.shape[-1]
+    same = xp.where(distances(xp, (x, y), (x, y)) > 0, 0.0, 1.0)
+    return xp.inner(same, same) <= xp.length(x)
 
 
 def _process(name: str, correlation: Formula, *own: Parameter) -> Distribution:

@@ -30,6 +30,7 @@ _SHORTEST, _LONGEST = 0.5, 20.0
 _CALM = 100  # sweeps by which the gain of components' steps is delayed, as all pay for the unluckiest one's noise
 _UNTRIED = 0.5  # by which a log step may exceed the one just taken
 _UNSEEN_WIDTH = 20  # a log ratio of widths
+_HISTORY, _FEWEST_SLOTS = 400_000, 24  # numbers to keep of a history that need not be long, and positions at least
 _RETREAT = 1.4  # of the log step, after a divergence among the first trajectories of an early window
 
 
@@ -80,8 +81,11 @@ def start(scale: np.ndarray, leaders: int = 0) -> tuple[Parameters, Adaptation]:
     if scale.ndim > 1:
         return jax.tree.map(lambda x: np.repeat(x[..., None], scale.shape[1], axis=-1), start(scale[:, 0]))
     size, zero, zeros = scale.size, np.zeros(()), np.zeros(scale.size)
-    history = np.zeros((int(np.clip(2 * size, 64, 200)) if size <= 2000 else 64, size))
     responses = Responses.start(leaders, size) if metric.can_follow(leaders, size) else None
+    slots = np.clip(2 * size, 64, 200) if size <= 2000 else 64
+    if responses:  # no directions are searched for, and each chunk of sweeps copies the history
+        slots = np.clip(_HISTORY // size, _FEWEST_SLOTS, slots)
+    history = np.zeros((int(slots), size))
     parameters = Parameters(
         log_step=np.array(_natural_step(size) - 1),
         length=np.array(_LENGTH),

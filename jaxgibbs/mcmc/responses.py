@@ -1,8 +1,8 @@
 """The directions in which thousands of coordinates follow a few *leaders*, such as the scales of a map's effects.
 
-Among so many, the noise in plain covariances of draws hides those directions. But a coordinate's slope has no covariance
-with any other coordinate (Stein's identity), and mirrors most of its own noise. So their sum has the same covariance
-with a leader, and far less noise.
+Among so many, the noise in plain covariances of draws hides those directions. But a coordinate's slope has no
+covariance with any other coordinate (Stein's identity), and mirrors most of its own noise. So their sum has the same
+covariance with a leader, and far less noise.
 """
 
 from __future__ import annotations

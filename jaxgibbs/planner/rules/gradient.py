@@ -20,6 +20,7 @@ from jaxgibbs.analysis.guidance import find_guide
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.marginalization import Tables
 from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, Probes, StandIns, choose_effects
+from jaxgibbs.analysis.roughness import with_quick_slopes
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
@@ -114,7 +115,10 @@ class Gradient(Update):
             tables = total.tables(terms, leaves_of(latents))
             terms, nodes = tables.rest, nodes + tables.nodes
             ends.append(1 + len(nodes))
-        terms = [*map(seen, terms), *(own(term) for term in every if term in priors)]
+        terms, apart = (
+            with_quick_slopes(some, latents) for some in (terms, [term for term in every if term in priors])
+        )
+        terms = [*map(seen, terms), *map(own, apart)]
         transforms = [transform for part in parts for transform in part.transforms.values()]
         terms += [seen(transform.log_jacobian) for transform in transforms]
         self._off_edge = all_hold([model.off_edge(latent) for latent in latents])
