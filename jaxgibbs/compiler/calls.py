@@ -11,10 +11,11 @@ from jaxgibbs.compiler.expressions import Expressions, blamed_on, check_count
 from jaxgibbs.errors import ModelError, closest
 from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Value, elementwise
-from jaxgibbs.language.syntax import Call, Deterministic, Stochastic
+from jaxgibbs.language.nimble_calls import matched
+from jaxgibbs.language.syntax import Call, Deterministic, Expression, Stochastic
 from jaxgibbs.language.unsupported import OWN_CODE, unsupported
 from jaxgibbs.library.continuous import FLAT, UNIFORM
-from jaxgibbs.library.records import Array, Distribution, Parameter, Shape
+from jaxgibbs.library.records import BINARY, Array, Distribution, Parameter, Shape
 from jaxgibbs.library.supports import FIXED_SUM, INDICATOR
 
 
@@ -36,7 +37,17 @@ LIKELIHOOD = Distribution(
     lambda xp, term: (xp.zeros_like(term), xp.ones_like(term)),
     symbolic=True,
 )
-_DEVICES = {"dsum": TOTAL, "sum": TOTAL, "dloglik": LIKELIHOOD}
+# `dconstraint`. As NIMBLE computes it, a 1 requires the condition and a 0 requires nothing.
+CONSTRAINT = Distribution(
+    "dconstraint",
+    (Parameter("condition", BINARY),),
+    lambda xp, x, holds: xp.times(x, xp.log(holds)),
+    lambda xp, noise, holds: holds,
+    lambda xp, holds: (holds, xp.zeros_like(holds)),
+    values=BINARY,
+    symbolic=True,
+)
+_DEVICES = {"dsum": TOTAL, "sum": TOTAL, "dloglik": LIKELIHOOD, "dconstraint": CONSTRAINT}
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,15 @@ def _snapped(value: Value) -> Value:
     return elementwise("ifelse", elementwise("is_whole", value), elementwise("round", value), value)
 
 
+def arguments_of(call: Call, record: Distribution) -> tuple[Expression, ...]:
+    """In the order of the parameters. Only those of a user's distribution can still have names."""
+    if not call.names:
+        return call.arguments
+    names = [parameter.name for parameter in record.parameters]
+    found = matched(call, names)
+    return tuple(found[name] for name in names if name in found)
+
+
 def _any_unknown(values: list[Value]) -> bool:
     return any(node.leaves for value in values for node in value.nodes)
 
@@ -118,7 +138,7 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
     wanted = ", ".join(parameter.name for parameter in record.parameters)
     check_count(call.name, len(call.arguments), len(record.parameters), len(record.parameters), call.span, wanted)
     parameters = []
-    for argument, parameter in zip(call.arguments, record.parameters, strict=True):
+    for argument, parameter in zip(arguments_of(call, record), record.parameters, strict=True):
         # A size that is the sum of the observed counts, as WinBUGS allows, only conditions on it and is no cycle.
         read = compile_.aside if record.support == FIXED_SUM and not parameter.rank else compile_
         with blamed_on(call.name, argument.span):

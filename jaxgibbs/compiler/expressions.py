@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from jaxgibbs.compiler import arrays, subscripts
+from jaxgibbs.compiler import arrays, r_arrays, subscripts
 from jaxgibbs.compiler.scope import Scope, refuse
 from jaxgibbs.compiler.subscripts import Selection
 from jaxgibbs.errors import DataError, ModelError, Span, closest
@@ -19,11 +19,12 @@ from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Ragged, Value
 from jaxgibbs.language import walk
 from jaxgibbs.language.ranges import SAY_WHICH, both_readings
-from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Expression, Number, Variable
+from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Expression, Number, Transpose, Variable
 from jaxgibbs.language.unsupported import OWN_CODE, unsupported
 from jaxgibbs.library.records import Function, Shape
 
 _T = TypeVar("_T")
+_ARRAY_FUNCTIONS = arrays.ARRAY_FUNCTIONS | r_arrays.R_FUNCTIONS
 
 
 class Names(Protocol):
@@ -94,6 +95,12 @@ class Expressions:
             return self._measure(expression)
         if expression.name not in self.names.functions and (error := unsupported(expression.name, expression.span)):
             raise error
+        if expression.name == "[":
+            return self._part(expression)
+        if expression.names and expression.name in {*self.names.functions, *_ARRAY_FUNCTIONS}:
+            raise ModelError(
+                f"{expression.name} takes no names for its arguments", expression.span, "Give them in order."
+            )
         outer, self._guarded = self._guarded, self._guarded or expression.name == "ifelse"
         values = [self(argument) for argument in expression.arguments]
         self._guarded = outer
@@ -138,6 +145,12 @@ class Expressions:
             self.reads.append((variable.name, chosen))
         return symbolic.make(node, chosen.shape, chosen.rows, chosen.filled)
 
+    def _part(self, call: Call) -> Value:
+        whole, *given = call.arguments
+        positions = [None if isinstance(x, Call) and not x.name else self.subscript(x, 0, call.span) for x in given]
+        with blamed_on("[ ]", call.span):
+            return r_arrays.part(self(whole), positions, call.span, self.scope)
+
     def _chain(self, chain: Chain) -> Value:
         operators = [operator for operator, _ in chain.rest]
         values = [self(chain.first), *(self(operand) for _, operand in chain.rest)]
@@ -149,7 +162,11 @@ class Expressions:
         for (operator, syntax), operand in zip(chain.rest, values[1:], strict=True):
             if operator == "/" and value.node.leaves and not self._guarded:
                 self._check_divisor(operand, syntax.span)
-            value = self.call(operator, [value, operand], chain.span)
+            if operator == "%*%" and isinstance(syntax, Transpose) and len(value.shape) == len(operand.shape) == 1:
+                with blamed_on(operator, chain.span):
+                    value = r_arrays.outer_product(value, operand)
+            else:
+                value = self.call(operator, [value, operand], chain.span)
         return value
 
     def _either_reading(self, both: AmbiguousRange) -> Value:
@@ -203,12 +220,12 @@ class Expressions:
             width = sum(widths) if name == "c" else max(widths)
             subscripts.check_size(width * arrays.stored_together(values), "this expression", span)
         with blamed_on(name, span):
-            if function is None and name in arrays.ARRAY_FUNCTIONS:
-                compute, least, most = arrays.ARRAY_FUNCTIONS[name]
+            if function is None and name in _ARRAY_FUNCTIONS:
+                compute, least, most = _ARRAY_FUNCTIONS[name]
                 check_count(name, len(values), least, most, span)
                 return arrays.squeezed(compute(*values))
             if function is None:
-                near = closest(name, [*self.names.functions, *arrays.ARRAY_FUNCTIONS, "length", "dim"])
+                near = closest(name, [*self.names.functions, *_ARRAY_FUNCTIONS, "length", "dim"])
                 remedy = f"Did you mean {near}?" if near else "Subscripts take square brackets."
                 raise ModelError(f"unknown function {name}", span, f"{remedy} {OWN_CODE}")
             check_count(name, len(values), len(function.ranks), len(function.ranks), span)

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxgibbs.compiler.calls import DistributionCall
+from jaxgibbs.compiler.calls import DistributionCall, arguments_of
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.scope import numbers, refuse
 from jaxgibbs.errors import DataError, ModelError
@@ -172,7 +172,7 @@ def _escaped(text: str) -> str:
 def parameter_checks(statement: Statement, law: DistributionCall, count: int) -> Iterator[Check]:
     record, relation = law.distribution, statement.relation
     assert isinstance(relation, Stochastic)
-    arguments = relation.distribution.arguments
+    arguments = arguments_of(relation.distribution, record)
     for parameter, value, syntax in zip(record.parameters, law.parameters, arguments, strict=False):
         need = (
             f"{'each element ' * (parameter.rank > 0)}must be {'a number' if parameter.infinite else parameter.domain}"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler.calls import LIKELIHOOD, TOTAL, DistributionCall
+from jaxgibbs.compiler.calls import CONSTRAINT, LIKELIHOOD, TOTAL, DistributionCall
 from jaxgibbs.compiler.cycles import cycle_error
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.reach import Reach
@@ -292,9 +292,9 @@ class Roles:
         if site.given.all():
             return
         record, free = site.law.distribution, site.marked(needed)
-        if record is LIKELIHOOD:
-            remedy = "Give it any value, in the data or with <-. For a prior, put dflat() on the unknown itself."
-            _refuse(~site.seen.all(axis=1), lambda at: site.error(at[-1], "has dloglik but is not observed", remedy))
+        if record is LIKELIHOOD or record is CONSTRAINT:
+            unseen, dummy = f"has {record.name} but is not observed", "Give it the value 1 in the data."
+            _refuse(~site.seen.all(axis=1), lambda at: site.error(at[-1], unseen, dummy))
         roles = np.where(free, np.int8(Role.FREE), site.roles)
         if record.log_cdf is not None and not kept:
             roles = np.where(free & ~site.marked(read), np.int8(Role.CENSORED), roles)

@@ -62,7 +62,8 @@ def given_values(joint: FactorGraph, inits: Mapping[str, np.ndarray]) -> dict[La
     for name, value in inits.items():
         if name in joint.arrays and joint.arrays[name].statements:
             flat[name] = flat_values(joint.arrays[name], value, "initial value")
-            _check_settable(joint.arrays[name], flat[name])
+            if joint.relations.dialect != "nimble":  # which overwrites them with data and computed values
+                _check_settable(joint.arrays[name], flat[name])
         else:
             near = closest(name, [latent.name for latent in joint.latents])
             hint = f" Did you mean {near}?" if near else ""

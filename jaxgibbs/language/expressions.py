@@ -28,16 +28,17 @@ _CLOSER = {"(": ")", "[": "]"}
 # Later passes recurse over the tree, so its height is bounded too. Horner's rule has two operators to a bracket.
 _HEIGHT = 2 * limits.NESTING + 2
 
+IF_NIMBLE = 'If this is a NIMBLE model, give dialect="nimble".'
 NO_IF = "BUGS has no if statement. Write x <- ifelse(condition, a, b), or loop over the subscripts that apply."
 
 
 class ExpressionParser:
-    def __init__(self, source: Source, dialect: Dialect | None = None) -> None:
+    def __init__(self, source: Source, dialect: Dialect | None = None, start: int = 0) -> None:
         self.source, self.dialect = source, dialect
         self.ambiguous: list[AmbiguousRange] = []
         self._colons: list[Colon] = []  # those outside brackets in the subscript or loop range being read
         self._index_depth = -1  # the depth of that subscript or range
-        self._tokens = tokens(source)
+        self._tokens = tokens(source, start, dialect == "nimble")
         self._ahead: Token | None = None
         self.token = next(self._tokens)
         self.last = Token("end", "", 0, 0)
@@ -138,6 +139,16 @@ class ExpressionParser:
         """The value of the function whose name has just been read."""
         return self.call(name)
 
+    def word(self, name: Token) -> Expression:
+        """The value of a name that has just been read, and is no function."""
+        if name.text in ("TRUE", "FALSE") and self.token.kind != "[":
+            raise self.error(f"BUGS has no {name.text}", "Write 1 for TRUE and 0 for FALSE.", name)
+        return self.variable(name)
+
+    def subscripted(self, first: Token, value: Expression) -> Expression:
+        """A value that is no variable, with the subscripts at the cursor."""
+        raise self.error("only a name takes subscripts", "Give the value a name with <-, and subscript that.")
+
     def bracketed(self, item: Callable[[], Expression], *, blanks: bool) -> tuple[Expression | None, ...]:
         """The items between the bracket at the cursor and its partner. Empty brackets hold one blank."""
         opening = self.advance()
@@ -158,7 +169,7 @@ class ExpressionParser:
         if self.token.kind == "<-":
             remedy = "To compare with a negative number, leave a space: a < -1."
         elif self.token.kind == "=":
-            remedy = "Arguments go by position, without names. To compare two values, write ==."
+            remedy = "Arguments go by position, without names. To compare two values, write ==. " + IF_NIMBLE
         else:
             remedy = f"The '{opening.kind}' on line {self.span(opening).line} is still open: "
             remedy += f"close it with '{closer}', or add the comma or operator that is missing."
@@ -194,13 +205,9 @@ class ExpressionParser:
             if first.text == "if":
                 raise self.error("unexpected 'if'", NO_IF, first)
             value = self.function(first)
-        elif first.text in ("TRUE", "FALSE") and self.token.kind != "[":
-            raise self.error(f"BUGS has no {first.text}", "Write 1 for TRUE and 0 for FALSE.", first)
         else:
-            value = self.variable(first)
-        if self.token.kind == "[":
-            raise self.error("only a name takes subscripts", "Give the value a name with <-, and subscript that.")
-        return value
+            value = self.word(first)
+        return self.subscripted(first, value) if self.token.kind == "[" else value
 
 
 def _check_height(expression: Expression) -> None:

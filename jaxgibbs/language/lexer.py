@@ -58,14 +58,18 @@ class Token(NamedTuple):
     stop: int
 
 
-def tokens(source: Source) -> Iterator[Token]:
-    """The tokens of a text, then "end" for ever."""
-    stop = 0
-    for match in _TOKEN.finditer(source.text):
+def tokens(source: Source, start: int = 0, is_r: bool = False) -> Iterator[Token]:
+    """The tokens of a text from `start`, then "end" for ever. R also has `&`, `|` and whole numbers such as `2L`."""
+    stop = start
+    for match in _TOKEN.finditer(source.text, start):
         kind, text = match.lastgroup or "", match.group()
         if kind == "blank":
             continue
         start, stop = match.span()
+        if is_r and text in ("&", "|"):
+            kind, text = "symbol", 2 * text
+        if is_r and match["suffix"] == "L":
+            kind, text = "number", match["number"]
         if kind == "stray":
             raise _stray(Span(source, start, stop))
         if kind == "suffix":

@@ -7,7 +7,7 @@ from typing import Literal
 
 from jaxgibbs.errors import Source, Span
 
-Dialect = Literal["jags", "winbugs"]
+Dialect = Literal["jags", "winbugs", "nimble"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +27,19 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A function, or an operator by its symbol: `neg`, `!`, `^` (also for `**`), `:`, `==` and the like."""
+    """A function, or an operator by its symbol: `neg`, `!`, `^` (also for `**`), `:`, `==` and the like.
+
+    In NIMBLE, arguments may have `names`, and `[` takes a value and its subscripts, where a blank is a call of "".
+    """
 
     name: str
     arguments: tuple[Expression, ...]
     span: Span
+    names: tuple[str, ...] = ()
+
+
+class Transpose(Call):
+    """NIMBLE's `t(x)`, which makes a vector a row, so that `y %*% t(x)` is an outer product."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from jaxgibbs.errors import ModelError, Span
 
-OWN_CODE = "To add your own, write it in JAX and pass it to Model in functions= or distributions= (docs/extending.md)."
+OWN_CODE = (
+    "If it is your own, such as a nimbleFunction, write it in JAX and pass it to Model in functions= or distributions= "
+    "(see docs/extending.md)."
+)
 ODE = "Solve the equations in a JAX function, and pass that to Model in functions= (see docs/extending.md)."
 _JUMPS = (
     "It belongs to reversible jump. Fix the largest number of terms, and switch each on or off with a dbern indicator: "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from jaxgibbs.library.records import (
     Shape,
 )
 from jaxgibbs.library.supports import INDICATOR
-from jaxgibbs.library.tails import ends, invert
+from jaxgibbs.library.tails import both_tails, ends, invert
 from jaxgibbs.numerics.special import constant
 
 _NEARLY_WHOLE = 1e-8
@@ -72,7 +73,7 @@ def _quantile(xp: Any, distribution: Distribution, p: Array, *parameters: Array)
 
 
 def derived_functions(distribution: Distribution) -> list[Function]:
-    """`logdensity.X` and `dX` for the distribution `dX`, and `pX` and `qX` if it has a `log_cdf`.
+    """`logdensity.X` and `dX` for the distribution `dX`, and with a `log_cdf` `pX`, `qX` and the log tails.
 
     OpenBUGS writes `pdf.X` and `cdf.X` for `dX` and `pX`, and has the deviance `dev.X`.
     """
@@ -105,6 +106,12 @@ def derived_functions(distribution: Distribution) -> list[Function]:
             return xp.where(_valid(xp, d, *parameters) & ~xp.isnan(x), xp.exp(log_cdf(xp, x, *parameters)), np.nan)
 
         functions.append(function("p cdf.", cdf, PROBABILITY, smooth))
+
+        def log_tail(side: int, xp: Any, x: Array, *parameters: Array) -> Array:
+            return xp.where(_valid(xp, d, *parameters) & ~xp.isnan(x), both_tails(xp, d, x, *parameters)[side], np.nan)
+
+        for side, prefix in enumerate(("logcdf.", "logsurvival.")):
+            functions.append(function(prefix, functools.partial(log_tail, side), Domain(upper=0), smooth))
     if d.log_cdf is not None or d.quantile is not None:
         closed = Domain(d.values.lower, d.values.upper, whole=d.values.whole)
         smooth = smooth and d.quantile is not None

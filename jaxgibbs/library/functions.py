@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxgibbs.library import shapes
+from jaxgibbs.library.matrices import checked_root
 from jaxgibbs.library.records import REAL, Array, Domain, Function, Shape
 
 _SHORT = 16  # up to here, comparing all pairs is cheaper than XLA's sort
@@ -82,6 +83,17 @@ def _eigenvalues(xp: Any, m: Array) -> Array:
     return xp.where(valid, xp.linalg.eigvalsh(xp.where(valid[..., None], m, 0.0)), np.nan)
 
 
+def _upper_root(xp: Any, m: Array) -> Array:
+    return xp.swapaxes(checked_root(xp, m), -1, -2)
+
+
+def _general_inverse(xp: Any, m: Array) -> Array:
+    """NaN if the matrix is singular."""
+    finite = xp.where(xp.isfinite(m), m, 0.0)
+    valid = (xp.all(xp.isfinite(m), axis=(-2, -1)) & (xp.linalg.slogdet(finite)[0] != 0))[..., None, None]
+    return xp.where(valid, xp.linalg.inv(xp.where(valid, m, xp.eye(m.shape[-1], dtype=m.dtype))), np.nan)
+
+
 def _scalar_of_square(matrix: Shape) -> Shape:
     shapes.square(matrix)
     return ()
@@ -90,6 +102,7 @@ def _scalar_of_square(matrix: Shape) -> Shape:
 FUNCTIONS = (
     Function("probit", lambda xp, p: xp.special.ndtri(p), (0,)),
     Function("cloglog", lambda xp, p: xp.log(-xp.log1p(-p)), (0,)),
+    Function("log.1p", lambda xp, x: xp.log1p(x), (0,)),
     _elementary("sin", _UNIT),
     _elementary("cos", _UNIT),
     _elementary("tan"),
@@ -110,5 +123,8 @@ FUNCTIONS = (
     Function("eigen.vals", _eigenvalues, (2,), lambda matrix: shapes.square(matrix)[:1]),
     Function("order", _order, (1,), shapes.vector, _POSITION, continuous=False),
     Function("inverse", lambda xp, m: xp.inverse(m), (2,), shapes.square),
+    Function("chol", _upper_root, (2,), shapes.square),
+    Function("solve", _general_inverse, (2,), shapes.square),
+    Function("inverse.lower", lambda xp, m: _general_inverse(xp, xp.tril(m)), (2,), shapes.square),
     Function("logdet", lambda xp, m: xp.logdet(m), (2,), _scalar_of_square),
 )

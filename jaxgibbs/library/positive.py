@@ -29,27 +29,27 @@ _SHAPE, _RATE = Parameter("shape", POSITIVE), Parameter("rate", POSITIVE)
 _FREEDOM = Parameter("degrees of freedom", POSITIVE)
 
 
-def _representable(xp: Any, x: Array) -> Array:
+def representable(xp: Any, x: Array) -> Array:
     """A draw that rounded to 0 or infinity, moved to the nearest float that can serve as a precision."""
     info = np.finfo(x.dtype)
     return clamp(xp, x, float(info.tiny), float(info.max))
 
 
-def _log_start(xp: Any, log_centre: Array, log_spread: Array) -> tuple[Array, Array]:
+def log_start(xp: Any, log_centre: Array, log_spread: Array) -> tuple[Array, Array]:
     """A start from a location and a spread on the log scale."""
     centre = xp.exp(xp.clip(log_centre, -80.0, 80.0))
     return around(xp, centre, centre * xp.minimum(log_spread, 3.0))
 
 
-def _hazard_tails(xp: Any, log_hazard: Array) -> Tails:
+def hazard_tails(xp: Any, log_hazard: Array) -> Tails:
     """From the log of the cumulative hazard H = -log P(X > x). While H is tiny, P(X <= x) = H."""
     top = 0.99 * float(np.log(np.finfo(log_hazard.dtype).max))
     log_q = xp.where(log_hazard > top, -np.inf, -xp.exp(xp.minimum(log_hazard, top)))
     return xp.where(log_hazard < -40, log_hazard, log1mexp(xp, log_q)), log_q
 
 
-def _log_hazard(xp: Any, log_p: Array, log_q: Array) -> Array:
-    """The inverse of `_hazard_tails`."""
+def log_hazard_of(xp: Any, log_p: Array, log_q: Array) -> Array:
+    """The inverse of `hazard_tails`."""
     hazard = -xp.where(log_p < log_q, log1mexp(xp, log_p), log_q)
     return xp.where(log_p < -40, log_p, xp.log(hazard))
 
@@ -65,8 +65,8 @@ LOGNORMAL = with_tails(
         "dlnorm",
         (Parameter("mean of the log"), Parameter("precision of the log", POSITIVE)),
         log_density=lambda xp, x, m, t: 0.5 * xp.log(t) - 0.5 * t * xp.square(xp.log(x) - m) - xp.log(x) - LOG_ROOT_2PI,
-        draw=lambda xp, noise, m, t: _representable(xp, xp.exp(m + noise.normal(m.shape) / xp.sqrt(t))),
-        start=lambda xp, m, t: _log_start(xp, m, 1 / xp.sqrt(t)),
+        draw=lambda xp, noise, m, t: representable(xp, xp.exp(m + noise.normal(m.shape) / xp.sqrt(t))),
+        start=lambda xp, m, t: log_start(xp, m, 1 / xp.sqrt(t)),
         values=POSITIVE,
         symbolic=True,
         normal_form=lambda xp, x, m, t: (xp.log(x) - m, t),
@@ -86,7 +86,7 @@ EXPONENTIAL = with_tails(
         symbolic=True,
     ),
     lambda xp, x, r: (log1mexp(xp, -r * x), -r * x),
-    lambda xp, log_p, log_q, r: xp.exp(_log_hazard(xp, log_p, log_q)) / r,
+    lambda xp, log_p, log_q, r: xp.exp(log_hazard_of(xp, log_p, log_q)) / r,
 )
 
 GAMMA = with_tails(
@@ -94,7 +94,7 @@ GAMMA = with_tails(
         "dgamma",
         (_SHAPE, _RATE),
         log_density=lambda xp, x, a, r: a * xp.log(r) - xp.lgamma(a) + xp.times(a - 1.0, xp.log(x)) - r * x,
-        draw=lambda xp, noise, a, r: _representable(xp, variates.gamma(noise, a) / r),
+        draw=lambda xp, noise, a, r: representable(xp, variates.gamma(noise, a) / r),
         start=lambda xp, a, r: (a / r, xp.sqrt(a) / r),
         values=NONNEGATIVE,
         symbolic=True,
@@ -109,8 +109,8 @@ GENERALISED_GAMMA = with_tails(
         log_density=lambda xp, x, a, r, b: (
             xp.log(b) + a * b * xp.log(r) - xp.lgamma(a) + xp.times(a * b - 1.0, xp.log(x)) - xp.power(r * x, b)
         ),
-        draw=lambda xp, noise, a, r, b: _representable(xp, xp.exp(variates.log_gamma(noise, a) / b) / r),
-        start=lambda xp, a, r, b: _log_start(xp, xp.log(a) / b - xp.log(r), 1 / (b * xp.sqrt(a))),
+        draw=lambda xp, noise, a, r, b: representable(xp, xp.exp(variates.log_gamma(noise, a) / b) / r),
+        start=lambda xp, a, r, b: log_start(xp, xp.log(a) / b - xp.log(r), 1 / (b * xp.sqrt(a))),
         values=NONNEGATIVE,
         symbolic=True,
         aliases=("dggamma",),
@@ -123,14 +123,14 @@ WEIBULL = with_tails(
         "dweib",
         (_SHAPE, _RATE),
         log_density=lambda xp, x, v, r: xp.log(v) + xp.log(r) + xp.times(v - 1.0, xp.log(x)) - r * xp.power(x, v),
-        draw=lambda xp, noise, v, r: _representable(xp, xp.exp(xp.log(noise.exponential(v.shape) / r) / v)),
-        start=lambda xp, v, r: _log_start(xp, -xp.log(r) / v, 1 / v),
+        draw=lambda xp, noise, v, r: representable(xp, xp.exp(xp.log(noise.exponential(v.shape) / r) / v)),
+        start=lambda xp, v, r: log_start(xp, -xp.log(r) / v, 1 / v),
         values=NONNEGATIVE,
         symbolic=True,
         aliases=("dweibull",),
     ),
-    lambda xp, x, v, r: _hazard_tails(xp, xp.log(r) + v * xp.log(x)),
-    lambda xp, log_p, log_q, v, r: xp.exp((_log_hazard(xp, log_p, log_q) - xp.log(r)) / v),
+    lambda xp, x, v, r: hazard_tails(xp, xp.log(r) + v * xp.log(x)),
+    lambda xp, log_p, log_q, v, r: xp.exp((log_hazard_of(xp, log_p, log_q) - xp.log(r)) / v),
 )
 
 CHI_SQUARED = with_tails(
@@ -160,8 +160,8 @@ F = with_tails(
         "df",
         (Parameter("numerator degrees of freedom", POSITIVE), Parameter("denominator degrees of freedom", POSITIVE)),
         log_density=_f_density,
-        draw=lambda xp, noise, n, m: _representable(xp, xp.exp(_log_gamma_ratio(xp, noise, n, m))),
-        start=lambda xp, n, m: _log_start(xp, 0 * n, xp.sqrt(2 / n + 2 / m)),
+        draw=lambda xp, noise, n, m: representable(xp, xp.exp(_log_gamma_ratio(xp, noise, n, m))),
+        start=lambda xp, n, m: log_start(xp, 0 * n, xp.sqrt(2 / n + 2 / m)),
         values=NONNEGATIVE,
         symbolic=True,
     ),
@@ -173,7 +173,7 @@ PARETO = with_tails(
         "dpar",
         (_SHAPE, Parameter("lower bound", POSITIVE)),
         log_density=lambda xp, x, a, c: xp.log(a) + a * xp.log(c) - (a + 1.0) * xp.log(x),
-        draw=lambda xp, noise, a, c: _representable(xp, c * xp.exp(noise.exponential(a.shape) / a)),
+        draw=lambda xp, noise, a, c: representable(xp, c * xp.exp(noise.exponential(a.shape) / a)),
         start=lambda xp, a, c: (c * xp.exp(LOG_2 / xp.maximum(a, 0.5)), c / xp.maximum(a, 0.5)),
         values=POSITIVE,
         bounds=lambda xp, a, c: (c, None),
@@ -195,8 +195,8 @@ SCALED_GAMMA = with_tails(
         "dscaled.gamma",
         (Parameter("scale", POSITIVE), _FREEDOM),
         log_density=_scaled_gamma_density,
-        draw=lambda xp, noise, s, k: _representable(xp, xp.exp(_log_gamma_ratio(xp, noise, k, 1.0)) / (s * s)),
-        start=lambda xp, s, k: _log_start(xp, -2 * xp.log(s), xp.sqrt(2 + 2 / k)),
+        draw=lambda xp, noise, s, k: representable(xp, xp.exp(_log_gamma_ratio(xp, noise, k, 1.0)) / (s * s)),
+        start=lambda xp, s, k: log_start(xp, -2 * xp.log(s), xp.sqrt(2 + 2 / k)),
         values=POSITIVE,
         symbolic=True,
     ),

@@ -1,0 +1,86 @@
+"""What NIMBLE's models take from R: subscripts on any value, outer products, `diag` and `matrix`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxgibbs import limits
+from jaxgibbs.compiler import subscripts
+from jaxgibbs.compiler.scope import Scope
+from jaxgibbs.errors import Span
+from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.symbolic import Value, describe, elementwise, make
+from jaxgibbs.language.syntax import Variable
+
+
+def _is_one(position: Value | None) -> bool:
+    return position is not None and subscripts.is_structural(position) and bool((g.value_of(position.node) == 1).all())
+
+
+def part(value: Value, given: Sequence[Value | None], span: Span, scope: Scope) -> Value:
+    """The value at some subscripts, of which blank ones are None. Those for its dropped axes of length 1 are spare."""
+    value, given = value.dense(), list(given)
+    while len(given) > len(value.shape):
+        spare = [k for k, own in enumerate(given) if _is_one(own)] or [k for k, own in enumerate(given) if not own]
+        if not spare:
+            break
+        del given[spare[-1]]
+    if len(given) != len(value.shape):
+        raise ValueError(f"the subscripts do not fit a value of shape {describe(value.shape)}")
+    if not given:
+        return value
+    positions = [own or Value(g.constant(np.arange(1, n + 1)), (n,)) for own, n in zip(given, value.shape, strict=True)]
+    chosen = subscripts.select(Variable("the value", (None,) * len(given), span), value.shape, positions, scope)
+    if value.rows is None and value.stored == 1:
+        return make(g.take(value.node, chosen.cells), chosen.shape, chosen.rows, chosen.filled)
+    if chosen.random:
+        raise ValueError("a value that changes with the loop needs a name before it takes an unknown subscript")
+    count = scope.count
+    cells = g.value_of(make(g.constant(chosen.cells), chosen.shape, chosen.rows, chosen.filled).flat(count)).astype(int)
+    return Value(g.take(value.flat(count), cells * count + np.arange(cells.size) % count), chosen.shape)
+
+
+def _grid(rows: int, columns: int, value: Value) -> np.ndarray:
+    if rows * columns * value.stored > limits.CELLS:
+        raise ValueError(f"its result would pass the limit of {limits.CELLS:,} cells")
+    return np.indices((rows, columns))
+
+
+def outer_product(a: Value, b: Value) -> Value:
+    i, j = _grid(a.dense().width, b.dense().width, max(a, b, key=lambda own: own.stored))
+    return a.rearranged(i) * b.rearranged(j)
+
+
+def _size(value: Value) -> int:
+    sizes = np.unique(g.value_of(value.node)) if subscripts.is_structural(value) and not value.shape else ()
+    if len(sizes) != 1 or sizes[0] < 1 or sizes[0] % 1:
+        raise ValueError("a size must be one whole number above 0, which follows from the data")
+    return int(sizes[0])
+
+
+def _diagonal(value: Value) -> Value:
+    """The identity matrix of a size, the matrix with a vector on its diagonal, or the diagonal of a matrix."""
+    shape = value.dense().shape
+    if len(shape) > 2:
+        raise ValueError("it needs a size, a vector or a matrix")
+    if len(shape) == 2:
+        return value.rearranged(np.arange(min(shape)) * (shape[1] + 1))
+    size = shape[0] if shape else _size(value)
+    i, j = _grid(size, size, value)
+    identity = Value(g.constant((i == j).ravel().astype(float)), i.shape)
+    return elementwise("*", identity, value.rearranged(i)) if shape else identity
+
+
+def _matrix(value: Value, rows: Value, columns: Value) -> Value:
+    """Filled by column, from one value or from as many as it has cells."""
+    i, j = _grid(_size(rows), _size(columns), value)
+    if value.dense().width not in (1, i.size):
+        raise ValueError(f"it has {value.width} values for {i.size} cells")
+    by_column = np.arange(value.width).reshape(value.shape).ravel(order="F")
+    return value.rearranged(by_column[(i + j * len(i)) % value.width])
+
+
+# Each with its least and greatest number of arguments.
+R_FUNCTIONS: dict[str, tuple[Callable[..., Value], int, float]] = {"diag": (_diagonal, 1, 1), "matrix": (_matrix, 3, 3)}
