@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from jaxgibbs.compiler import arrays
 from jaxgibbs.compiler.expressions import Expressions, blamed_on, check_count
 from jaxgibbs.errors import ModelError, closest
@@ -15,7 +17,8 @@ from jaxgibbs.language.nimble_calls import matched
 from jaxgibbs.language.syntax import Call, Deterministic, Expression, Stochastic
 from jaxgibbs.language.unsupported import OWN_CODE, unsupported
 from jaxgibbs.library.continuous import FLAT, UNIFORM
-from jaxgibbs.library.records import BINARY, Array, Distribution, Parameter, Shape
+from jaxgibbs.library.discrete import BINOMIAL, POISSON
+from jaxgibbs.library.records import BINARY, NONNEGATIVE, REAL, Array, Distribution, Parameter, Shape
 from jaxgibbs.library.supports import FIXED_SUM, INDICATOR
 
 
@@ -47,7 +50,15 @@ CONSTRAINT = Distribution(
     values=BINARY,
     symbolic=True,
 )
-_DEVICES = {"dsum": TOTAL, "sum": TOTAL, "dloglik": LIKELIHOOD, "dconstraint": CONSTRAINT}
+# WinBUGS lets an observed count be a fraction, as after a continuity correction. The likelihood keeps its formula.
+FRACTIONAL = {
+    record: replace(record, name=f"{record.name} of a fraction", values=NONNEGATIVE, parameters=parameters)
+    for record, parameters in [
+        (POISSON, POISSON.parameters),
+        (BINOMIAL, (BINOMIAL.parameters[0], Parameter("size", NONNEGATIVE))),
+    ]
+}
+_DEVICES = {"sum": TOTAL} | {own.name: own for own in (TOTAL, LIKELIHOOD, CONSTRAINT, *FRACTIONAL.values())}
 
 
 @dataclass(frozen=True)
@@ -123,13 +134,23 @@ def arguments_of(call: Call, record: Distribution) -> tuple[Expression, ...]:
     return tuple(found[name] for name in names if name in found)
 
 
+def _bound(value: Value, shape: Shape) -> Value:
+    """Of a vector, it has an element for each."""
+    value = arrays.with_rank(value, len(shape)).dense()
+    if shape and value.width not in (1, *shape):
+        raise ValueError(f"a bound has {value.width} elements, but the node has {shape[0]}")
+    return value.rearranged(np.arange(shape[0]) % value.width) if shape else value
+
+
 def _any_unknown(values: list[Value]) -> bool:
     return any(node.leaves for value in values for node in value.nodes)
 
 
 def compile_law(relation: Stochastic, record: Distribution, compile_: Expressions) -> DistributionCall:
     call, bounds = relation.distribution, relation.bounds
-    if bounds and record.log_cdf is None and record is not FLAT:
+    # Censoring needs no distribution function, so it also applies to each element of a real vector.
+    each = bounds and bounds.kind == "C" and record.rank == 1 and record.support.elementwise and record.values == REAL
+    if bounds and record.log_cdf is None and record is not FLAT and not each:
         remedy = "Put the bounds in its parameters, or observe a dinterval node below it."
         raise ModelError(f"{call.name} cannot be bounded with {bounds.kind}(,)", bounds.span, remedy)
     if record is TOTAL:
@@ -149,12 +170,12 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
     if bounds is None:
         return DistributionCall(record, tuple(parameters), shape)
     with blamed_on(f"{bounds.kind}(,)", bounds.span):
-        lower, upper = (arrays.with_rank(compile_(end), 0) if end else None for end in (bounds.lower, bounds.upper))
+        lower, upper = (_bound(compile_(end), shape) if end else None for end in (bounds.lower, bounds.upper))
     ends = [end for end in (lower, upper) if end]
     if record is FLAT:
         proper = len(ends) == 2 and all(end.node.finite for end in ends) and not _any_unknown(ends)
         return DistributionCall(UNIFORM, tuple(ends), ()) if proper else DistributionCall(FLAT, (), (), lower, upper)
     # JAGS reads I(,) as truncation and refuses it under unknown parameters, where WinBUGS means censoring.
     # If nothing is unknown, the two differ by a constant.
-    censored = bounds.kind != "T" and _any_unknown(parameters + ends * (bounds.kind == "C"))
+    censored = bool(each) or (bounds.kind != "T" and _any_unknown(parameters + ends * (bounds.kind == "C")))
     return DistributionCall(record, tuple(parameters), shape, lower, upper, censored)

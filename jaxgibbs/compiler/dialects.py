@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from jaxgibbs.compiler.calls import FRACTIONAL
 from jaxgibbs.compiler.relations import Relations
 from jaxgibbs.compiler.transformed import ComputedObservation, with_data_block
 from jaxgibbs.compiler.unread import modelled_cells
@@ -60,6 +61,8 @@ def choose_reading(program: Program, build: Callable[[Program], _B]) -> tuple[_B
         return _transforming_data(build, parse(program.source.text, program.source.name, "winbugs")), [doubt]
     bounds = (own.bounds for own, _ in walk.relations(program.model) if isinstance(own, Stochastic))
     has_intervals = any(own and own.kind == "I" for own in bounds)
+    if program.ambiguous:
+        doubts += _fractional_counts(built.relations)
     return built, doubts + (_truncating_intervals(built.relations) if has_intervals else [])
 
 
@@ -71,6 +74,16 @@ def _transforming_data(build: Callable[[Program], _B], program: Program) -> _B:
             if {own for own, _ in walk.relations(program.model)}.isdisjoint(clash.computed):  # within the data block
                 raise
             program = with_data_block(program, clash)
+
+
+def _fractional_counts(relations: Relations) -> list[str]:
+    """They may be a slip, if only the ranges spoke for WinBUGS."""
+    return [
+        f"{statement.relation.span.place}: {statement.label(0)} is not a whole number, which only WinBUGS allows. "
+        'If you mean that, give dialect="winbugs".'
+        for statement, laws in relations.laws.items()
+        if laws[0][1].distribution in FRACTIONAL.values()
+    ]
 
 
 def _truncating_intervals(relations: Relations) -> list[str]:

@@ -115,6 +115,9 @@ def _new_latent(group: Group) -> Latent:
     site, law = group.site, group.law
     record, cells = law.distribution, site.cells[:, group.at].ravel()[group.unknown]
     lowers, uppers = _bounds(law, group.evidence)
+    if law.censored and law.shape:  # each unknown element has its own
+        at = np.flatnonzero(group.unknown)
+        lowers, uppers = ([Value(g.take(end.flat(group.at.size), at)) for end in side] for side in (lowers, uppers))
     lower = _tightest("maximum", g.literal(record.values.lower), lowers)
     upper = _tightest("minimum", g.literal(record.values.upper), uppers)
     least = max([lower.range.lower] + [bound.node.range.lower for bound in lowers])
@@ -248,7 +251,7 @@ class FactorGraph:
     def _priors(self, group: Group, latent: Latent) -> Iterator[Factor]:
         site, (law, evidence) = group.site, self._law(group, self._in_densities)
         latent.bounds = lowers, uppers = _bounds(law, evidence)
-        if not latent.discrete and not latent.shape:  # the ranges of the latents may have settled a bound
+        if not latent.discrete and not law.shape:  # the ranges of the latents may have settled a bound
             latent.lower = _tightest("maximum", latent.lower, lowers)
             latent.upper = _tightest("minimum", latent.upper, uppers)
         rows = group.having(group.role)

@@ -28,7 +28,7 @@ Laws = dict[Statement, list[tuple[np.ndarray, DistributionCall]]]
 
 def _as_bounded(law: DistributionCall) -> DistributionCall:
     if law.distribution is UNIFORM and not (law.lower or law.upper):
-        return DistributionCall(FLAT, (), (), *law.parameters)
+        return DistributionCall(FLAT, (), (), law.parameters[0], law.parameters[1])
     return law
 
 
@@ -48,7 +48,8 @@ def with_mutual_bounds(laws: Laws, leaves: Mapping[Statement, Leaf]) -> Laws:
         return laws
     # Only what is on a cycle is listed cell by cell, as a bound may read very many cells.
     graph, first = depends.element_graph([(leaves[own], rows, node) for own, rows, node in ends])
-    circular = on_cycles(*graph.nonzero(), graph.shape[0]) >= 0
+    tails, heads = graph.nonzero()
+    circular = on_cycles(tails, heads, graph.shape[0]) >= 0
     tied = {bounded[leaf]: own for leaf, at in first.items() if (own := circular[at : at + leaf.size]).any()}
     if not tied:
         return laws

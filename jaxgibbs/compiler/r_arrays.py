@@ -1,4 +1,4 @@
-"""What NIMBLE's models take from R: subscripts on any value, outer products, `diag` and `matrix`."""
+"""The array operations that NIMBLE adds: subscripts on any value, outer products, `diag`, `matrix`, stick breaking."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jaxgibbs.compiler import subscripts
 from jaxgibbs.compiler.scope import Scope
 from jaxgibbs.errors import Span
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph.symbolic import Value, describe, elementwise, make
+from jaxgibbs.graph.symbolic import Value, describe, make
 from jaxgibbs.language.syntax import Variable
 
 
@@ -48,13 +48,17 @@ def _grid(rows: int, columns: int, value: Value) -> np.ndarray:
     return np.indices((rows, columns))
 
 
+def _mask(cells: np.ndarray) -> Value:
+    return Value(g.constant(cells.ravel().astype(float)), cells.shape)
+
+
 def outer_product(a: Value, b: Value) -> Value:
     i, j = _grid(a.dense().width, b.dense().width, max(a, b, key=lambda own: own.stored))
     return a.rearranged(i) * b.rearranged(j)
 
 
 def _size(value: Value) -> int:
-    sizes = np.unique(g.value_of(value.node)) if subscripts.is_structural(value) and not value.shape else ()
+    sizes = np.unique(g.value_of(value.node)) if subscripts.is_structural(value) and not value.shape else np.zeros(0)
     if len(sizes) != 1 or sizes[0] < 1 or sizes[0] % 1:
         raise ValueError("a size must be one whole number above 0, which follows from the data")
     return int(sizes[0])
@@ -69,8 +73,7 @@ def _diagonal(value: Value) -> Value:
         return value.rearranged(np.arange(min(shape)) * (shape[1] + 1))
     size = shape[0] if shape else _size(value)
     i, j = _grid(size, size, value)
-    identity = Value(g.constant((i == j).ravel().astype(float)), i.shape)
-    return elementwise("*", identity, value.rearranged(i)) if shape else identity
+    return _mask(i == j) * value.rearranged(i) if shape else _mask(i == j)
 
 
 def _matrix(value: Value, rows: Value, columns: Value) -> Value:
@@ -82,5 +85,18 @@ def _matrix(value: Value, rows: Value, columns: Value) -> Value:
     return value.rearranged(by_column[(i + j * len(i)) % value.width])
 
 
+def _stick_breaking(shares: Value) -> Value:
+    """Weight k is share k of what the shares before it leave, and the last weight is the rest."""
+    size = shares.dense().width
+    j, k = _grid(size, size + 1, shares)
+    own = shares.rearranged(j)
+    terms = _mask(j == k) * own + _mask(j < k) * (1 - own) + _mask(j > k)
+    return make(g.reduce("prod", terms.node, size), (size + 1,), terms.rows)
+
+
 # Each with its least and greatest number of arguments.
-R_FUNCTIONS: dict[str, tuple[Callable[..., Value], int, float]] = {"diag": (_diagonal, 1, 1), "matrix": (_matrix, 3, 3)}
+R_FUNCTIONS: dict[str, tuple[Callable[..., Value], int, float]] = {
+    "diag": (_diagonal, 1, 1),
+    "matrix": (_matrix, 3, 3),
+    "stick_breaking": (_stick_breaking, 1, 1),
+}

@@ -11,7 +11,14 @@ from typing import TypeVar
 import numpy as np
 
 from jaxgibbs.compiler import layout
-from jaxgibbs.compiler.calls import DistributionCall, compile_law, distribution_of, implied_value, is_indicator
+from jaxgibbs.compiler.calls import (
+    FRACTIONAL,
+    DistributionCall,
+    compile_law,
+    distribution_of,
+    implied_value,
+    is_indicator,
+)
 from jaxgibbs.compiler.choices import Choice
 from jaxgibbs.compiler.cycles import ObservedCycles, cycle_error, names_read
 from jaxgibbs.compiler.expressions import Expressions, by_shape, is_scalar
@@ -140,6 +147,8 @@ class Relations:
             seen = array.always_given[statement.cells].reshape(statement.width, -1).all(axis=0)
             blank = replace(relation.bounds, lower=None, upper=None)
             parts = _divided(statement, seen, relation, replace(relation, bounds=blank))
+        elif isinstance(relation, Stochastic) and relation.dialect == "winbugs" and not relation.bounds:
+            parts = self._by_fractions(statement, relation)
         for part in parts:
             array.define(part)
             self.statements.append(part)
@@ -148,6 +157,17 @@ class Relations:
                 self.leaves[part] = Leaf(array.name, part.cells.size, values)
                 if values.whole:
                     array.snap(part.cells)
+
+    def _by_fractions(self, statement: Statement, relation: Stochastic) -> list[Statement]:
+        """Sets apart the observed counts that are not whole."""
+        array, call = statement.array, relation.distribution
+        record = FRACTIONAL.get(distribution_of(call, self._library.distributions))
+        if record is None or array.data is None or statement.shape:
+            return [statement]
+        x = np.atleast_2d(array.data)[:, statement.cells]
+        fractions = (np.abs(x - np.round(x)) > 1e-8).any(axis=0) & array.always_given[statement.cells]
+        fractional = replace(relation, distribution=replace(call, name=record.name))
+        return _divided(statement, fractions, relation, fractional) if fractions.any() else [statement]
 
     def _array(self, name: str) -> Array:
         if name in self._unshaped and (target := self._unshaped[name]):

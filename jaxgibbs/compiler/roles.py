@@ -294,7 +294,7 @@ class Roles:
         record, free = site.law.distribution, site.marked(needed)
         if record is LIKELIHOOD or record is CONSTRAINT:
             unseen, dummy = f"has {record.name} but is not observed", "Give it the value 1 in the data."
-            _refuse(~site.seen.all(axis=1), lambda at: site.error(at[-1], unseen, dummy))
+            _refuse(~site.seen[:, 0], lambda at: site.error(at[-1], unseen, dummy))
         roles = np.where(free, np.int8(Role.FREE), site.roles)
         if record.log_cdf is not None and not kept:
             roles = np.where(free & ~site.marked(read), np.int8(Role.CENSORED), roles)

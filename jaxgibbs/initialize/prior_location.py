@@ -35,7 +35,9 @@ def _prior_guess(latent: Latent) -> tuple[Node, Node, list[Node], list[Node]]:
     count = factor.rows.size
     cells = latent.statement.cells.reshape(latent.statement.width, -1)[:, factor.rows].ravel()
     own = np.flatnonzero(np.isin(cells, latent.cells))
-    lower, upper = ([g.take(b.flat(count), own % count) for b in bounds] for bounds in latent.bounds)
+    lower, upper = (
+        [g.take(b.flat(count), own if b.shape else own % count) for b in bounds] for bounds in latent.bounds
+    )
     centre, spread = g.literal(0, own.size), g.literal(1, own.size)
     if law.parameters:
         guesses = [opaque("start", _start_formula(law.distribution, k), law.parameters, law.shape) for k in (0, 1)]

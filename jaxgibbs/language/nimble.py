@@ -106,7 +106,7 @@ class NimbleParser(StatementParser):
         if call.name == "dhalfflat":
             lower = {"a": bounds.lower} if bounds and bounds.lower else {}
             least = filled("max(a, 0)" if lower else "0", lower, call.span)
-            call, bounds = replace(call, name="dflat"), Bounds("T", least, bounds and bounds.upper, call.span)
+            call, bounds = replace(call, name="dflat"), Bounds("T", least, bounds.upper if bounds else None, call.span)
         return replace(relation, distribution=call, bounds=bounds)
 
     def _truncated(self, first: Token, target: Variable) -> Stochastic:

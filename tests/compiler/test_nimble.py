@@ -96,6 +96,7 @@ def test_matrix_parameters(relation, x, law):
         ("x[1:2] <- backsolve(A[,], b[])", np.linalg.solve(np.triu(A), B)),
         ("x[1:2, 1:2] <- matrix(rep(b[], each = 2), ncol = 2, nrow = 2)", [B, B]),
         ("x[1:3] <- seq(0, 1, length.out = 3) + seq(1, 5, by = 2)", [1, 3.5, 6]),
+        ("x[1:3] <- stick_breaking(c(0.2, 0.25))", [0.2, 0.2, 0.6]),
         ("if (b[1] < 0) x <- 1 else if (b[2] < 0) { x <- 2 } else x <- unread", 2),
     ],
 )

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jaxgibbs as jg
 from jaxgibbs.graph import algebra as g
@@ -79,6 +79,25 @@ def test_nodes_that_bound_each_other_are_order_statistics():
     expected = [0.25, 0.5, 0.75, -(np.pi**-0.5), np.pi**-0.5]
     assert (table["mcse"] < 0.03).all()
     assert (abs(table["mean"] - expected) < 4.5 * table["mcse"]).all()
+
+
+def test_each_element_of_a_vector_is_censored():
+    body = "for (i in 1:2) { z[i, 1:2] ~ dmnorm(m[], P[,]) I(lo[i,], hi[i,]) }  m[1] <- 0  m[2] <- 0"
+    data = {"P": np.linalg.inv([[1, 0.5], [0.5, 1]]), "lo": [[0, -50], [-50, 0]], "hi": [[50, 0], [50, 50]]}
+    fit = model(body, data | {"z": [[np.nan, np.nan], [2, np.nan]]}).sample(2000, chains=2, seed=1, progress=False)
+    table = jg.summary(fit).loc[["z[1,1]", "z[1,2]", "z[2,2]"]]
+    quadrant = (1 - 0.5) / (2 * np.sqrt(2 * np.pi)) / (0.25 - np.arcsin(0.5) / (2 * np.pi))
+    given = stats.truncnorm(-1 / 0.75**0.5, np.inf, 1, 0.75**0.5).mean()
+    assert (table["mcse"] < 0.03).all()
+    assert (abs(table["mean"] - [quadrant, -quadrant, given]) < 4.5 * table["mcse"]).all()
+
+
+def test_an_observed_count_may_be_a_fraction():
+    body, data = "for (i in 1:3) { r[i] ~ dbin(p, 4) }  p ~ dunif(0, 1)", {"r": [0.5, 2, np.nan]}
+    expected = np.log(special.binom(4, [0.5, 2])).sum() + 2.5 * np.log(0.3) + 5.5 * np.log(0.7)
+    assert density(model(body, data), p=0.3) == pytest.approx(expected)
+    with pytest.raises(jg.ModelError, match="whole number"):
+        model(body, data, None)
 
 
 def test_a_likelihood_term_and_a_size_from_the_response():
