@@ -71,8 +71,6 @@ def _transforming_data(build: Callable[[Program], _B], program: Program) -> _B:
         try:
             return build(program)
         except ComputedObservation as clash:
-            if {own for own, _ in walk.relations(program.model)}.isdisjoint(clash.computed):  # within the data block
-                raise
             program = with_data_block(program, clash)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgibbs.compiler.cycles import names_read
 from jaxgibbs.compiler.layout import Array, Statement
-from jaxgibbs.errors import ModelError
+from jaxgibbs.errors import ModelError, Span
 from jaxgibbs.graph.nodes import ordered
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Deterministic, Number, Program, Relation, Stochastic, Variable
@@ -21,7 +21,7 @@ from jaxgibbs.language.syntax import Deterministic, Number, Program, Relation, S
 class ComputedObservation(ModelError):
     """Some cells have both kinds of relation. `given` names the data."""
 
-    computed: list[Relation]  # the `<-` relations of those cells
+    computed: frozenset[Span]  # the places of the `<-` relations of those cells
     observed: Relation
     label: str
     leaves_gaps: bool  # whether the variable is larger than the part that is computed
@@ -47,7 +47,7 @@ def refuse_computed_observations(statements: Sequence[Statement], arrays: Mappin
         "Give each node one relation. To transform data before it is modelled, compute it in a data { } block, "
         'or give dialect="winbugs".',
     )
-    error.computed, error.observed = [own.relation for own in both], drawn[owner[cell]].relation
+    error.computed, error.observed = frozenset(own.relation.span for own in both), drawn[owner[cell]].relation
     corner = np.unravel_index(np.concatenate([own.cells for own in both]), array.extents)
     error.leaves_gaps = array.data is None and tuple(int(axis.max()) + 1 for axis in corner) != array.extents
     error.label, error.array = array.label(cell), array
@@ -62,7 +62,10 @@ def with_data_block(program: Program, clash: ComputedObservation) -> Program:
     for relation, _ in relations:
         if isinstance(relation, Deterministic):
             by_name.setdefault(relation.target.name, []).append(relation)
-    moved = set(ordered(clash.computed, lambda own: [r for name in names_read(own) for r in by_name.get(name, ())]))
+    computed = [own for own, _ in relations if isinstance(own, Deterministic) and own.span in clash.computed]
+    if not computed:  # the clash is within the data block
+        raise clash
+    moved = set(ordered(computed, lambda own: [r for name in names_read(own) for r in by_name.get(name, ())]))
     unknown = set(walk.stochastic_names(program.model)) - clash.given - by_name.keys()
     for relation, loops in relations:
         if relation in moved and (read := unknown.intersection(names_read(relation)) - {x.counter for x in loops}):

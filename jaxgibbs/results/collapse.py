@@ -36,5 +36,5 @@ def has_collapsed(joint: FactorGraph, spread: Latent, least: np.ndarray, greates
         if _precision_leaves(effects) == {spread.leaf}:
             precision = effects.prior.law.parameters[1].flat(effects.rows)
             narrow, wide = (Evaluator.on_host({spread.leaf: x[:, None]})(precision) for x in (least, greatest))
-            found |= (narrow / _NARROWER > wide).any(axis=-1)
+            found |= ((narrow / _NARROWER > wide) & (wide >= 0)).any(axis=-1)  # off a diagonal, signs may change
     return found & (least > prior_quantile(spread, _BELOW)) if found.any() else found
