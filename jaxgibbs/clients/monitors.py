@@ -17,7 +17,7 @@ from jaxgibbs.compiler.monitors import partial_variables, variable_of
 from jaxgibbs.errors import ModelError, closest
 
 TYPES = ("trace", "mean", "variance")
-_OF_OBSERVED_NODES = {"deviance": ("mean",), "pD": ("trace", "mean"), "popt": ("mean",)}
+_OF_OBSERVED_NODES = {"deviance": ("mean",), "pD": ("trace", "mean"), "popt": ("mean",), "WAIC": ("mean",)}
 
 
 class Monitor:
@@ -87,14 +87,15 @@ class Trace(_OfVariable):
         return np.moveaxis(self._parts[0].reshape(self._lead[0], self.count, *self.shape), (0, 1), (-1, -2))
 
 
-class Moment(_OfVariable):
-    """Each chain's mean, or its variance with the divisor n - 1."""
+class _Moments:
+    """Each chain's running mean and variance, of draws with the axes (chain, draw, cell). They are NaN if too few."""
 
-    _mean: np.ndarray | float = 0.0
-    _squares: np.ndarray | float = 0.0  # about the mean
+    def __init__(self) -> None:
+        self.count = 0
+        self._mean: np.ndarray | float = 0.0
+        self._squares: np.ndarray | float = 0.0  # about the mean
 
-    def record(self, draws: Recorded) -> None:
-        x = draws.part(self._array.name, self._positions)
+    def add(self, x: np.ndarray) -> None:
         before, added = self.count, x.shape[1]
         self.count += added
         with np.errstate(invalid="ignore"):
@@ -103,10 +104,28 @@ class Moment(_OfVariable):
             self._mean += shift * added / self.count
 
     @property
+    def mean(self) -> np.ndarray | float:
+        return self._mean if self.count else np.nan
+
+    @property
+    def variance(self) -> np.ndarray | float:
+        return self._squares / (self.count - 1) if self.count > 1 else np.nan
+
+
+class Moment(_OfVariable):
+    """Each chain's mean, or its variance with the divisor n - 1."""
+
+    @functools.cached_property
+    def _moments(self) -> _Moments:
+        return _Moments()
+
+    def record(self, draws: Recorded) -> None:
+        self._moments.add(draws.part(self._array.name, self._positions))
+        self.count = self._moments.count
+
+    @property
     def values(self) -> np.ndarray:
-        found = np.full(self._lead, np.nan)
-        if self.count > (self.type == "variance"):
-            found[:] = self._mean if self.type == "mean" else self._squares / (self.count - 1)
+        found = np.full(self._lead, self._moments.mean if self.type == "mean" else self._moments.variance)
         return np.moveaxis(found.reshape(-1, *self.shape), 0, -1)
 
 
@@ -118,6 +137,10 @@ class _OfObserved(Monitor):
         self._observed, self.needs = observed, observed.variables
         self.shape = (len(self.nodes),)
 
+    @property
+    def nodes(self) -> list[str]:
+        return self._observed.names
+
 
 class NodeMeans(_OfObserved):
     """For each observed node, its mean deviance or one of Plummer's penalties.
@@ -128,10 +151,6 @@ class NodeMeans(_OfObserved):
 
     _mean: np.ndarray | float = 0.0
     _log_weight: np.ndarray | float = -math.inf  # of all that the mean holds
-
-    @property
-    def nodes(self) -> list[str]:
-        return self._observed.names
 
     def record(self, draws: Recorded) -> None:
         for densities, divergences in self._observed.blocks(draws):
@@ -147,6 +166,23 @@ class NodeMeans(_OfObserved):
     @property
     def values(self) -> np.ndarray:
         return np.full(self.shape, self._mean if self.count else np.nan)
+
+
+class WaicPenalty(_OfObserved):
+    """For each observed node, the variance of its log density within a chain, averaged over the chains."""
+
+    @functools.cached_property
+    def _moments(self) -> _Moments:
+        return _Moments()
+
+    def record(self, draws: Recorded) -> None:
+        for densities, _ in self._observed.blocks(draws):
+            self._moments.add(densities)
+        self.count = self._moments.count
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.full(self.shape, np.atleast_2d(self._moments.variance).mean(axis=0))
 
 
 class PenaltyTrace(_OfObserved):
@@ -172,7 +208,7 @@ class PenaltyTrace(_OfObserved):
 
 
 def make_monitor(name: str, type: str, first: int, thin: int, model: Compiled, chains: int) -> Monitor:
-    """The model's own variables go before `deviance`, `pD` and `popt`."""
+    """The model's own variables go before `deviance` and the penalties."""
     if type not in TYPES:
         raise ModelError(f"cannot monitor {name} with the type {type}", None, f"The types are {', '.join(TYPES)}.")
     arrays = model.joint.arrays
@@ -184,7 +220,9 @@ def make_monitor(name: str, type: str, first: int, thin: int, model: Compiled, c
         raise ModelError(problem, None, near and f"Did you mean {near}?")
     if type not in _OF_OBSERVED_NODES[name]:
         raise ModelError(f"cannot monitor {name} with the type {type}", None, "Use the type mean.")
-    if name != "deviance" and chains < 2:
+    compares_chains = name in ("pD", "popt")
+    if compares_chains and chains < 2:
         raise ModelError(f"cannot monitor {name}, which compares chains", None, "Run two or more chains.")
-    observed = ObservedNodes(model, divergences=name != "deviance")
-    return (PenaltyTrace if type == "trace" else NodeMeans)(name, type, first, thin, observed)
+    observed = ObservedNodes(model, divergences=compares_chains)
+    kind = PenaltyTrace if type == "trace" else WaicPenalty if name == "WAIC" else NodeMeans
+    return kind(name, type, first, thin, observed)

@@ -21,7 +21,10 @@ _NUMBERS = 2**22  # computed at once
 
 
 class ObservedNodes:
-    """They stand in the order of the text. With `divergences`, a model for which J is undefined is refused."""
+    """They stand in the order of the text, and those of one relation in that of its loops, as in JAGS.
+
+    With `divergences`, a model for which J is undefined is refused.
+    """
 
     def __init__(self, model: Compiled, divergences: bool) -> None:
         factors = [factor for factor in model.joint.factors if factor.observed]
@@ -39,7 +42,8 @@ class ObservedNodes:
         self._latents, self._work = [p for p in model.joint.latents if p.leaf in leaves], work_of(roots)
         self.variables = list(dict.fromkeys(latent.name for latent in self._latents)) or ["deviance"]
         nodes = [(factor.statement, int(row)) for factor in self._factors for row in factor.rows]
-        self._order = np.lexsort(np.array([(s.cells[row], s.relation.span.start) for s, row in nodes]).T)
+        places = [(s.relation.span.start, *(at[row] for at in s.scope.counters.values())) for s, row in nodes]
+        self._order = np.array(sorted(range(len(nodes)), key=places.__getitem__))
         self.names = [nodes[k][0].label(nodes[k][1]) for k in self._order]
 
     def blocks(self, draws: Recorded) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:

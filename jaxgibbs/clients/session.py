@@ -102,7 +102,9 @@ class Session:
         for name in sorted({name for own in inits for name in own} - {*defined, *seeds.ITEMS}):
             hint = f" Did you mean {near}?" if (near := closest(name, defined)) else ""
             warn(f"The initial value of {name} is not used: it is not an unknown.{hint}")
-        return [{name: self._without_aliases(name, own) for name in defined if name in own} for own in inits]
+        return [
+            {name: self._without_aliases(name, own) for name in defined if np.size(own.get(name, ()))} for own in inits
+        ]
 
     def _without_aliases(self, name: str, given: Values) -> ArrayLike:
         """To JAGS, `b <- a[1]` is a second name for one node, and the states that it writes hold both."""
@@ -142,7 +144,7 @@ class Session:
         return self.is_adapted
 
     def monitor(self, name: str, thin: int = 1, type: str = "trace", first: int | None = None) -> Monitor:
-        """Starts to keep a variable, a part such as `b[2:3]`, `deviance`, `pD` or `popt`, or raises a ModelError.
+        """Starts to keep a variable, a part such as `b[2:3]`, `deviance` or a penalty, or raises a ModelError.
 
         It keeps the iterations `first`, `first + thin` and so on. By default the first is the next one.
         """

@@ -113,6 +113,26 @@ def test_penalties_of_a_normal_mean(session):
     assert trace.values.mean() == pytest.approx(pd.values.sum())
 
 
+def test_the_penalty_of_waic_is_the_variance_of_each_log_density(session):
+    mu, waic = watch(session)[0], session.monitor("WAIC", type="mean")
+    assert np.isnan(waic.values).all()
+    session.update(7)
+    session.update(12)
+    densities = stats.norm.logpdf(Y[:, None, None], mu.values)
+    np.testing.assert_allclose(waic.values, densities.var(axis=1, ddof=1).mean(axis=1))
+
+
+def test_observed_nodes_stand_in_the_order_of_their_loops():
+    session = Session("model { for (j in 1:2) { for (i in 1:2) { y[i, j] ~ dnorm(mu, 1) } }\n mu ~ dnorm(0, 1) }")
+    session.compile({"y": np.eye(2)})
+    assert session.monitor("WAIC", type="mean").nodes == ["y[1,1]", "y[2,1]", "y[1,2]", "y[2,2]"]
+
+
+def test_an_empty_initial_value_is_left_out(session):
+    session.initialize([{"mu": []}, {"mu": 2}, {}])
+    assert session.state()[1]["mu"] == 2
+
+
 @pytest.mark.parametrize(
     ("name", "type", "words"),
     [

@@ -23,6 +23,13 @@ stopifnot(identical(dim(arrays$p), c(2L, 3L, iteration = 5L, chain = 2L)), ident
 means <- jags.samples(readRDS(path), c("p", "gap"), 5, type = c("mean", "variance"))
 stopifnot(all.equal(c(unclass(means$mean$p)[, , 1]), unname(colMeans(draws[[1]][, cells]))),
           identical(dim(means$variance$gap), c(2L, chain = 2L)))
+stopifnot(all.equal(c(summary(arrays$p, max)$stat), unname(apply(do.call(rbind, draws)[, cells], 2, max))),
+          identical(dim(summary(arrays$p, quantile, c(0.1, 0.5, 0.9))$stat), c(3L, 2L, 3L)),
+          length(capture.output(arrays$p)) == 4)
+first <- dic.samples(model, 10)
+second <- dic.samples(model, 10)
+stopifnot(all.equal(sum(first - second), sum(first$deviance, first$penalty) - sum(second$deviance, second$penalty)),
+          grepl("differ by", capture.output(first - second)))
 
 # Seeds. Those in the initial values leave R's generator alone.
 seeded <- function(seed, ...) {

@@ -27,6 +27,7 @@ monitored <- function(model, call, names, types, n.iter, thin, progress, na.rm =
 jags.samples <- function(model, variable.names, n.iter, thin = 1, type = "trace", force.list = FALSE, ...) {
   if (!is_ours(model)) return(in_jags("jags.samples", model)(model, variable.names, n.iter, thin, type, force.list, ...))
   found <- monitored(model, "arrays", variable.names, type, n.iter, thin, wants_bar(...))
+  if (inherits(model, "jaxgibbs")) found <- lapply(found, lapply, `attr<-`, "class", c("jaxgibbs_array", "mcarray"))
   if (force.list || length(found) > 1) found else found[[1]]
 }
 
@@ -42,11 +43,4 @@ dic.samples <- function(model, n.iter, thin = 1, type = "pD", ...) {
   found <- monitored(model, "dic", c("deviance", match.arg(type, c("pD", "popt"))), "mean", n.iter, thin, wants_bar(...))
   if (inherits(model, "jaxgibbs")) class(found) <- c("jaxgibbs_dic", "dic")
   found
-}
-
-print.jaxgibbs_dic <- function(x, digits = 5, ...) {
-  parts <- c(sum(x$deviance), sum(x$penalty))
-  shown <- signif(c(sum(parts), parts), digits)
-  cat("Penalized deviance ", shown[1], " = mean deviance ", shown[2], " + ", x$type, " ", shown[3], "\n", sep = "")
-  invisible(x)
 }
