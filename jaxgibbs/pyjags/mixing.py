@@ -8,9 +8,13 @@ import numpy as np
 
 from jaxgibbs.pyjags.arviz import chains_first
 
+RHAT_LIMIT, ESS_LIMIT = 1.01, 100  # by which pyjags judges convergence
 
-def least_ess(samples: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> dict[str, float]:
-    return _worst(samples, names, "ess_bulk", np.fmin)
+
+def least_ess(
+    samples: Mapping[str, np.ndarray], names: Iterable[str] | None = None, statistic: str = "ess_bulk"
+) -> dict[str, float]:
+    return _worst(samples, names, statistic, np.fmin)
 
 
 def largest_rhat(samples: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> dict[str, float]:

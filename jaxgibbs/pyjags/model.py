@@ -18,10 +18,9 @@ from jaxgibbs.clients.session import Session
 from jaxgibbs.errors import ConvergenceWarning, warn
 from jaxgibbs.io.text import FilePath, read_text
 from jaxgibbs.language import walk
+from jaxgibbs.pyjags.arviz import from_pyjags
 from jaxgibbs.pyjags.chain_utilities import Samples, filled, masked, merge_consecutive_chains
-from jaxgibbs.pyjags.mixing import largest_rhat, least_ess
-
-_RHAT, _ESS = 1.01, 100  # the limits of `warn_convergence`
+from jaxgibbs.pyjags.mixing import ESS_LIMIT, RHAT_LIMIT, largest_rhat, least_ess
 
 
 @dataclass(eq=False)
@@ -38,6 +37,15 @@ class SamplingState:
     @functools.cached_property
     def rhat(self) -> dict[str, float]:
         return largest_rhat(self.samples)
+
+    @functools.cached_property
+    def chain_divergence(self) -> dict[str, np.ndarray] | None:
+        """The energy distances between the chains. Scripts expect None without the package `divergence`."""
+        try:
+            import divergence
+        except ImportError:
+            return None
+        return divergence.chain_divergence(from_pyjags(self.samples))
 
 
 def check_model(code: str | bytes | None = None, *, file: FilePath | None = None, encoding: str = "utf-8") -> bool:
@@ -233,7 +241,7 @@ def _shown(values: Mapping[str, ArrayLike]) -> dict[str, Any]:
 
 
 def _warn_of_poor_mixing(samples: Samples) -> None:
-    if names := [name for name, rhat in largest_rhat(samples).items() if rhat > _RHAT]:
-        warn(f"R-hat > {_RHAT} for {', '.join(names)}. Run longer.", ConvergenceWarning)
-    if names := [name for name, ess in least_ess(samples).items() if ess < _ESS]:
-        warn(f"ESS < {_ESS} for {', '.join(names)}. Run longer.", ConvergenceWarning)
+    if names := [name for name, rhat in largest_rhat(samples).items() if rhat > RHAT_LIMIT]:
+        warn(f"R-hat > {RHAT_LIMIT} for {', '.join(names)}. Run longer.", ConvergenceWarning)
+    if names := [name for name, ess in least_ess(samples).items() if ess < ESS_LIMIT]:
+        warn(f"ESS < {ESS_LIMIT} for {', '.join(names)}. Run longer.", ConvergenceWarning)

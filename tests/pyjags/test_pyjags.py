@@ -1,13 +1,16 @@
 """pyjags's interface, on a normal mean whose posterior is known."""
 
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from jaxgibbs import ConvergenceWarning, ModelWarning, pyjags
+from jaxgibbs.pyjags import diagnostics
 
 CODE = """
 data { n <- length(y) }
@@ -92,6 +95,23 @@ def test_arviz_gets_chains_first_and_cells_from_0(samples):
     assert fit["posterior"]["A"].sel(chain=2, draw=0, A_dim_0=1, A_dim_1=2) == samples["A"][1, 2, 10, 2]
     assert (fit["log_likelihood"]["z"].shape, fit["warmup_posterior"]["gap"].shape) == ((3, 990, 4), (3, 10, 2))
     assert np.isnan(fit["posterior"]["gap"][..., 0]).all()
+
+
+def test_the_convergence_report_judges_the_worst_cell(samples, monkeypatch):
+    def between_means(fit, **options):
+        means = fit["posterior"]["A"].values.mean(axis=(1, 2, 3))
+        return {"A": abs(means[:, None] - means)}
+
+    monkeypatch.setitem(sys.modules, "divergence", SimpleNamespace(chain_divergence=between_means))
+    assert diagnostics.convergence_report(pyjags.from_pyjags(samples))["converged"]
+    apart = {"A": samples["A"].copy()}
+    apart["A"][1, 2, :, 0] += 6
+    report = diagnostics.convergence_report(pyjags.from_pyjags(apart))
+    assert not report["converged"]
+    assert report["ess_bulk"]["A"] < 100
+    assert report["max_chain_divergence"] == pytest.approx(1, abs=0.15)
+    monkeypatch.setitem(sys.modules, "divergence", None)
+    assert pyjags.SamplingState(apart, 1000).chain_divergence is None
 
 
 def test_samples_of_any_shape_are_cut_joined_and_stored(samples, tmp_path):
