@@ -12,7 +12,7 @@ from jaxgibbs.backend.guard import guarded
 from jaxgibbs.clients.seeds import Values
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.monitors import Positions, partial_variables
-from jaxgibbs.engine.run import Result, Settings, Snapshot
+from jaxgibbs.engine.run import Result, Settings
 from jaxgibbs.engine.saved import prefixed
 from jaxgibbs.errors import warn
 from jaxgibbs.planner.plan import Plan
@@ -20,7 +20,6 @@ from jaxgibbs.results.fit import Fit
 from jaxgibbs.sampling.chains import Chains
 from jaxgibbs.sampling.finishing import finish
 from jaxgibbs.sampling.job import Job
-from jaxgibbs.sampling.warm_up import as_stored
 
 _WATCHED = 1000  # cells of the largest unknown that warm-up looks at when nothing is monitored
 
@@ -71,7 +70,7 @@ class SessionChains(Chains):
         A later call finishes a warm-up that was interrupted.
         """
         if not self._adapted:
-            self._job = Job(self._model, monitor or self._job.names, self._inits)
+            self._job = Job(self._model, monitor or self._job.names, self._inits, device=self._device)
             self.adapt(sweeps)
         elif self._after_warm_up() > self.sweeps:
             self.update(0)
@@ -92,17 +91,18 @@ class SessionChains(Chains):
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Unlike a pickle, these can be read by later versions."""
-        facts = {name: getattr(self._settings, name) for name in ("warmup", "chains", "seed", "precision")}
-        arrays = {"facts": np.array(json.dumps([facts, self._adapted, self._job.names]))}
-        arrays |= {f"inits/{k}/{name}": x for k, own in enumerate(self._inits or ()) for name, x in own.items()}
-        return arrays | {f"snapshot/{name}": x for name, x in self._snapshot.to_arrays().items()}
+        state = self.__getstate__()
+        settings, inits, snapshot = (state.pop(name) for name in ("settings", "inits", "snapshot"))
+        del state["source"]
+        state["settings"] = {name: getattr(settings, name) for name in ("warmup", "chains", "seed", "precision")}
+        arrays = {"facts": np.array(json.dumps(state))}
+        arrays |= {f"inits/{k}/{name}": x for k, own in enumerate(inits or ()) for name, x in own.items()}
+        return arrays | {f"snapshot/{name}": x for name, x in snapshot.items()}
 
     @classmethod
     def from_arrays(cls, model: Compiled, arrays: Mapping[str, np.ndarray]) -> SessionChains:
-        self, (facts, adapted, names) = cls.__new__(cls), json.loads(str(arrays["facts"]))
-        self._source, self._model, self._adapted = (lambda: model), model, adapted
-        self._settings = Settings(draws=0, thin=1, progress=False, **facts)
-        self._inits = [prefixed(arrays, f"inits/{k}/") for k in range(facts["chains"])]
-        self._snapshot = Snapshot.from_arrays(prefixed(arrays, "snapshot/"))
-        self._job = as_stored(Job(model, names, self._inits), self._snapshot.metadata)
+        self, state = cls.__new__(cls), json.loads(str(arrays["facts"]))
+        state["settings"] = settings = Settings(draws=0, thin=1, progress=False, **state["settings"])
+        state["inits"] = [prefixed(arrays, f"inits/{k}/") for k in range(settings.chains)]
+        self.__setstate__(state | {"source": lambda: model, "snapshot": prefixed(arrays, "snapshot/")})
         return self

@@ -54,8 +54,9 @@ class Calls:
                 reply = self._reply(request)
             except ModelError as fault:
                 reply = {"error": _described(fault)}
-            except Exception:
-                reply = {"error": {"kind": "internal", "message": f"jaxgibbs failed:\n{traceback.format_exc()}"}}
+            except Exception as fault:  # R prints only the start of a long message, so the cause goes first
+                message = f"jaxgibbs failed with {fault!r}\n{traceback.format_exc()}"
+                reply = {"error": {"kind": "internal", "message": message}}
         kinds = {str(own.message): "convergence" if own.category is ConvergenceWarning else "model" for own in caught}
         return reply | {"warnings": [{"kind": kind, "message": text} for text, kind in kinds.items()]}
 
