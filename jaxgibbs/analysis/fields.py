@@ -48,13 +48,6 @@ def _parameters(law: DistributionCall) -> tuple[Value, Value, Value]:
     return mean, own[field.precision], lift(1.0) if field.dependence is None else own[field.dependence]
 
 
-def deviations(latent: Latent) -> Value:
-    """A field less its mean."""
-    x, law = latent.prior.x, latent.prior.law
-    assert x and law.distribution.field
-    return x if law.distribution.field.mean is None else x - _parameters(law)[0]
-
-
 def contrasts(law: DistributionCall, x: Value, rows: int) -> tuple[Node, Node]:
     """Residuals r and weights p, some of which may be negative, such that the density is exp(-sum(p r^2) / 2)."""
     field, (mean, t, gamma) = law.distribution.field, _parameters(law)

@@ -74,8 +74,8 @@ class NormalIntegral(Marginalization):
                 for own in samples
             ]
             self.verb += " on sufficient statistics"
-        self.needs = [table for own in self._integrals if own.system for table in own.system.cholesky.tables]
-        self.needs += [own.value for own in law.pins.values()]
+        tables = [table for own in self._integrals if own.system for table in own.system.cholesky.tables]
+        self.needs = [*tables, *(own.value for own in law.pins.values())]
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         nodes = []

@@ -1,4 +1,4 @@
-"""The sum of squared differences between neighbours, in a form whose gradient is cheap on a large map.
+"""The squared differences in an intrinsic CAR prior, in a form whose gradient is cheap on a large map.
 
 It is x' Q x, with the slope 2 Q x. Written pair by pair, reverse mode would scatter twice for each pair. Here Q x is
 gathered once, for both the value and the slope. Second derivatives are wrong, so it is for gradient blocks alone.
@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxgibbs.analysis.fields import deviations, is_field
+from jaxgibbs.analysis.fields import is_field
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.index import Index, gather, ranks_within, scatter_add
-from jaxgibbs.graph.nodes import Node, dependants
+from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import SYMBOLIC, Value, elementwise, lift, opaque
 from jaxgibbs.library.adjacency import Map
-from jaxgibbs.library.car import roughness
 from jaxgibbs.library.records import Array, Function
 
 _MANY_PAIRS = 400  # from which lookups outweigh the start of a few more loops
@@ -62,12 +61,13 @@ def with_quick_slopes(terms: Sequence[Node], latents: Sequence[Latent]) -> list[
     """Terms with the same values and gradients."""
     done: dict[Node, Node] = {}
     for latent in filter(is_field, latents):
-        field, x = latent.prior.law.distribution.field, deviations(latent)
-        assert field
-        if field.areas.first.size >= _MANY_PAIRS and Index.of(field.areas.first).stride is None:
-            half = SYMBOLIC.total(x * _times_laplacian(field.areas, x))
-            done[roughness(SYMBOLIC, field.areas, x).node] = (2 * half - elementwise(_HELD, half)).node
-    for node in dependants(terms, frozenset().union(*(node.leaves for node in done))):
-        if node not in done and any(child in done for child in node.children):
-            done[node] = g.rebuild(node, [done.get(child, child) for child in node.children])
+        prior, law, field = latent.prior, latent.prior.law, latent.prior.law.distribution.field
+        assert field and prior.x
+        is_map = field.areas.first.size >= _MANY_PAIRS and Index.of(field.areas.first).stride is None
+        if is_map and field.mean is None and prior.mask is None:
+            zeros = Value(g.literal(0, field.areas.size), law.shape)
+            once = SYMBOLIC.total(prior.x * _times_laplacian(field.areas, prior.x))  # with half the slope
+            exponent = 0.5 * law.parameters[field.precision] * (2 * once - elementwise(_HELD, once))
+            density = law.distribution.log_density(SYMBOLIC, zeros, *law.parameters) - exponent
+            done[prior.density] = density.flat(latent.rows)
     return [done.get(term, term) for term in terms]

@@ -44,7 +44,7 @@ _INTRINSIC = (_ADJ, _WEIGHTS, _NUM, _PRECISION)
 _PROPER = (_MEAN, _C, _ADJ, _NUM, _M, _PRECISION, _GAMMA)
 
 
-def weighted(values: Array, weights: np.ndarray) -> Array:
+def _weighted(values: Array, weights: np.ndarray) -> Array:
     return values if (weights == 1).all() else values * weights
 
 
@@ -52,9 +52,9 @@ def _differences(areas: Map, x: Array) -> Array:
     return x[..., areas.first] - x[..., areas.second]
 
 
-def roughness(xp: Any, areas: Map, x: Array) -> Array:
+def _roughness(xp: Any, areas: Map, x: Array) -> Array:
     """The weighted sum of the squared differences between neighbours."""
-    return xp.total(weighted(xp.square(_differences(areas, x)), areas.weights))
+    return xp.total(_weighted(xp.square(_differences(areas, x)), areas.weights))
 
 
 def _laplacian(areas: Map) -> sparse.csr_array:
@@ -108,7 +108,7 @@ def _intrinsic(record: Distribution, areas: Map, rank: float, is_centred: bool, 
         constant += 0.5 * float(np.log(_pivots(_laplacian(areas)[others][:, others])).sum())
 
     def log_density(xp: Any, x: Array, *parameters: Array) -> Array:
-        return 0.5 * rank * xp.log(parameters[3]) - 0.5 * parameters[3] * roughness(xp, areas, x) + constant
+        return 0.5 * rank * xp.log(parameters[3]) - 0.5 * parameters[3] * _roughness(xp, areas, x) + constant
 
     return replace(
         record,
@@ -148,7 +148,7 @@ def _bind_l1(record: Distribution, given: Sequence[Shape], read: Reader) -> Dist
     rank = areas.size - int(areas.components().max()) - 1
 
     def log_density(xp: Any, x: Array, adj: Array, weights: Array, num: Array, rate: Array) -> Array:
-        return rank * xp.log(0.5 * rate) - rate * xp.total(weighted(xp.abs(_differences(areas, x)), areas.weights))
+        return rank * xp.log(0.5 * rate) - rate * xp.total(_weighted(xp.abs(_differences(areas, x)), areas.weights))
 
     return replace(record, log_density=log_density, zeros=tuple(areas.islands().tolist()), symbolic=True, bind=None)
 
@@ -175,7 +175,7 @@ def _bind_proper(record: Distribution, given: Sequence[Shape], read: Reader) -> 
 
     def log_density(xp: Any, x: Array, *own: Array) -> Array:
         r, t, gamma = x - own[mean], own[5], own[6]
-        across = xp.total(xp.square(r) * totals) - roughness(xp, areas, r)  # r' W r
+        across = xp.total(xp.square(r) * totals) - _roughness(xp, areas, r)  # r' W r
         logs = areas.size * xp.log(t) + xp.total(xp.log1m(xp.spread(gamma) * values))
         return 0.5 * logs - 0.5 * t * (xp.total(xp.square(r) * (1 / m)) - gamma * across) + constant
 
@@ -215,7 +215,7 @@ def _bind_walk(record: Distribution, given: Sequence[Shape], read: Reader) -> Di
     steps = Map.chain(size)
 
     def log_density(xp: Any, x: Array, t: Array, u: Array) -> Array:
-        return (size - 1) * (0.5 * xp.log(t) - LOG_ROOT_2PI) - 0.5 * t * roughness(xp, steps, x)
+        return (size - 1) * (0.5 * xp.log(t) - LOG_ROOT_2PI) - 0.5 * t * _roughness(xp, steps, x)
 
     field = MarkovField(steps, steps.totals(), precision=0)
     return replace(record, log_density=log_density, field=field, symbolic=True, bind=None)
