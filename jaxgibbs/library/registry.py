@@ -12,6 +12,7 @@ from jaxgibbs.library import (
     discrete,
     functions,
     indicators,
+    kriging,
     mixtures,
     multistate,
     multivariate,
@@ -42,10 +43,19 @@ _RECORDS: tuple[Distribution, ...] = (
     *multistate.RECORDS,
     *wiener.RECORDS,
     car.RANDOM_WALK,
+    *kriging.RECORDS,
 )
 _DERIVED: list[Function] = [function for one in _RECORDS for function in derived_functions(one)]
 
-DISTRIBUTIONS: dict[str, Distribution] = _by_name(_RECORDS)
+DISTRIBUTIONS: dict[str, Distribution] = _by_name([*_RECORDS, *car.RECORDS])  # a CAR prior needs its map as data
 FUNCTIONS: dict[str, Function] = _by_name(
-    [*_DERIVED, *OPERATORS, *functions.FUNCTIONS, *indicators.FUNCTIONS, *multistate.FUNCTIONS, *wiener.FUNCTIONS]
+    [
+        *_DERIVED,
+        *OPERATORS,
+        *functions.FUNCTIONS,
+        *indicators.FUNCTIONS,
+        *multistate.FUNCTIONS,
+        *wiener.FUNCTIONS,
+        *car.FUNCTIONS,
+    ]
 )

@@ -11,6 +11,7 @@ import pytest
 from diffusion import diffusion
 from scipy import integrate, linalg, special, stats
 
+from jaxgibbs.library import car
 from jaxgibbs.library.backend import JAX, NUMPY
 from jaxgibbs.library.derived import checked_log_density
 from jaxgibbs.library.registry import DISTRIBUTIONS
@@ -133,6 +134,33 @@ def random_walk(t, u):
     return SimpleNamespace(logpdf=lambda x: stats.norm(0, t**-0.5).logpdf(np.diff(x)).sum(), rvs=rvs)
 
 
+TRIANGLE = ([2, 3, 1, 3, 1, 2], [1, 2, 1, 0.5, 2, 0.5], [2, 2, 2])  # adj, weights and num
+W = np.array([[0, 1, 2], [1, 0, 0.5], [2, 0.5, 0]])
+POINTS = ([0, 1, 0.5], [0, 0.2, 1])
+
+
+def intrinsic_car(adj, weights, num, t, *rest):
+    q = t * (np.diag(W.sum(axis=1)) - W)
+    differences = stats.multivariate_normal(cov=np.linalg.inv(q[:2, :2]))
+
+    def rvs(size, random_state):
+        x = np.c_[differences.rvs(size, random_state), np.zeros(size)]
+        return x - x.mean(axis=1, keepdims=True)
+
+    return SimpleNamespace(logpdf=lambda x: differences.logpdf(x[:2] - x[2]), rvs=rvs)
+
+
+def process(correlation):
+    return lambda m, x, y, t, *own: stats.multivariate_normal(
+        m, correlation(np.hypot(x - x[:, None], y - y[:, None]), *own) / t
+    )
+
+
+def overlap(d, alpha):
+    angle = 2 * np.arccos(np.minimum(d / alpha, 1))
+    return (angle - np.sin(angle)) / np.pi
+
+
 # name: (the SciPy law, one parameter set)
 ARRAYS = {
     "dmulti": (lambda w, n: stats.multinomial(int(n), w / w.sum()), ([1, 4, 0.5, 2.5], 60)),
@@ -144,7 +172,22 @@ ARRAYS = {
     "dwish": (lambda r, k: stats.wishart(float(k), np.linalg.inv(r)), (P, 4.5)),
     "dscaled.wishart": (scaled_wishart, ([2, 5], 3)),
     "drw1": (random_walk, (4, [3, 4, 5, 6])),
+    "car.normal": (intrinsic_car, (*TRIANGLE, 4)),
+    "dcar_normal": (intrinsic_car, (*TRIANGLE, 4, 1, 1)),
+    "car.proper": (
+        lambda m, c, adj, num, v, t, gamma: stats.multivariate_normal(m, np.linalg.inv(np.eye(3) - gamma * W) * v / t),
+        (M, TRIANGLE[1], TRIANGLE[0], TRIANGLE[2], [2, 2, 2], 4, 0.3),
+    ),
+    "spatial.exp": (process(lambda d, phi, kappa: np.exp(-((phi * d) ** kappa))), (M, *POINTS, 4, 0.7, 1.5)),
+    "spatial.disc": (process(overlap), (M, *POINTS, 4, 1.1)),
 }
+
+
+UNTABLED = ("dflat", "dinterval", "dround", "car.l1")  # they have no draws to compare
+
+
+def array_record(name):
+    return car.bound(DISTRIBUTIONS[name], arrays(*ARRAYS[name][1]))
 
 
 def arrays(*values):
@@ -211,7 +254,7 @@ def smooth_arguments(record, rigid):
 
 
 def test_every_distribution_has_a_case():
-    assert {d.name for d in DISTRIBUTIONS.values()} == {*SCALARS, *ARRAYS, "dflat", "dinterval", "dround"}
+    assert {d.name for d in DISTRIBUTIONS.values()} == {*SCALARS, *ARRAYS, *UNTABLED}
     assert DISTRIBUTIONS["dbinom"] is DISTRIBUTIONS["dbin"]
 
 
@@ -275,7 +318,7 @@ def test_the_draw_check_rejects_a_wrong_sampler():
 
 @pytest.mark.parametrize("name", ARRAYS)
 def test_array_density_and_draws(name):
-    record, parameters = DISTRIBUTIONS[name], arrays(*ARRAYS[name][1])
+    record, parameters = array_record(name), arrays(*ARRAYS[name][1])
     law = ARRAYS[name][0](*parameters)
     reference = law.rvs(size=DRAWS, random_state=np.random.default_rng(0)).astype(float)
     assert record.shape(*(value.shape for value in parameters)) == reference.shape[1:]
@@ -293,7 +336,7 @@ def test_array_density_and_draws(name):
 
 @pytest.mark.parametrize("name", [*SCALARS, *ARRAYS])
 def test_starts_and_single_precision(name):
-    record = DISTRIBUTIONS[name]
+    record = DISTRIBUTIONS[name] if name in SCALARS else array_record(name)
     parameters = scalar_case(name)[2] if name in SCALARS else [v[None] for v in arrays(*ARRAYS[name][1])]
     centre, spread = record.start(NUMPY, *parameters)
     expected = checked_log_density(NUMPY, record, centre, *parameters)
@@ -498,6 +541,9 @@ class Symbol:
     def __init__(self, value):
         self.value = value
 
+    def __getitem__(self, key):
+        return Symbol(self.value[..., key[1]])
+
 
 def on_symbols(function):
     return lambda *values: Symbol(function(*(v.value if isinstance(v, Symbol) else v + 0 for v in values)))
@@ -506,7 +552,7 @@ def on_symbols(function):
 for operator in ["add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "lt", "le", "gt", "ge"]:
     setattr(Symbol, f"__{operator}__", on_symbols(lambda a, b, o=operator: getattr(np.asarray(a), f"__{o}__")(b)))
 VOCABULARY = """log log1m log1p exp sqrt square abs power lgamma softplus times equal where minimum maximum floor total
-pick logdet inverse quadratic inner spread"""
+pick logdet inverse quadratic inner spread arccos"""
 
 
 @pytest.mark.parametrize("name", [name for name in (*SCALARS, *ARRAYS) if DISTRIBUTIONS[name].symbolic])
