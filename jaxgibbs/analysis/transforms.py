@@ -157,10 +157,20 @@ def _positive_definite(latent: Latent, free: Node) -> Transform:
 
 
 def _zero_sum(latent: Latent, free: Node) -> Transform:
-    """All elements but the last. The density is of the n - 1 differences, whose Jacobian in those is n."""
-    last = g.apply("neg", g.reduce("sum", free, free.size // latent.rows))
-    inverse, constant = g.take(latent.leaf, np.arange(free.size)), latent.rows * math.log(math.prod(latent.shape))
-    return Transform(g.concat([free, last]), g.literal(0), inverse, g.literal(1), log_constant=constant)
+    """An orthonormal basis, by a reflection that leaves each coordinate close to its own element.
+
+    The density is of the n - 1 differences, whose Jacobian in such a basis is the root of n.
+    """
+    rows, size, row = latent.rows, latent.shape[0], np.arange(free.size) % latent.rows
+    if size == 1:
+        return Transform(g.literal(0, rows), g.literal(0), g.take(latent.leaf, row), g.literal(1))
+    last, share = g.apply("*", g.reduce("sum", free, size - 1), -(size**-0.5)), 1 / (size**0.5 + 1)
+    value = g.concat([g.apply("+", free, g.take(g.apply("*", last, share), row)), last])
+    x = g.apply(
+        "-", latent.leaf, g.take(g.apply("/", g.reduce("sum", latent.leaf, size), size), np.arange(rows * size) % rows)
+    )
+    inverse = g.apply("-", g.take(x, np.arange(free.size)), g.apply("*", g.take(x, free.size + row), share))
+    return Transform(value, g.literal(0), inverse, g.literal(1), log_constant=0.5 * rows * math.log(size))
 
 
 _TRANSFORMS = {INTERVAL: _interval, SIMPLEX: _simplex, POSITIVE_DEFINITE: _positive_definite, ZERO_SUM: _zero_sum}

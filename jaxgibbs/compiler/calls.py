@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiler import arrays
+from jaxgibbs.compiler import arrays, spatial
 from jaxgibbs.compiler.expressions import Expressions, blamed_on, check_count
 from jaxgibbs.errors import ModelError, closest
 from jaxgibbs.graph.nodes import Node
@@ -59,6 +59,7 @@ FRACTIONAL = {
     ]
 }
 _DEVICES = {"sum": TOTAL} | {own.name: own for own in (TOTAL, LIKELIHOOD, CONSTRAINT, *FRACTIONAL.values())}
+_DEVICES |= spatial.PREDICTIONS
 
 
 @dataclass(frozen=True)
@@ -156,15 +157,18 @@ def compile_law(relation: Stochastic, record: Distribution, compile_: Expression
     if record is TOTAL:
         total = compile_(call).dense()
         return DistributionCall(record, (total,), total.shape)
-    wanted = ", ".join(parameter.name for parameter in record.parameters)
-    check_count(call.name, len(call.arguments), len(record.parameters), len(record.parameters), call.span, wanted)
+    if spatial.PREDICTIONS.get(call.name) is record:
+        return DistributionCall(record, *spatial.prediction(relation, compile_))
+    wanted, most = ", ".join(parameter.name for parameter in record.parameters), len(record.parameters)
+    check_count(call.name, len(call.arguments), most - record.optional, most, call.span, wanted)
     parameters = []
-    for argument, parameter in zip(arguments_of(call, record), record.parameters, strict=True):
+    for argument, parameter in zip(arguments_of(call, record), record.parameters, strict=False):
         # A size that is the sum of the observed counts, as WinBUGS allows, only conditions on it and is no cycle.
         read = compile_.aside if record.support == FIXED_SUM and not parameter.rank else compile_
         with blamed_on(call.name, argument.span):
             value = arrays.with_rank(read(argument), parameter.rank).dense()
         parameters.append(_snapped(value) if parameter.domain.whole else value)
+    record = spatial.bind(record, parameters, call) if record.bind else record
     with blamed_on(call.name, call.span):
         shape = record.shape(*(value.shape for value in parameters)) if record.shape else ()
     if bounds is None:

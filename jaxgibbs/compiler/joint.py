@@ -61,6 +61,11 @@ class Group:
         """Which of its elements are not data in every data set."""
         return ~self.site.given[:, self.at].ravel()
 
+    @property
+    def free(self) -> np.ndarray:
+        """The unknown elements that their law does not hold at 0, as it does the islands of a map."""
+        return self.unknown & ~np.isin(np.arange(self.unknown.size) // self.at.size, self.site.law.distribution.zeros)
+
     @functools.cached_property
     def seen(self) -> np.ndarray:
         """Which elements are data, with the axes (data set, element, row)."""
@@ -113,7 +118,7 @@ def _tightest(function: str, end: Node, bounds: list[Value]) -> Node:
 
 def _new_latent(group: Group) -> Latent:
     site, law = group.site, group.law
-    record, cells = law.distribution, site.cells[:, group.at].ravel()[group.unknown]
+    record, cells = law.distribution, site.cells[:, group.at].ravel()[group.free]
     lowers, uppers = _bounds(law, group.evidence)
     if law.censored and law.shape:  # each unknown element has its own
         at = np.flatnonzero(group.unknown)
@@ -136,7 +141,7 @@ def _new_latent(group: Group) -> Latent:
         values = Domain(0, 1, open_, open_ and math.prod(law.shape) > 1)
     else:
         values = Domain(least, most, least > -math.inf, most < math.inf)
-    shape = () if group.role == Role.PARTLY else law.shape
+    shape = () if group.role == Role.PARTLY else (cells.size // group.at.size,) if record.zeros else law.shape
     leaf = Leaf(site.leaf.name, cells.size, values, simplex=math.prod(shape) * (record.support == SIMPLEX))
     lower, upper = g.spread(lower, cells.size), g.spread(upper, cells.size)
     return Latent(leaf, site.statement, cells, shape, record.support, group.role == Role.TIED, lower, upper)
@@ -160,8 +165,11 @@ def _or_data(group: Group, x: Node, linear: bool = False) -> Node:
 
 def _held(group: Group, latent: Latent) -> Node:
     """The rows, with a latent in the cells that are not data in every data set."""
-    seen, unseen = np.flatnonzero(~group.unknown), np.flatnonzero(group.unknown)
-    return g.merge([(latent.leaf, unseen), (g.take(_data(group), seen), seen)]) if seen.size else latent.leaf
+    seen, unseen = np.flatnonzero(~group.free), np.flatnonzero(group.free)
+    if not seen.size:
+        return latent.leaf
+    known = g.literal(0) if group.law.distribution.zeros else g.take(_data(group), seen)
+    return g.merge([(latent.leaf, unseen), (known, seen)])
 
 
 def _reported(group: Group) -> Node:
@@ -255,7 +263,7 @@ class FactorGraph:
             latent.lower = _tightest("maximum", latent.lower, lowers)
             latent.upper = _tightest("minimum", latent.upper, uppers)
         rows = group.having(group.role)
-        active = (rows[:, None] & ~group.seen).reshape(len(rows), -1)[:, group.unknown]
+        active = (rows[:, None] & ~group.seen).reshape(len(rows), -1)[:, group.free]
         latent.active = None if active.all() else active
         if group.role == Role.PARTLY:
             if group.having(Role.FREE).any():
@@ -265,7 +273,7 @@ class FactorGraph:
                 owners = np.tile(site.rows[group.at], site.statement.width)[group.unknown]
                 yield masking.idle_elements(site.statement, owners, latent.leaf, ~active)
         elif latent.active is None:
-            latent.prior = self._factor(group, latent.leaf, rows, observed=False)
+            latent.prior = self._factor(group, _held(group, latent), rows, observed=False)
         else:
             if (idle := masking.idle_law(site.statement, law, evidence, group.at.size)) is None:
                 require_alike(rows)
