@@ -62,7 +62,9 @@ def with_data_block(program: Program, clash: ComputedObservation) -> Program:
     for relation, _ in relations:
         if isinstance(relation, Deterministic):
             by_name.setdefault(relation.target.name, []).append(relation)
-    computed = [own for own, _ in relations if isinstance(own, Deterministic) and own.span in clash.computed]
+    computed: list[Relation] = [
+        own for own, _ in relations if isinstance(own, Deterministic) and own.span in clash.computed
+    ]
     if not computed:  # the clash is within the data block
         raise clash
     moved = set(ordered(computed, lambda own: [r for name in names_read(own) for r in by_name.get(name, ())]))
