@@ -65,7 +65,7 @@ class _Process(NamedTuple):
         root = dense.cholesky(jnp, whole[:-1, :-1])
         white = normal[:, None] - dense.solve_lower(jnp, root, whole[:-1, -1:])
         drawn = dense.solve_lower(jnp, root, white, transpose=True)[:, 0]
-        return jnp.concatenate([lax.stop_gradient(drawn), one]), 2 * jnp.sum(jnp.log(jnp.diagonal(root)))
+        return jnp.concatenate([lax.stop_gradient(drawn), one]), 2 * jnp.sum(jnp.log(dense.diagonal(jnp, root)))
 
 
 def _covariance(latent: Latent) -> Node:

@@ -322,14 +322,14 @@ class CholeskyFactor:
             self.log_determinant += self._sparse.log_determinant
         if wide:
             corner, side = corner.reshape(wide, wide), ev.take(shift, plan.cells[1])[:, None]
-            diagonal = jnp.diagonal(corner)[: self._free]
+            diagonal = dense.diagonal(jnp, corner)[: self._free]
             if count:
                 schur = dense.product(jnp, self._solved[:wide], self._solved.T)
                 corner, side = corner - schur[:, :wide], side - schur[:, wide:]
             if plan.constraints:
                 corner, side = self._constrained(corner, side)
             self._lower = dense.cholesky(jnp, corner)
-            pivots = _sound(jnp.diagonal(self._lower) ** 2, diagonal)
+            pivots = _sound(dense.diagonal(jnp, self._lower) ** 2, diagonal)
             self.log_determinant += jnp.sum(log(pivots))
             self._side = dense.solve_lower(jnp, self._lower, side)[:, 0] + 0 * pivots
 
@@ -338,7 +338,7 @@ class CholeskyFactor:
         free = self._free
         self._root = dense.cholesky(jnp, -corner[free:, free:])
         self._links = dense.solve_lower(jnp, self._root, jnp.concatenate([corner[free:, :free], side[free:]], axis=1))
-        self.log_determinant += 2 * jnp.sum(log(jnp.diagonal(self._root)))
+        self.log_determinant += 2 * jnp.sum(log(dense.diagonal(jnp, self._root)))
         added = dense.product(jnp, self._links[:, :free].T, self._links)
         return corner[:free, :free] + added[:, :free], side[:free] + added[:, free:]
 

@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 
 _NAME = re.compile(r"(cpu|gpu|cuda|tpu)(?::(\d{1,9}(?:,\d{1,9})*))?", re.ASCII)
 _EXTRAS = {"gpu": "cuda", "cuda": "cuda", "tpu": "tpu"}
-# An accelerator takes about as long to start an array operation as a core takes for this many elements. The figure is
+# An accelerator takes about as long to start an array operation as a core takes for this many elements. That is about
 # where an H100 and 16 cores drew level. The machine's own cores do not count, or the threads would change the draws.
 _LAUNCH, _CORES = 2**13, 16
 

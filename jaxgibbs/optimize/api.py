@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.backend.guard import explaining
+from jaxgibbs.backend.target import suited, using
 from jaxgibbs.compiled.batch import split_batch
 from jaxgibbs.compiled.draws import checked_seed
 from jaxgibbs.compiled.fixing import holding, read_fixed
@@ -175,7 +176,8 @@ class _Task:
             failures.update(unstarted)
             return {k: own for k, own in after.items() if k not in done}
 
-        with precision_scope("float64"), np.errstate(all="ignore"):
+        target = suited([self.problem.arguments.load(size * len(self._starts))])
+        with using(target), precision_scope("float64"), np.errstate(all="ignore"):
             search = Multistart(self.problem, self._starter, self._starts, self._dispersed, size, seed)
             # Few data sets need the later rounds, so they wait at each until they fill a block.
             waiting: list[dict[int, Optima]] = [{} for _ in range(search.rounds + 1)]

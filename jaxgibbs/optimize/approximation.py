@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgibbs.backend.compile import precision_scope
+from jaxgibbs.backend.target import suited, using
 from jaxgibbs.compiled.draws import map_draws
 from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Evaluator
@@ -44,7 +45,7 @@ class Approximation:
         return self.unknowns.shaped(self.unknowns.at(q, effects, np.zeros(count, int))) | self._states(q, effects, rng)
 
     def _effects(self, q: np.ndarray, modes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        with precision_scope("float64"), np.errstate(all="ignore"):
+        with using(suited([self.problem.arguments.load(1)])), precision_scope("float64"), np.errstate(all="ignore"):
             objective = MarginalObjective(self.problem, 1)
             objective.begin(modes[None])
             found = np.concatenate([objective.draw_effects(own[None], rng.normal(size=(1, modes.size))) for own in q])

@@ -53,7 +53,7 @@ class Chains:
         self._inits = given_inits(model, inits, self._settings.chains)  # each new tuning asks which were given
         names = monitored_names([model], monitor, DEFAULT_DRAWS * self._settings.chains)
         target = Job(model, names, None).target(self._settings.chains)
-        self._device = target.name
+        self._device: str | None = target.name
         self._job = Job(model, names, self._inits, device=self._device)
         with using(target):
             self._settings = dataclasses.replace(self._settings, precision=precision or default_precision())

@@ -23,6 +23,7 @@ from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, Probes, StandIns, 
 from jaxgibbs.analysis.roughness import with_quick_slopes
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.view import ModelView
+from jaxgibbs.backend.target import for_cpu
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
@@ -250,7 +251,7 @@ class Gradient(Update):
         movable = ev(self._off_edge)[0] != 0
         own = parameters.trajectory, adaptation.trajectory.ascent
         # On an accelerator all chains run as one, and would wait for each other's retries.
-        retries = (self._is_guided or self.cost > 5 * _RETRIES_OVERHEAD) and jax.default_backend() == "cpu"
+        retries = (self._is_guided or self.cost > 5 * _RETRIES_OVERHEAD) and for_cpu()
         options = self._walls, movable, retries
         outcome = hmc.transition(noise, evaluate, start, first_turn, allowed, *own, clock, *options)
         point, moved = outcome.point, self._placed(ev, outcome.point)
