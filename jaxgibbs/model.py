@@ -53,7 +53,7 @@ class Model:
     `data` is a mapping, a DataFrame, a path, or a list of them. `plain` names the variables that must get the plain
     scalar updates, or is True for all. `name` is what messages call the text. `functions` and `distributions` add to
     the language: each maps a name to JAX code, or to what `jaxgibbs.function` or `jaxgibbs.distribution` makes of it.
-    `seed` is for `~` in a data block. `dialect` says how to read a range such as `1 : n + k`: "jags", "winbugs", or
+    `seed` is for `~` in a data block. `dialect` says whose model it is: "jags", "winbugs", "nimble", or
     None to let the data decide.
     """
 

@@ -6,7 +6,7 @@ import enum
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 
 import typer
 
@@ -49,11 +49,15 @@ Chains = Annotated[int, typer.Option(help="Chains, each from a start of its own.
 Progress = Annotated[bool, typer.Option(help="Show a progress bar on a terminal.")]
 Plain = Annotated[bool, typer.Option("--plain", help="Use only scalar updates, to compare with the fast ones.")]
 Dialect = Annotated[
-    DialectName | None, typer.Option(help="How to read 1:n + k. By default, the reading that suits the data.")
+    DialectName | None, typer.Option(help="Whose model it is. By default JAGS's, or WinBUGS's where only that suits.")
 ]
 DataSeed = Annotated[int | None, typer.Option(help="For ~ in the data block. By default, the same data in every run.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV, with every digit.")]
 Coda = Annotated[Path | None, file_option("--coda", "Write CODA files for R into this folder.", "DIR")]
+
+
+def dialect_of(option: Dialect) -> syntax.Dialect | None:
+    return cast(syntax.Dialect, option.value) if option else None
 
 
 def load_model(
@@ -74,11 +78,11 @@ def load_model(
     from jaxgibbs.model import Model
 
     if by is not None or defaults:
-        program = parse(read_text(path, limits.MODEL_BYTES), path.name)
+        program = parse(read_text(path, limits.MODEL_BYTES), path.name, dialect_of(dialect))
         sources = list(read_parts(sources, walk.names(program))) if by is None else first_dataset(program, sources, by)
         known = {name for part in sources for name in merge([part])} if defaults else set()
         sources.append({name: x for name, x in defaults(program).items() if name not in known} if defaults else {})
-    return Model.from_file(path, sources, dialect=dialect and dialect.value, plain=plain, seed=seed)
+    return Model.from_file(path, sources, dialect=dialect_of(dialect), plain=plain, seed=seed)
 
 
 def sources_of(files: Iterable[Path] | None, given: Iterable[str] | None, option: str = "--set") -> list[Any]:

@@ -28,6 +28,7 @@ from jaxgibbs.cli.arguments import (
     Progress,
     Warmup,
     assignments,
+    dialect_of,
     file_option,
     load_model,
     names,
@@ -113,7 +114,7 @@ def sample(
     if summary_only and by is None:
         raise ModelError("--summary-only is for many data sets", None, "Give --by too, or leave it out.")
     loaded = load_model(model, data, given, dialect, plain, data_seed, by=by)
-    if data_seed is None and walk.stochastic_names(parse(loaded.code).data):
+    if data_seed is None and walk.stochastic_names(parse(loaded.code, None, dialect_of(dialect)).data):
         note("The data block draws the same data whatever --seed is. For other data, give --data-seed.")
     settings: dict[str, Any] = {
         "draws": draws,
@@ -164,7 +165,7 @@ def check(
     if data or given:
         print(load_model(model, data, given, dialect, plain).plan())
         return
-    parse(read_text(model, limits.MODEL_BYTES), model.name)
+    parse(read_text(model, limits.MODEL_BYTES), model.name, dialect_of(dialect))
     print(f"{model}: the syntax is correct. Add --data to check names, distributions and subscripts.")
 
 

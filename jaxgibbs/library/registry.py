@@ -13,10 +13,12 @@ from jaxgibbs.library import (
     functions,
     indicators,
     kriging,
+    lifetimes,
     mixtures,
     multistate,
     multivariate,
     positive,
+    variances,
     wiener,
 )
 from jaxgibbs.library.derived import derived_functions
@@ -35,6 +37,8 @@ def _by_name(records: Iterable[_Record]) -> dict[str, _Record]:
 _RECORDS: tuple[Distribution, ...] = (
     *continuous.RECORDS,
     *positive.RECORDS,
+    *lifetimes.RECORDS,
+    *variances.RECORDS,
     *mixtures.RECORDS,
     *discrete.RECORDS,
     *compositions.RECORDS,

@@ -2,29 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from jaxgibbs.graph.nodes import ordered
 from jaxgibbs.language import walk
-from jaxgibbs.language.syntax import Call, Chain, Deterministic, Expression, Loop, Relation, Variable
-
-Body = tuple[Relation | Loop, ...]
-Loops = tuple[Loop, ...]
-E = TypeVar("E", bound=Expression)
-Change = Callable[[Expression], Expression]
-
-
-def rewritten(body: Body, change: Callable[[Relation, Loops], Iterable[Relation | Loop]], loops: Loops = ()) -> Body:
-    """With each relation replaced by what `change` gives for it. Loops that become empty are removed."""
-    items: list[Relation | Loop] = []
-    for item in body:
-        if not isinstance(item, Loop):
-            items += change(item, loops)
-        elif inner := rewritten(item.body, change, (*loops, item)):
-            items.append(replace(item, body=inner))
-    return tuple(items)
+from jaxgibbs.language.syntax import Call, Deterministic, Expression, Relation, Variable
+from jaxgibbs.language.walk import Body as Body
+from jaxgibbs.language.walk import Change as Change
+from jaxgibbs.language.walk import E as E
+from jaxgibbs.language.walk import Loops as Loops
+from jaxgibbs.language.walk import rewritten as rewritten
+from jaxgibbs.language.walk import with_children as with_children
 
 
 def only(body: Body, names: Collection[str]) -> Body:
@@ -62,17 +51,6 @@ def with_right_side(relation: Relation, change: Change) -> Relation:
 def extent_of(relation: Relation, loops: Loops) -> list[Expression]:
     """What decides the cells that a relation defines: the ranges of its loops, and the subscripts on its left."""
     return [*(loop.values for loop in loops), *walk.children(relation.target)]
-
-
-def with_children(expression: E, change: Change) -> E:
-    if isinstance(expression, Call):
-        return replace(expression, arguments=tuple(map(change, expression.arguments)))
-    if isinstance(expression, Chain):
-        rest = tuple((symbol, change(operand)) for symbol, operand in expression.rest)
-        return replace(expression, first=change(expression.first), rest=rest)
-    if isinstance(expression, Variable) and expression.subscripts:
-        return replace(expression, subscripts=tuple(own and change(own) for own in expression.subscripts))
-    return expression
 
 
 def is_range(expression: Expression | None) -> bool:
