@@ -47,7 +47,8 @@ class Study:
         """Bias, RMSE, coverage and power for each scenario and node, each with its Monte Carlo standard error.
 
         Power is the share of intervals that exclude `null`, or that lie above or below it. `null` may be given by
-        variable or node. The measures rest on the `used` replicates: those that have an estimate and an interval.
+        variable or node. The measures rest on the `used` replicates: those that have an estimate. One that has
+        `no_interval`, as at a variance of 0, neither covers the truth nor excludes the null.
         """
         import pandas as pd
 
@@ -76,8 +77,11 @@ class Study:
             return columns.groupby(level=levels if len(levels) > 1 else levels[0], sort=False, dropna=False)
 
         groups = grouped(pd.DataFrame(terms).astype(float).where(used, axis=0))
-        counts = grouped(pd.DataFrame({"used": used, FAILED: failed, UNCONVERGED: unconverged})).sum()
-        means, errors = groups.mean(), groups.sem()
+        bare = used & terms["width"].isna()
+        kinds = {"used": used, FAILED: failed, UNCONVERGED: unconverged} | ({"no_interval": bare} if bare.any() else {})
+        means, errors, counts = groups.mean(), groups.sem(), grouped(pd.DataFrame(kinds)).sum()
+        for measures in (means, errors):
+            measures.loc[means["width"].isna(), ["coverage", "power"]] = np.nan
         means["rmse"] **= 0.5
         errors["rmse"] /= 2 * means["rmse"].where(means["rmse"] > 0, 1)  # by the delta method
         table = {"truth": grouped(rows[["truth"]]).mean()["truth"]}

@@ -320,13 +320,14 @@ def _laid_out(scenarios: Sequence[_Scenario], found: Estimates, positions: Seque
         frame = pd.DataFrame(
             table.reshape(-1, table.shape[2]), pd.MultiIndex.from_product(index, names=names), ["truth", *COLUMNS]
         )
-        finite = np.isfinite(frame[["truth", "estimate", "lower", "upper"]]).all(axis=1)
+        # An estimate at an edge has no interval and may be infinite. To drop those would hide the estimator's bias.
+        estimated = np.isfinite(frame["truth"]) & frame["estimate"].notna()
         frame["status"] = np.where(
-            finite, np.where(np.repeat(found.unconverged[at], len(nodes)), UNCONVERGED, CONVERGED), FAILED
+            estimated, np.where(np.repeat(found.unconverged[at], len(nodes)), UNCONVERGED, CONVERGED), FAILED
         )
         frames.append(frame)
-        for k, node in zip(*np.nonzero(~finite.to_numpy().reshape(at.size, -1)), strict=True):
-            own.faults.setdefault(int(k), f"{nodes[node]} has no finite true value, estimate or interval")
+        for k, node in zip(*np.nonzero(~estimated.to_numpy().reshape(at.size, -1)), strict=True):
+            own.faults.setdefault(int(k), f"{nodes[node]} has no estimate, or no finite true value")
     return pd.concat(frames)
 
 

@@ -58,6 +58,15 @@ def test_each_estimate_belongs_to_its_own_data_set(z_test):
 
 
 @pytest.mark.filterwarnings("ignore::jaxgibbs.ConvergenceWarning")
+def test_an_estimate_at_an_edge_stays_in_the_table():
+    """A third of these data sets are all successes. Without them the MLE would seem biased, and always to cover."""
+    table = jg.Model("model { r ~ dbin(p, 10); p ~ dbeta(1, 1) }").study({"p": 0.9}, 200, method="mle").table()
+    assert table.loc["p", "used"] == 200 and table.loc["p", "no_interval"] > 40
+    assert agrees(table, "bias", 0)
+    assert agrees(table, "coverage", 0.65)  # of Wald's interval, which holds 0.9 after 6 to 9 successes
+
+
+@pytest.mark.filterwarnings("ignore::jaxgibbs.ConvergenceWarning")
 def test_censored_replicates_from_the_prior_are_calibrated_and_failures_are_counted():
     model = jg.Model(CENSORED, {"N": 2, "end": [0.5, 0.5], "t": [0.2, NA], "c": [0, 1]})
     study = model.study(None, 600, {"N": 6}, level=0.5, **QUICK)
