@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from jaxgibbs import limits
 from jaxgibbs.backend.compile import Precision
 from jaxgibbs.backend.guard import guarded, unpickled
-from jaxgibbs.compiled.draws import is_batch
+from jaxgibbs.compiled.draws import is_batch, require_posterior
 from jaxgibbs.compiled.fixing import as_sampled
 from jaxgibbs.compiled.kernel import Kernel
 from jaxgibbs.compiled.matching import check_fit
@@ -286,18 +286,21 @@ class Model:
         monitor: Names = None,
         seed: int | None = None,
         cases: Literal["same", "new"] | None = None,
+        *,
+        by: str | None = None,
     ) -> Fit:
         """Posterior predictive draws, at the fitted covariates or at those in `data`.
 
-        `cases` says whether `data` is about the fitted cases or about new ones, where it could be either.
+        `cases` says whether `data` is about the fitted cases or about new ones, where it could be either. For the fit
+        of a batch, `by` is the column of `data` that names each row's data set.
         """
-        from jaxgibbs.optimize.result import Estimate
         from jaxgibbs.predict.batches import predict_batch
         from jaxgibbs.predict.predictive import predict
 
-        fit = fit.as_fit(seed=seed) if isinstance(fit, Estimate) else fit
-        check_fit(self._compiled, fit, "predict")
-        return (predict_batch if is_batch(fit) else predict)(self._compiled, fit, data, monitor, seed, cases)
+        check_fit(self._compiled, fit := _as_fit(fit, seed, by), "predict")
+        if is_batch(fit):
+            return predict_batch(self._compiled, fit, data, monitor, seed, cases, by)
+        return predict(self._compiled, fit, data, monitor, seed, cases)
 
     @guarded
     def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
@@ -341,16 +344,20 @@ class Model:
         return study(self._compiled, truth, replicates, data, settings, method=method, level=level, **options)
 
     @guarded
-    def log_likelihood(self, fit: Fit, data: Any = None, cases: Literal["same", "new"] | None = None) -> Fit:
+    def log_likelihood(
+        self, fit: Fit, data: Any = None, cases: Literal["same", "new"] | None = None, *, by: str | None = None
+    ) -> Fit:
         """The fit with the log-likelihood of each observation, which `arviz.loo` needs.
 
-        `data` holds observations to score instead of the fitted ones. It and `cases` are as in `predict`.
+        `data` holds observations to score instead of the fitted ones. It, `cases` and `by` are as in `predict`.
         """
         from jaxgibbs.predict.batches import log_likelihood_batch
         from jaxgibbs.predict.scores import add_log_likelihood
 
-        check_fit(self._compiled, fit, "log_likelihood")
-        return (log_likelihood_batch if is_batch(fit) else add_log_likelihood)(self._compiled, fit, data, cases)
+        check_fit(self._compiled, fit := _as_fit(fit, 0, by), "log_likelihood")
+        if is_batch(fit):
+            return log_likelihood_batch(self._compiled, fit, data, cases, by)
+        return add_log_likelihood(self._compiled, fit, data, cases)
 
     @guarded
     def log_prior(self, fit: Fit) -> Fit:
@@ -367,6 +374,7 @@ class Model:
         from jaxgibbs.predict.deviance import dic
 
         check_fit(self._compiled, fit, "dic")
+        require_posterior(fit, "DIC")
         return (dic_batch if is_batch(fit) else dic)(self._compiled, fit)
 
     @guarded
@@ -378,6 +386,7 @@ class Model:
         by: Any = None,
         joint: bool = False,
         responses: Names = None,
+        fixed: Any = None,
         draws: int | None = None,
         warmup: int | None = None,
         chains: int = 4,
@@ -392,12 +401,13 @@ class Model:
 
         `by` gives each case's group, or names data that does, and groups are held out whole. `joint` scores the
         points of a group together. `responses` are the variables to hold out. Unset lengths of the run are chosen.
+        The unknowns in `fixed` are held at those values in every fold.
         """
         from jaxgibbs.sampling.kfold import kfold
 
         run = {"progress": progress, "precision": precision, "until_ess": until_ess, "max_draws": max_draws}
         settings = runs.settings_for(seed, None, draws or 1000, warmup=1000, chains=chains, thin=1, batch=True, **run)
-        return kfold(self._compiled, folds, by, joint, responses, settings, draws, warmup, thin, inits)
+        return kfold(self._compiled, folds, by, joint, responses, fixed, settings, draws, warmup, thin, inits)
 
     @guarded
     def marginal_likelihood(self, fit: Fit, seed: int | None = 1) -> MarginalLikelihood:
@@ -437,6 +447,16 @@ class Model:
     def kernel(self, warmup: int = 1000, inits: Any = None, monitor: Names = None) -> Kernel:
         """Pure `init(key)`, `step(key, state)` and `monitor(key, state)`."""
         return Kernel(self._compiled, warmup, inits, monitored_names([self._compiled], monitor))
+
+
+def _as_fit(result: Fit | Estimate, seed: int | None, by: str | None) -> Fit:
+    """A fit or an optimum, as a fit. It must be of a batch if new data is to be divided `by` a column."""
+    from jaxgibbs.optimize.result import Estimate
+
+    fit = result.as_fit(seed=seed) if isinstance(result, Estimate) else result
+    if by is not None and not is_batch(fit):
+        raise ModelError("by is for the fit of a batch, and this is of one data set", None, "Leave it out.")
+    return fit
 
 
 def _plain_names(program: Program, plain: bool | str | Iterable[str]) -> set[str]:

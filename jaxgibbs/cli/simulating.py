@@ -75,14 +75,18 @@ def predict(
     csv: Csv = False,
 ) -> None:
     """Predict from a saved fit. --data and --set are as they were for sample."""
+    from jaxgibbs.io.data import read_parts
     from jaxgibbs.io.datasets import with_sizes
+    from jaxgibbs.language import walk
 
     check_outputs({"--out": out}, [model, fit, *(data or ()), *(new or ())])
-    loaded, further = load_model(model, data, given, dialect, seed=data_seed, by=by), None
+    loaded, further, column = load_model(model, data, given, dialect, seed=data_seed, by=by), None, None
     if new or new_set:
-        fitted = loaded._compiled
-        further = with_sizes(fitted.program, fitted.data, sources_of(new, new_set, "--new-set"), refit=False)
-    result = loaded.predict(jg.load(fit), further, names(monitor), seed, cases.value if cases else None)
+        fitted, sources = loaded._compiled, sources_of(new, new_set, "--new-set")
+        further = list(read_parts(sources, {*walk.names(fitted.program), *filter(None, [by])}))
+        if (column := by if any(by in part.values for part in further) else None) is None:
+            further = with_sizes(fitted.program, fitted.data, further, refit=False)
+    result = loaded.predict(jg.load(fit), further, names(monitor), seed, cases.value if cases else None, by=column)
     group, steps = "predictions" if further else "posterior_predictive", Steps()
     if seed is None:
         note(f"Repeat these draws with --seed {result[group].attrs['seed']}")
@@ -91,7 +95,8 @@ def predict(
             jg.save(result, out)
             note(f"Wrote {out}")
     with steps.step("print the predictions"):
-        show(jg.summary(result, group=group).iloc[:, :5], csv)
+        table = jg.summary(result, group=group).iloc[:, :5]
+        show(table.dropna(how="all") if by else table, csv)
     steps.finish()
 
 

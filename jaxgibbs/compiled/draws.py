@@ -21,6 +21,8 @@ from jaxgibbs.graph.nodes import Leaf
 from jaxgibbs.graph.symbolic import describe
 from jaxgibbs.results.fit import Fit, as_tree, draws_of, from_tree, group_names
 
+ESTIMATE = "estimate"  # the attribute of a fit that stands in for an optimum, which says of what kind
+
 _NUMBERS = 4_000_000  # that one call computes
 _MOST_DRAWS = 500  # in one call
 
@@ -39,6 +41,13 @@ def checked_seed(seed: Any) -> int:
 
 def is_batch(fit: Fit) -> bool:
     return "posterior" in group_names(fit) and "dataset" in fit["posterior"].sizes
+
+
+def require_posterior(fit: Fit, purpose: str) -> None:
+    """Refuses draws at an optimum or around it, for a purpose that holds only for those of the posterior."""
+    if "posterior" in group_names(fit) and ESTIMATE in fit["posterior"].attrs:
+        problem = f"{purpose} needs draws from the posterior, and these stand in for an optimum"
+        raise ModelError(problem, None, "Use sample(), or compare maxima of the likelihood by their aic.")
 
 
 def extent(fit: Fit) -> tuple[int, int]:

@@ -6,6 +6,7 @@ Each array is padded with NA to the largest data set. Further arrays, whose name
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +22,7 @@ from jaxgibbs.io.cells import Coded
 from jaxgibbs.io.coding import plates_of, read_further
 from jaxgibbs.io.data import Data, Part, merge, read_parts, same
 from jaxgibbs.io.labelled import Labelled, is_key, is_text
-from jaxgibbs.io.levels import named_as, recoded
+from jaxgibbs.io.levels import listed, named_as, recoded
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Call, Program, Variable
 
@@ -31,8 +32,8 @@ Variables = dict[str, Labelled]
 
 
 def own_levels_name(name: str) -> str:
-    """Of the array that counts each data set's labels of a variable, where each has codes of its own."""
-    return f"nlevels({name})"
+    """Of the array that lists each data set's labels of a variable, where each has codes of its own."""
+    return f"levels({name})"
 
 
 def stacked(program: Program, fitted: Data, source: Any, by: str | None = None) -> Any:
@@ -57,6 +58,29 @@ def stacked(program: Program, fitted: Data, source: Any, by: str | None = None) 
         numeric = all(isinstance(label, int | float | np.number) and not isinstance(label, bool) for label in labels)
         arrays[DATASET] = np.array(labels, float) if numeric else Coded(np.arange(1.0, len(sets) + 1), texts)
     return arrays
+
+
+def by_dataset(
+    program: Program, fitted: Data, source: Any, by: str | None, labels: Sequence[Hashable]
+) -> dict[int, list[Any]] | None:
+    """New data for the data sets of a batch that has these `labels`: the sources of each, by its position from 0.
+
+    It is None if the data is not a long table, a list or a mapping of data sets, and so is meant for all.
+    """
+    used, is_single = walk.names(program), isinstance(source, list | tuple) and len(source) < 2
+    if by is None and (is_single or not _is_collection(source, used, program, fitted)):
+        return None
+    named, sets = _split(source, by, used, plates_of(program, fitted)) if by is not None else _listed(source, used)
+    if named is None and len(sets) != len(labels):
+        problem = f"the new data has {len(sets):,} data sets, but the fit has {len(labels):,}"
+        raise DataError(problem, None, "Give one for each, or a mapping from the labels of some to their data.")
+    places = {key: k for k, label in enumerate(labels) for key in (label, str(label))}
+    found = {}
+    for label, parts in zip(labels if named is None else named, sets, strict=True):
+        if (place := places.get(label, places.get(str(label)))) is None:
+            raise DataError(f"the fit has no data set {label}", None, f"It has {listed(labels)}.")
+        found[place] = with_sizes(program, fitted, parts, refit=False)
+    return found
 
 
 def labels_of_datasets(batch: Data) -> Sequence[Any]:
@@ -108,8 +132,9 @@ class Sizes:
     def implied(self, given: Mapping[str, Labelled], refit: bool = True) -> dict[str, np.ndarray]:
         """The sizes that are not given: the length of their arrays, or else in a `refit` a new number of groups."""
         found = {}
+        shapes = {name: x.array.shape or (() if refit else (1,)) for name, x in given.items()}  # one case, as a number
         for size in sorted(self.of.keys() - given.keys()):
-            lengths = {n for name, k in self.axes(size) if name in given for n in given[name].array.shape[k : k + 1]}
+            lengths = {n for name, k in self.axes(size) for n in shapes.get(name, ())[k : k + 1]}
             if not lengths and refit:
                 lengths = self._groups(size, given)
             # Fewer responses are not paired with the first of the model's covariates unless the size says so.
@@ -284,7 +309,9 @@ def stack(sets: Sequence[Mapping[str, Labelled]], fitted: Data) -> dict[str, Any
                 continue
         else:
             warn(f"The data sets have different labels for {name}, so each has its own codes, and results show those.")
-        arrays[own_levels_name(name)] = np.array(list(map(len, labels)), float)
+        codes = {text: code for code, text in enumerate(dict.fromkeys(itertools.chain(*labels)), 1)}
+        rows = [np.array([codes[text] for text in own] or [np.nan], float) for own in labels]
+        arrays[own_levels_name(name)] = Coded(_padded(name, rows)[0], tuple(codes))
     return arrays
 
 

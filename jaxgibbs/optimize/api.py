@@ -12,6 +12,7 @@ from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.backend.guard import explaining
 from jaxgibbs.backend.target import suited, using
 from jaxgibbs.compiled.batch import split_batch
+from jaxgibbs.compiled.data_groups import LEVELS, batch_levels, data_groups
 from jaxgibbs.compiled.draws import checked_seed
 from jaxgibbs.compiled.fixing import holding, read_fixed
 from jaxgibbs.compiled.matching import RECORD, record
@@ -55,9 +56,12 @@ def optimize(
     many, failures = task.solve(seed)
     if failures:
         raise failures[0]
-    origin = {"model": compiled.program.source.text, "dialect": compiled.program.dialect, RECORD: record(compiled)}
     around = Approximation(task.problem, task.table.unknowns, task.table.ends[0])
-    return replace(only(many), _origin=origin, _around=around)
+    return replace(only(many), _origin=_origin(compiled) | {RECORD: record(compiled)}, _around=around)
+
+
+def _origin(compiled: Compiled) -> dict[str, Any]:
+    return {"model": compiled.program.source.text, "dialect": compiled.program.dialect}
 
 
 def optimize_batch(
@@ -88,7 +92,8 @@ def optimize_batch(
         parts.append((group.numbers, found))
         failures |= {int(group.numbers[k]): error for k, error in failed.items()}
     whole = merged(parts, failures, batch.size)
-    return replace(whole, _labels={**whole._labels, DATASETS: batch.labels})
+    labels, origin = {**whole._labels, DATASETS: batch.labels}, _origin(compiled) | {LEVELS: batch_levels(batch)}
+    return replace(whole, _labels=labels, _origin=origin, _data=data_groups(compiled, batch))
 
 
 def _starts(

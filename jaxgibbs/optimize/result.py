@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxgibbs.compiled.draws import checked_seed
+from jaxgibbs.compiled.draws import ESTIMATE, checked_seed
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.errors import ModelError
 from jaxgibbs.optimize.approximation import Approximation
@@ -61,6 +61,7 @@ class Estimate:
     _unknowns: dict[str, np.ndarray]  # all that a prediction may need, whatever is monitored
     _origin: Mapping[str, Any] = field(default_factory=dict)  # what a fit records of its model and data
     _around: Approximation | None = None
+    _data: tuple[Mapping[str, np.ndarray], Collection[str]] = ({}, ())  # a batch's, and which of them have its axis
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_around": None}
@@ -99,11 +100,16 @@ class Estimate:
         return self._fit(self._around.normal(whole_number("draws", draws, 1), checked_seed(seed)))
 
     def _fit(self, draws: Mapping[str, np.ndarray]) -> Fit:
-        """A `partial` variable has cells with no data below them and so no estimate, which a prediction draws."""
-        partial = " ".join(name for name, x in draws.items() if np.isnan(x[0]).any())
-        arrays = {f"posterior/{name}": x[None] for name, x in draws.items()}
-        attrs = {**self._origin, "estimate": self.kind, "partial": partial}
-        return make_fit(arrays, attrs, batch=bool(np.ndim(self.status)), labels=self._labels)
+        arrays, (constants, batched) = {f"posterior/{name}": x[None] for name, x in draws.items()}, self._data
+        return make_fit(
+            arrays,
+            {**self._origin, ESTIMATE: self.kind},
+            batch=bool(np.ndim(self.status)),
+            labels=self._labels,
+            constants=constants,
+            batched=batched,
+            datasets=self._labels.get(DATASETS, ()),
+        )
 
     def _nodes(self, name: str, shape: tuple[int, ...]) -> list[str]:
         texts = [self._labels.get((name, axis), ()) for axis in range(len(shape))]

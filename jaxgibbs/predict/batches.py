@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxgibbs.compiled.batch import split_batch
-from jaxgibbs.compiled.draws import checked_seed, read_draws, sources_of, with_groups
+from jaxgibbs.compiled.data_groups import LEVELS
+from jaxgibbs.compiled.draws import ESTIMATE, checked_seed, read_draws, sources_of, with_groups
 from jaxgibbs.compiled.matching import check_fit
 from jaxgibbs.compiled.model import Compiled, building, canonical_bytes
 from jaxgibbs.compiler import masking
@@ -21,9 +23,9 @@ from jaxgibbs.compiler.plates import Axis
 from jaxgibbs.compiler.ragged import extents_name
 from jaxgibbs.compiler.scope import UnlikeDatasets
 from jaxgibbs.engine.result import padded
-from jaxgibbs.errors import ModelError, warn
+from jaxgibbs.errors import DataError, ModelError, warn
 from jaxgibbs.io.cells import Coded
-from jaxgibbs.io.datasets import DATASET, own_levels_name
+from jaxgibbs.io.datasets import DATASET, by_dataset, own_levels_name
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Deterministic
 from jaxgibbs.predict.cases import Choice, check_choice
@@ -55,6 +57,7 @@ class FittedBatch:
         self.lead, self.size = (sizes["chain"], sizes["draw"]), sizes["dataset"]
         self.count, self.index = self.lead[0] * self.lead[1], fit["posterior"].indexes["dataset"]
         self._draws = {draws.name: draws for draws in draws_of(fit, group="posterior")}
+        self._attrs = {key: x for key, x in fit["posterior"].attrs.items() if key == ESTIMATE}
         # A data set that failed, or that an interruption left out, has NaN throughout.
         self._failed = np.all([np.isnan(own.values[0, 0]).all(axis=1) for own in self._draws.values()], axis=0)
         groups = [fit[group] for group in ("constant_data", "observed_data") if group in group_names(fit)]
@@ -63,11 +66,13 @@ class FittedBatch:
         made |= {*map(extents_name, made), DATASET}
         own = {name: x for name, x in held.items() if "dataset" in x.dims and name not in made}
         if not own:
-            remedy = "Use what sample_batch returns, with its data groups. For an optimum, take one data set at a time."
+            remedy = "Use what sample_batch or optimize_batch returns, with its data groups."
             raise ModelError("the fit does not hold the data of its batch", None, remedy)
         self._check(fit, {name: x.values for name, x in held.items() if "dataset" not in x.dims}, own)
         data = {name: x.sel(dataset=self.index).values.astype(float) for name, x in own.items()}
-        coded = {name: self._coded(name, x) for name, x in data.items() if own_levels_name(name) not in data}
+        self._levels: dict[str, list[str]] = json.loads(fit["posterior"].attrs.get(LEVELS, "{}"))
+        self._own_codes = {name: data[own_levels_name(name)] for name in data if own_levels_name(name) in data}
+        coded = {name: self._coded(name, x) for name, x in data.items() if name not in self._own_codes}
         self.groups = split_batch(compiled, data | coded, pad=pad).groups
 
     def _check(self, fit: Fit, shared: Mapping[str, np.ndarray], batched: Collection[str]) -> None:
@@ -85,10 +90,17 @@ class FittedBatch:
                 raise ModelError(f"the fit was made with other data for {name}", None, remedy)
 
     def _coded(self, name: str, values: np.ndarray) -> np.ndarray | Coded:
-        """Text as the model codes it. A label that only the batch had goes by its code."""
+        """Text as the batch coded it. A fit that does not record its labels has those of the model."""
+        if name in self._levels:
+            return Coded(values, tuple(self._levels[name]))
         if (levels := self._compiled.data.levels.get(name)) is None:
             return values
         return Coded(values, (*levels, *map("{:09}".format, range(len(levels) + 1, int(np.nanmax(values)) + 1))))
+
+    def own_levels(self, number: int) -> dict[str, tuple[str, ...]]:
+        """The labels of a data set, for the variables in which it has codes of its own."""
+        rows = {name: x[number][~np.isnan(x[number])].astype(int) for name, x in self._own_codes.items()}
+        return {n: tuple(self._levels[own_levels_name(n)][k - 1] for k in row) for n, row in rows.items() if row.size}
 
     def members(self, group: Compiled) -> list[tuple[int, int]]:
         """The data sets of a group that have draws: the position of each in the group, and in the fit."""
@@ -116,7 +128,8 @@ class FittedBatch:
             filled = arrays[name].data if name in arrays else None
             values[name] = values[name][k] if filled is None else filled[k].reshape(values[name].shape[1:])
         indexes = {axis: index for axis, index in group.data.indexes.items() if axis[1] >= 0}
-        data = replace(group.data, values=values, indexes=indexes, faults={}, origin=None)
+        levels = group.data.levels | self.own_levels(int(group.numbers[k]))
+        data = replace(group.data, values=values, levels=levels, indexes=indexes, faults={}, origin=None)
         return Compiled(group.program, data, group.library, seed=group.seed)
 
     def as_one_fit(self, model: Compiled, numbers: Sequence[int]) -> Fit:
@@ -124,41 +137,67 @@ class FittedBatch:
         random = dict.fromkeys(s.array for s in model.relations.leaves if s.array.name in self._draws)
         arrays = {array.name: self._stored(array, numbers) for array in random}
         arrays = {name: x.reshape(self.lead[0], -1, *x.shape[3:]) for name, x in arrays.items()}
-        return make_fit(_posterior(arrays or {"": np.zeros((self.lead[0], self.lead[1] * len(numbers)))}), {})
-
-    def own_data(self, data: Any) -> dict[str, np.ndarray]:
-        """The entries of new data that have a leading data-set axis."""
-        found = {}
-        for name, value in data.items() if isinstance(data, Mapping) else ():
-            array = self.groups[0].joint.arrays.get(name)
-            stacked = array and isinstance(value, np.ndarray | list | tuple) and np.ndim(value) == len(array.shape) + 1
-            if stacked and len(value) == self.size:
-                found[name] = np.asarray(value)
-        return found
+        return make_fit(_posterior(arrays or {"": np.zeros((self.lead[0], self.lead[1] * len(numbers)))}), self._attrs)
 
 
 def _posterior(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {f"posterior/{name}": x for name, x in arrays.items()}
 
 
-def _for_dataset(data: Any, own: Mapping[str, np.ndarray], number: int) -> Any:
-    return {**data, **{name: x[number] for name, x in own.items()}} if own else data
+class _Further:
+    """New data for a batch: the same for all, with arrays that have a data-set axis, or some data sets' own."""
+
+    def __init__(self, compiled: Compiled, batch: FittedBatch, data: Any, by: str | None) -> None:
+        self.data, self._batch, self._stacked = data, batch, dict[str, np.ndarray]()
+        if data is None and by is not None:
+            raise ModelError(f"by names the column {by} of the new data, but there is none", None, "Leave by out.")
+        self._each = None if data is None else by_dataset(compiled.program, compiled.data, data, by, list(batch.index))
+        for name, value in data.items() if isinstance(data, Mapping) and self._each is None else ():
+            array = batch.groups[0].joint.arrays.get(name)
+            stacked = array and isinstance(value, np.ndarray | list | tuple) and np.ndim(value) == len(array.shape) + 1
+            if stacked and len(value) == batch.size:
+                self._stacked[name] = np.asarray(value)
+        if not any(self.members(group) for group in batch.groups):
+            raise ModelError("none of these data sets has a result", None, "They failed, or have no estimate.")
+
+    def members(self, group: Compiled) -> list[tuple[int, int]]:
+        """As those of the batch, without the data sets that the new data leaves out."""
+        return [(k, number) for k, number in self._batch.members(group) if self._each is None or number in self._each]
+
+    def of(self, number: int) -> Any:
+        if self._each is not None:
+            return self._each[number]
+        return {**self.data, **{name: x[number] for name, x in self._stacked.items()}} if self._stacked else self.data
+
+    def key(self, number: int) -> Hashable:
+        """Data sets that have the same key have the same new data, and code its text alike."""
+        if self._each is not None:
+            return number
+        return repr([self._batch.own_levels(number), *(x[number].tolist() for x in self._stacked.values())])
+
+    @contextlib.contextmanager
+    def blaming(self, number: int) -> Iterator[None]:
+        """Names the data set in an error about its new data."""
+        try:
+            yield
+        except DataError as error:
+            raise DataError(
+                f"data set {self._batch.index[number]}: {error.problem}", error.span, error.remedy
+            ) from None
 
 
-def _alike(
-    batch: FittedBatch, group: Compiled, data: Any, own: Mapping[str, np.ndarray]
-) -> Iterable[list[tuple[int, int]]]:
+def _alike(group: Compiled, further: _Further) -> Iterable[list[tuple[int, int]]]:
     """Data sets that differ only in responses which nothing reads have the same model for a prediction."""
-    program = group.program
+    program, data = group.program, further.data
     sides = (part for relation, _ in walk.relations(program.data + program.model) for part in right_side(relation))
     read = {variable.name for variable in value_reads(sides)}
     unread = {statement.array.name for statement in group.relations.leaves} - read
     unread -= set(data) if isinstance(data, Mapping) else unread if data is not None else set()
-    found: dict[tuple[bytes, ...], list[tuple[int, int]]] = {}
-    for k, number in batch.members(group):
+    found: dict[Hashable, list[tuple[int, int]]] = {}
+    for k, number in further.members(group):
         fitted = {name: group.data.values[name][k] for name in group.batched}
         parts = [np.isnan(x).tobytes() if name in unread else bytes(canonical_bytes(x)) for name, x in fitted.items()]
-        found.setdefault((*parts, *(repr(x[number].tolist()).encode() for x in own.values())), []).append((k, number))
+        found.setdefault((*parts, further.key(number)), []).append((k, number))
     return found.values()
 
 
@@ -171,17 +210,17 @@ class _Task(NamedTuple):
     numbers: np.ndarray
 
 
-def _families(batch: FittedBatch, data: Any, monitor: Monitor, cases: Choice) -> Iterator[list[_Task]]:
+def _families(batch: FittedBatch, further: _Further, monitor: Monitor, cases: Choice) -> Iterator[list[_Task]]:
     """Predictions that differ only in the values of their data, a limited number at a time."""
-    own = batch.own_data(data)
     for group in batch.groups:
         found: dict[Hashable, list[_Task]] = {}
         room = max(1, _HELD // sum(array.size for array in group.joint.arrays.values()))
-        for members in _alike(batch, group, data, own):
+        for members in _alike(group, further):
             k, first = members[0]
             model = batch.alone(group, k)
-            fit, given = batch.as_one_fit(model, [first]), _for_dataset(data, own, first)
-            made = Prediction(FittedModel(model), model, fit, given, monitor, cases)
+            fit = batch.as_one_fit(model, [first])
+            with further.blaming(first):
+                made = Prediction(FittedModel(model), model, fit, further.of(first), monitor, cases)
             reused = tuple((array.name, cells.tobytes()) for array, cells in made.forward.known.values())
             key = made.model.outline, reused, tuple(made.forward.names)
             found.setdefault(key, []).append(_Task(made, group, *np.array(members).T))
@@ -201,13 +240,15 @@ def _forwards(family: Sequence[_Task]) -> list[tuple[Forward, int]]:
     return [(task.prediction.forward, 0) for task in family]
 
 
-def predict_batch(compiled: Compiled, fit: Fit, data: Any, monitor: Monitor, seed: int | None, cases: Choice) -> Fit:
-    """As `predict`, with a data-set axis after the draws. An array in `data` may have a leading one."""
+def predict_batch(
+    compiled: Compiled, fit: Fit, data: Any, monitor: Monitor, seed: int | None, cases: Choice, by: str | None
+) -> Fit:
+    """As `predict`, with a data-set axis after the draws. A data set that `data` leaves out has NaN."""
     check_choice(cases)
     seed, batch = checked_seed(seed), FittedBatch(compiled, fit, pad=False)
     parts: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
     labels, simulated = dict[Axis, Labels](), dict[str, None]()
-    for family in _families(batch, data, monitor, cases):
+    for family in _families(batch, _Further(compiled, batch, data, by), monitor, cases):
         for (made, group, positions, numbers), (forward, k) in zip(family, _forwards(family), strict=True):
             pooled = batch.as_one_fit(made.model.fitted.compiled, numbers.tolist())
             draws = draw(made.model, forward, pooled, seed * batch.size + int(numbers[0]), PURPOSE, k)
@@ -247,10 +288,9 @@ class _Scores:
     labels: Mapping[Axis, Labels]
 
 
-def _scores(batch: FittedBatch, data: Any, cases: Choice) -> Iterator[_Scores]:
-    own = batch.own_data(data)
+def _scores(batch: FittedBatch, further: _Further, cases: Choice) -> Iterator[_Scores]:
     for group in batch.groups:
-        if data is None and cases != "new":
+        if further.data is None and cases != "new":
             points = points_of(group)
             require_room(2 * points.size * batch.size, batch.count)
             present = points.present(group.datasets)
@@ -259,20 +299,19 @@ def _scores(batch: FittedBatch, data: Any, cases: Choice) -> Iterator[_Scores]:
                 values = points.of_all(sources, batch.count, dataset=k)[0]
                 yield _Scores(number, points, kept, values[:, kept], group.labels)
             continue
-        for k, number in batch.members(group):
+        for k, number in further.members(group):
             model = batch.alone(group, k)
-            points, draws, labels, _ = scoring(
-                model, batch.as_one_fit(model, [number]), _for_dataset(data, own, number), cases
-            )
+            with further.blaming(number):
+                points, draws, labels, _ = scoring(model, batch.as_one_fit(model, [number]), further.of(number), cases)
             (values,) = points.of_all(sources_of(points.latents, draws), batch.count)
             yield _Scores(number, points, np.arange(points.size), values, labels)
 
 
-def log_likelihood_batch(compiled: Compiled, fit: Fit, data: Any, cases: Choice) -> Fit:
+def log_likelihood_batch(compiled: Compiled, fit: Fit, data: Any, cases: Choice, by: str | None) -> Fit:
     """As `add_log_likelihood`, with a data-set axis after the draws. A point that a data set lacks is NaN."""
     check_choice(cases)
     batch = FittedBatch(compiled, fit, pad=data is None and cases != "new")
-    scores = list(_scores(batch, data, cases))
+    scores = list(_scores(batch, _Further(compiled, batch, data, by), cases))
     kinds = list(dict.fromkeys(own.points for own in scores))
     names = {points.name for points in kinds}
     name, labels = (

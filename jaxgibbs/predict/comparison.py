@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import special
 
+from jaxgibbs.compiled.draws import require_posterior
 from jaxgibbs.errors import ConvergenceWarning, ModelError, warn
+from jaxgibbs.optimize.result import Estimate
+from jaxgibbs.predict.batches import BatchDIC
 from jaxgibbs.predict.cross_validation import FEW_DRAWS, KFold, LogMeans, standard_error
 from jaxgibbs.predict.deviance import DIC
 from jaxgibbs.predict.evidence import MarginalLikelihood
@@ -62,6 +65,7 @@ def _predictive(name: str, result: KFold | Fit) -> _Predictive:
     values, converged = draws.values.reshape(-1, draws.values.shape[3]), not convergence.problems(result)
     groups = np.arange(values.shape[1])
     if not result[LOG_LIKELIHOOD].attrs.get(HELD_OUT):
+        require_posterior(result, "leave-one-out")
         loo = leave_one_out(result)
         reliable = converged and not (loo.pareto_k > HIGH_PARETO_K).any()
         return _Predictive("leave-one-out scores", loo.pointwise, groups, np.nan, reliable)
@@ -159,6 +163,12 @@ def compare(results: Mapping[str, KFold | DIC | MarginalLikelihood | Fit]) -> pd
     """
     if not isinstance(results, Mapping) or not results:
         raise ModelError("compare takes a mapping from names to results", None, 'As in compare({"a": a, "b": b}).')
+    for name, own in results.items():
+        if isinstance(own, Estimate):
+            remedy = "Compare maxima of the likelihood by their aic, or score other rows: log_likelihood(best, data)."
+            raise ModelError(f"{name} is an optimum, and no score", None, remedy)
+        if isinstance(own, BatchDIC):
+            raise ModelError(f"the DIC of {name} is of a batch", None, "Take one data set's, as in dic[3].")
     known = (KFold, DIC, MarginalLikelihood)
     kinds = {name: type(own).__name__ if isinstance(own, known) else "fit" for name, own in results.items()}
     _require_alike(kinds, "their kind", "Compare one kind of score.")

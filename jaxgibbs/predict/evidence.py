@@ -16,7 +16,7 @@ from jaxgibbs.analysis.exact_sums import Summed, interacting
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.terms import Term, terms_of
 from jaxgibbs.analysis.transforms import Coordinates
-from jaxgibbs.compiled.draws import DrawMap, checked_seed, extent, read_draws
+from jaxgibbs.compiled.draws import DrawMap, checked_seed, extent, read_draws, require_posterior
 from jaxgibbs.compiled.fixing import as_sampled, fixed_in
 from jaxgibbs.compiled.matching import as_it_was_fitted
 from jaxgibbs.compiled.model import Compiled, building
@@ -245,6 +245,7 @@ def marginal_likelihood(compiled: Compiled, fit: Fit, seed: int | None) -> Margi
     """It is conditional on any values that were fixed in the fit."""
     seed = checked_seed(seed)
     extent(fit)
+    require_posterior(fit, "the marginal likelihood")
     if as_it_was_fitted(compiled, fit) is not compiled:
         raise ModelError("the fit was made with other data", None, "Use the model that made the fit.")
     held, fixed = as_sampled(compiled, fit), fixed_in(compiled, fit)

@@ -132,6 +132,7 @@ def _laid_out(points: Points, values: np.ndarray, labels: Mapping[Axis, Labels])
 
 def add_log_prior(compiled: Compiled, fit: Fit) -> Fit:
     """The fit with a `log_prior` group, which has the log density of each unknown given its parents."""
+    extent(fit)
     source = as_it_was_fitted(compiled, fit)
     return with_groups(fit, make_fit({}, {}, others={LOG_PRIOR: _log_prior(source, points_of(source, fit), fit)}))
 

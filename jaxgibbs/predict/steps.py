@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgibbs.compiled.draws import extent, read_draws
+from jaxgibbs.compiled.draws import ESTIMATE, extent, read_draws
 from jaxgibbs.compiled.model import Compiled, building
 from jaxgibbs.errors import DataError, ModelError, closest, warn
 from jaxgibbs.io.coding import read_further
@@ -82,10 +82,10 @@ def _forward(model: PredictionModel, names: Sequence[str], held: Collection[str]
 
 def forward_from(model: PredictionModel, fit: Fit, names: Sequence[str], cases: Choice) -> Forward:
     """How some variables follow from the draws of the fit."""
-    held = [draws.name for draws in draws_of(fit, group="posterior")]
-    partial = fit["posterior"].attrs.get("partial", "").split()  # an optimum has no value where there is no data
+    is_optimum = ESTIMATE in fit["posterior"].attrs  # which has no value in the cells with no data below them
+    held = [x.name for x in draws_of(fit, group="posterior") if not (is_optimum and np.isnan(x.values[0, 0]).any())]
     with building():
-        return _forward(model, names, [name for name in held if name not in partial], cases)
+        return _forward(model, names, held, cases)
 
 
 def draw(

@@ -21,7 +21,7 @@ from jaxgibbs.errors import ModelError
 from jaxgibbs.results.fit import Fit, as_tree, from_tree, group_names, model_name
 from jaxgibbs.results.observed import OBSERVED, as_counts
 from jaxgibbs.sampling import runs
-from jaxgibbs.sampling.job import Names
+from jaxgibbs.sampling.job import GivenInits, Names
 
 
 def sample(
@@ -40,12 +40,16 @@ def sample(
     if "deviance" in names and "deviance" not in model.joint.arrays:
         problem = "deviance cannot be monitored with fixed, as it would count the fixed nodes as data"
         raise ModelError(problem, None, "Use model.dic(fit) or log_likelihood=True.")
-    given = runs.given_inits(model, inits, settings.chains)
-    starts = given and [{name: _free(x, values.get(name)) for name, x in own.items()} for own in given]
-    held = holding(model, values)
+    starts, held = free_starts(model, inits, settings.chains, values), holding(model, values)
     return _restated(
         model, values, log_likelihood, lambda: runs.sample(held, settings, thin, names, starts, check, False)
     )
+
+
+def free_starts(model: Compiled, inits: Any, chains: int, values: Mapping[str, np.ndarray]) -> GivenInits:
+    """Each chain's initial values, without those of the fixed cells."""
+    given = runs.given_inits(model, inits, chains)
+    return given and [{name: _free(x, values.get(name)) for name, x in own.items()} for own in given]
 
 
 def _free(start: np.ndarray, fixed: np.ndarray | None) -> np.ndarray:

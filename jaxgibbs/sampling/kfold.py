@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgibbs.compiled.fixing import holding, read_fixed
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.engine.settings import Settings, whole_number
 from jaxgibbs.errors import ConvergenceWarning, ModelError, SamplingError, warn
@@ -22,6 +23,7 @@ from jaxgibbs.results import convergence
 from jaxgibbs.results.fit import Fit, draws_of, failures
 from jaxgibbs.results.statistics import statistics_of_each
 from jaxgibbs.sampling import runs
+from jaxgibbs.sampling.fixed import free_starts
 
 _DRAWS_PER_ESS, _MOST_THINNING = 3, 20
 _DEAR = 2  # compilations, which the sweeps of all folds must cost for a short run to be worth trying
@@ -42,6 +44,7 @@ def kfold(
     by: Any,
     joint: bool,
     responses: str | Iterable[str] | None,
+    fixed: Any,
     settings: Settings,
     draws: int | None,
     warmup: int | None,
@@ -55,9 +58,15 @@ def kfold(
     """
     if joint and by is None and not isinstance(folds, str):
         raise ModelError("joint scores whole groups, and there are none", None, "Say what they are with by.")
+    values = read_fixed(compiled, fixed)
+    given, compiled = free_starts(compiled, inits, settings.chains, values), holding(compiled, values)
     division = Folds(compiled, folds, by, responses, settings.seed)
     model, batch = division.training()
-    names, given = monitored(compiled, division, batch), runs.given_inits(compiled, inits, settings.chains)
+    for name in (name for name in values if name in batch):
+        if np.isnan(batch[name].reshape(division.names.size, -1)[:, ~np.isnan(values[name])]).any():
+            problem = f"{name} cannot be fixed, as it would be held out and scored like an observation"
+            raise ModelError(problem, None, "Fix only unknowns on which the responses depend.")
+    names = monitored(compiled, division, batch)
 
     def fitted(settings: Settings) -> tuple[Fit, list[str]]:
         with warnings.catch_warnings():

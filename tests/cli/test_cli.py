@@ -292,6 +292,18 @@ def test_predict_finds_the_number_of_new_rows(run):
     assert done.table["mean"].to_dict() == pytest.approx({"y[1]": 6, "y[2]": 8, "y[3]": 10}, abs=0.01)
 
 
+def test_predict_by_gives_each_data_set_its_own_new_rows(run):
+    Path("m.bug").write_text("model { for (i in 1:N) { y[i] ~ dnorm(b * x[i], 1.0E6) }  b ~ dnorm(0, 1) }")
+    pd.DataFrame({"lab": [*"aabb"], "x": [1, 2, 1, 2], "y": [2, 4, -1, -2]}).to_csv("old.csv", index=False)
+    pd.DataFrame({"lab": [*"bab"], "x": [3, 4, 5]}).to_csv("new.csv", index=False)
+    constants = {"observed_data/y": np.array([[2.0, 4], [-1, -2]])}
+    slopes = {"posterior/b": np.tile([2.0, -1], (1, 50, 1))}
+    jg.save(make_fit(slopes, {}, batch=True, constants=constants, batched=constants, datasets=["a", "b"]), "fit.nc")
+    command = "predict m.bug fit.nc --data old.csv --by lab --csv"
+    assert list(run(f"{command} --new new.csv").table["mean"]) == pytest.approx([8, -3, -5], abs=0.01)
+    assert list(run(f"{command} --new-set x=3").table["mean"]) == pytest.approx([6, -3], abs=0.01)
+
+
 def test_study_takes_the_size_of_the_model_from_its_grid(run):
     Path("m.bug").write_text("model { for (i in 1:N) { y[i] ~ dnorm(m, 1) }  m ~ dnorm(0, 1) }")
     done = run("study m.bug --truth m=9 --design 'N=c(2,8)' --null m=7 --replicates 200 --warmup 20 --draws 200 --csv")

@@ -62,6 +62,15 @@ def test_a_fixed_precision_is_a_parameter_in_all_that_follows():
     assert abs(evidence.log - exact) < 4 * evidence.mcse < 0.02
 
 
+def test_folds_hold_the_fixed_unknowns():
+    model = jg.Model(RIDGE % "tau ~ dgamma(100, 1)", {"N": 24, "x": X, "y": Y})
+    first = np.arange(24) < 12
+    result = model.kfold(first, fixed={"tau": 1}, inits={"tau": 5}, **QUICK)
+    check(result, np.concatenate([ridge_scores(~first, first), ridge_scores(first, ~first)]))
+    with pytest.raises(jg.ModelError, match="y cannot be fixed"):
+        model.with_data({"y": [np.nan, *Y[1:]]}).kfold(2, fixed={"y": [0, *[np.nan] * 23]})
+
+
 def test_beta_binomial_scores():
     r, n = np.array([3, 7, 4, 9, 0, 5]), np.array([10, 12, 9, 15, 4, 11])
     model = jg.Model("model { for (i in 1:N) { r[i] ~ dbin(p, n[i]) }; p ~ dbeta(2, 3) }", {"N": 6, "r": r, "n": n})
