@@ -34,8 +34,10 @@ from jaxgibbs.graph.nodes import (
     Take,
     ordered,
 )
+from jaxgibbs.graph.postponed import postponed
 from jaxgibbs.library.operators import BY_NAME
 from jaxgibbs.library.records import Function
+from jaxgibbs.numerics.blocks import take_columns
 
 _made: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 
@@ -74,6 +76,8 @@ def value_of(node: Node) -> np.ndarray:
 def _folded(node: Node) -> Node:
     if node.leaves:
         return node
+    if later := postponed(node):
+        return later
     value = value_of(node)
     if node.size == 1 and all(literal_value(child) is not None for child in node.children):
         return literal(value.item())
@@ -134,7 +138,7 @@ def _take(node: Node, index: Index) -> Node:
     if isinstance(node, Take):
         return take(node.source, node.index.array[positions])
     if isinstance(node, Constant) and index.stride != 0:
-        return Constant(np.take(node.value, positions, axis=-1))
+        return Constant(take_columns(node.value, positions))
     used, where = distinct(positions, node.size)
     if used.size < positions.size:
         inner = take(node, used)
