@@ -121,10 +121,14 @@ class Starter:
         constrained = self.joint.sums or any(latent.tied or latent.support == FIXED_SUM for latent in latents)
         chained = self._centres.recursive or any(map(is_slow, dependants(nodes, frozenset(self._readers))))
         clustered = any(latent.prior.law.distribution is CATEGORICAL for latent in latents)
-        curved = self._curves.latents or self._anchors.data
+        curved = self._curves.latents or not all(map(self._has_one_summit, self._anchors.data))
         if constrained or chained or clustered or curved or all(latent.discrete for latent in self._coordinates):
             return None
         return Search(self._centres, self._dispersal, self._factors, self._fixed_priors)
+
+    def _has_one_summit(self, latent: Latent) -> bool:
+        """Given the others, as a normal mean has. Its slope then leads there from anywhere, so it needs no anchor."""
+        return are_concave([factor.checked for factor in self._readers[latent.leaf]], frozenset([latent.leaf]))
 
     def centres(self, datasets: np.ndarray) -> dict[Leaf, np.ndarray]:
         """Of the priors, with the axes (data set, cell)."""

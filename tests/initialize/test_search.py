@@ -48,3 +48,10 @@ def test_starts_are_valid_and_dispersed_on_each_data_sets_scale():
 def test_the_host_keeps_categories_and_initial_values(prior):
     sweep = sweep_of(f"model {{ {prior}  m ~ dnorm(0, 1)  y ~ dnorm(m + k + p[1], 1) }}", {"p": [1, 1]}, {"y": [1, 2]})
     assert (sweep.search(None) is None) == ("dcat" in prior) and sweep.search([{}]) is None
+
+
+@pytest.mark.parametrize(("mean", "is_compiled"), [("m", True), ("step(x[i] - m)", False), ("abs(x[i] - m)", False)])
+def test_a_normal_mean_is_no_change_point(mean, is_compiled):
+    code = f"model {{ for (i in 1:5) {{ y[i] ~ dnorm({mean}, tau * x[i]) }}  m ~ dnorm(0, 1)  tau ~ dexp(1) }}"
+    sweep = sweep_of(code, {"x": np.arange(1.0, 6)}, {"y": np.arange(10.0).reshape(2, 5)})
+    assert (sweep.search(None) is not None) == is_compiled
