@@ -1,7 +1,11 @@
 #!/usr/bin/env python3
-"""Checks jaxgibbs's answers on JAX's default device, then times it there beside the host's CPU and NumPyro.
+"""Checks jaxgibbs's answers on this machine's best device, then times it there beside the host's CPU and NumPyro.
 
-Four models with simulated data run as a batch (2 chains for each data set) and as one large fit (4 chains), with 200
+First comes the target: 100,000 Stacks F data sets in 30 s, with 2 chains and summaries only, and 10 times NumPyro's
+speed. The worst node of the median data set must reach an ESS of 400, with draws that an untimed pilot sets. NumPyro's
+sampling time is scaled to that ESS. With --check, missing the target is a failure, and so is having no GPU.
+
+Then four models with simulated data run as a batch (2 chains a data set) and as one large fit (4 chains), with 200
 sweeps of warm-up and 200 draws. NumPyro runs NUTS in float64 under vmap, with the discrete states summed out by hand.
 The rate is the ESS of the worst monitored node, in the median data set, times the data sets, per second. Times include
 compilation from an empty cache. A run that passes its share of --minutes is stopped. A CPU gets a 50th of the sizes.
@@ -12,6 +16,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -36,6 +41,8 @@ SIZES = {
     "hidden_markov": (500, 200, 500),
 }
 SMALLER_ON_A_CPU = 50
+DATASETS, ESS, SECONDS, TIMES_NUMPYRO = 100_000, 400, 30, 10  # the target
+JUDGED = 50  # data sets whose ESS stands for that of all
 
 
 def simulated(name: str, datasets: int, rows: int) -> tuple[Case, Data]:
@@ -72,9 +79,13 @@ def _runs(name: str, scale: int) -> Iterator[tuple[str, int, Case, Data]]:
     yield f"1 x {large // scale:,} rows", 4, *simulated(name, 1, large // scale)
 
 
-def _row(name: str, size: str, sampler: str, seconds: float, draws: np.ndarray, datasets: int) -> None:
+def _typical_ess(draws: np.ndarray) -> float:
     """`draws` have the axes (data set, chain, draw, cell)."""
-    ess = np.median([np.nanmin(tools.statistics(own)["ess"]) for own in draws[:50]])
+    return float(np.median([np.nanmin(tools.statistics(own)["ess"]) for own in draws[:JUDGED]]))
+
+
+def _row(name: str, size: str, sampler: str, seconds: float, draws: np.ndarray, datasets: int) -> None:
+    ess = _typical_ess(draws)
     print(f"{name:14} {size:20} {sampler:22} {seconds:8.1f} {ess:6.0f} {ess * datasets / seconds:11,.1f}", flush=True)
 
 
@@ -88,6 +99,7 @@ def time_jaxgibbs(name: str, scale: int, precisions: list[Any]) -> None:
         datasets = len(next(iter(batch.values())))
         for precision in precisions:
             run = {"draws": SWEEPS, "warmup": SWEEPS, "chains": chains, "monitor": case.monitor, "precision": precision}
+            run["device"] = platform  # or a fit that is too small for it would stay on the CPU
             began = time.perf_counter()
             model = jg.Model(case.code, case.data)
             try:
@@ -99,29 +111,73 @@ def time_jaxgibbs(name: str, scale: int, precisions: list[Any]) -> None:
                 continue
             seconds = time.perf_counter() - began
             arrays = (fit["posterior"][node].values.reshape(chains, SWEEPS, datasets, -1) for node in case.monitor)
-            draws = np.moveaxis(tools.side_by_side((x[:, :, :50] for x in arrays), 3), 2, 0)
+            draws = np.moveaxis(tools.side_by_side((x[:, :, :JUDGED] for x in arrays), 3), 2, 0)
             _row(name, size, f"jaxgibbs {platform} {precision}", seconds, draws, datasets)
+
+
+def _numpyro(case: Case, batch: Data, chains: int) -> tuple[float, float, np.ndarray]:
+    """The seconds until warm-up ends, those of sampling, and the draws of the data sets that are judged."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    datasets, began = len(next(iter(batch.values()))), time.perf_counter()
+    nuts = tools.Nuts(case, False, SWEEPS, BLOCK, mapped=True)
+    keys = jax.random.split(jax.random.PRNGKey(1), datasets * chains)
+    data = jax.device_put({key: x.repeat(chains, axis=0) for key, x in batch.items()})
+    state, blocks = nuts.warmed(keys, data), []
+    warmed = time.perf_counter()
+    for _ in range(SWEEPS // BLOCK):
+        state, values = nuts.advance(state, data)
+        blocks.append(np.asarray(values[: JUDGED * chains]))
+    draws = np.concatenate(blocks, axis=1).reshape(min(datasets, JUDGED), chains, SWEEPS, -1)
+    return warmed - began, time.perf_counter() - warmed, draws
 
 
 def time_numpyro(name: str, scale: int) -> None:
     import jax
 
-    jax.config.update("jax_enable_x64", True)
-    platform = jax.devices()[0].platform
     for size, chains, case, batch in _runs(name, scale):
-        datasets, began = len(next(iter(batch.values()))), time.perf_counter()
-        nuts = tools.Nuts(case, False, SWEEPS, BLOCK, mapped=True)
-        keys = jax.random.split(jax.random.PRNGKey(1), datasets * chains)
-        data = jax.device_put({key: x.repeat(chains, axis=0) for key, x in batch.items()})
-        state, blocks = nuts.warmed(keys, data), []
-        for _ in range(SWEEPS // BLOCK):
-            state, values = nuts.advance(state, data)
-            blocks.append(np.asarray(values))
-        draws = np.concatenate(blocks, axis=1).reshape(datasets, chains, SWEEPS, -1)
-        _row(name, size, f"NumPyro {platform} float64", time.perf_counter() - began, draws, datasets)
+        warming, sampling, draws = _numpyro(case, batch, chains)
+        sampler = f"NumPyro {jax.devices()[0].platform} float64"
+        _row(name, size, sampler, warming + sampling, draws, len(next(iter(batch.values()))))
 
 
-def check_answers(datasets: int = 200) -> None:
+def stacks_jaxgibbs(datasets: int, draws: int, device: str) -> dict[str, float]:
+    import jaxgibbs as jg
+
+    case, batch = simulated("stacks_f", datasets, 21)
+    run = {"monitor": case.monitor, "summary_only": True, "device": device, **QUIET}
+    began = time.perf_counter()
+    fit = jg.Model(case.code, case.data).sample_batch(batch, draws, SWEEPS, 2, **run)
+    seconds = time.perf_counter() - began
+    ess = tools.side_by_side(
+        (x.sel(statistic="ess_bulk").values for x in fit["posterior_summary"].data_vars.values()), 1
+    )
+    return {"seconds": seconds, "ess": float(np.median(np.nan_to_num(ess).min(axis=1)))}  # a failed data set has none
+
+
+def stacks_numpyro(datasets: int) -> float:
+    warming, sampling, draws = _numpyro(*simulated("stacks_f", datasets, 21), 2)
+    return warming + sampling * ESS / _typical_ess(draws)
+
+
+def measure_target(platform: str, datasets: int, most: float) -> dict[str, bool]:
+    """Neither sampler gets more than `most` seconds."""
+    pilot = _answer(stacks_jaxgibbs, JUDGED, ESS, "cpu")
+    draws = math.ceil(1.1 * ESS * ESS / pilot["ess"])
+    ours = _answer(stacks_jaxgibbs, datasets, draws, platform, timeout=most) or {"seconds": math.inf, "ess": 0}
+    theirs = _answer(stacks_numpyro, datasets, timeout=most)
+    seconds, reached = ours["seconds"], ours["ess"] >= ESS
+    times = f"{theirs / seconds:.1f} times" if theirs else f"stopped after {most:.0f} s"
+    return {
+        f"{datasets:,} Stacks F data sets at ESS {ESS} in {SECONDS} s: {seconds:.1f} s, ESS {ours['ess']:.0f}": (
+            reached and seconds <= SECONDS
+        ),
+        f"{TIMES_NUMPYRO} times NumPyro: {times}": reached and (theirs or most) >= TIMES_NUMPYRO * seconds,
+    }
+
+
+def check_answers(device: str, datasets: int = 200) -> None:
     """A Gaussian block, a conjugate draw and a gradient block with summed-out states, each with a known posterior."""
     import jaxgibbs as jg
 
@@ -137,7 +193,7 @@ def check_answers(datasets: int = 200) -> None:
     model = jg.Model(code, {key: x[0] for key, x in batch.items()})
     for precision in ("float64", "float32"):
         run: dict[str, Any] = {"draws": 500, "warmup": 300, "monitor": list(exact), "precision": precision, **QUIET}
-        first, second = (model.sample_batch(batch, **run)["posterior"] for _ in range(2))
+        first, second = (model.sample_batch(batch, device=device, **run)["posterior"] for _ in range(2))
         own = [tools.statistics(first[name].values.astype(float)) for name in exact]
         z = np.array(
             [(x["mean"] - mean) * np.sqrt(x["ess"]) / x["sd"] for x, mean in zip(own, exact.values(), strict=True)]
@@ -149,13 +205,14 @@ def check_answers(datasets: int = 200) -> None:
             sys.exit("The answers are wrong.")
 
 
-def describe_device() -> None:
+def describe_device() -> tuple[str, str]:
     import jax
 
-    print(json.dumps([jax.devices()[0].platform, jax.devices()[0].device_kind]))
+    return jax.devices()[0].platform, jax.devices()[0].device_kind
 
 
-_WORKERS: dict[str, Any] = {f.__name__: f for f in (time_jaxgibbs, time_numpyro, check_answers, describe_device)}
+_TASKS = time_jaxgibbs, time_numpyro, stacks_jaxgibbs, stacks_numpyro, check_answers, describe_device
+_WORKERS: dict[str, Any] = {task.__name__: task for task in _TASKS}
 
 
 def _fresh(task: Any, *arguments: Any, cpu: bool = False, **options: Any) -> subprocess.CompletedProcess[bytes]:
@@ -165,29 +222,46 @@ def _fresh(task: Any, *arguments: Any, cpu: bool = False, **options: Any) -> sub
     return subprocess.run(command, env=environment | ({"JAX_PLATFORMS": "cpu"} if cpu else {}), check=False, **options)
 
 
+def _answer(task: Any, *arguments: Any, timeout: float | None = None) -> Any:
+    """What the task returns, or None if it was stopped."""
+    try:
+        done = _fresh(task, *arguments, stdout=subprocess.PIPE, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    done.check_returncode()
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="*", default=list(SIZES), choices=list(SIZES))
     parser.add_argument("--minutes", type=float, default=7.5, help="for the whole benchmark")
+    parser.add_argument("--check", action="store_true", help="fail unless a GPU meets the target")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        _WORKERS[options.worker[0]](*options.worker[1:])
+        if (found := _WORKERS[options.worker[0]](*options.worker[1:])) is not None:
+            print(json.dumps(found))
         return 0
 
     deadline = time.monotonic() + 60 * options.minutes
-    platform, kind = json.loads(_fresh(describe_device, capture_output=True).stdout)
+    platform, kind = _answer(describe_device)
     print(f"{kind}; {tools.machine()}", flush=True)
-    if _fresh(check_answers).returncode:
+    if _fresh(check_answers, platform).returncode:
         return 1
     scale = SMALLER_ON_A_CPU if platform == "cpu" else 1
+    targets = measure_target(platform, DATASETS // scale, (deadline - time.monotonic()) / 3)
+    if platform == "gpu":
+        failed = bool(tools.verdict(targets, options.check))
+    else:
+        print(*targets, "The target is for a GPU, so it is NOT MEASURED.", sep="\n")
+        failed = options.check
     tasks: list[tuple[Any, ...]] = [
         (False, time_jaxgibbs, name, scale, ["float64", "float32"]) for name in options.models
     ]
     tasks += [(True, time_jaxgibbs, name, scale, ["float64"]) for name in options.models if platform != "cpu"]
     tasks += [(False, time_numpyro, name, scale) for name in options.models]
     print(f"{'model':14} {'size':20} {'sampler':22} {'seconds':>8} {'ESS':>6} {'ESS/s':>11}", flush=True)
-    failed = False
     for k, (cpu, task, name, *arguments) in enumerate(tasks):
         share = (deadline - time.monotonic()) / max(1, 0.6 * (len(tasks) - k))  # most need less than an equal share
         try:
