@@ -1,4 +1,4 @@
-"""What only a GPU can show. The rest of the suite also runs on one, if JAX finds it."""
+"""What only a GPU can show."""
 
 import jax
 import numpy as np
@@ -19,9 +19,8 @@ def test_a_seed_fixes_the_draws_where_gradients_are_scattered_and_they_agree_wit
     rng = np.random.default_rng(1)
     group = rng.choice(40, 3000, p=rng.dirichlet(np.ones(40)))
     model = jg.Model(CODE, {"g": group + 1, "y": rng.poisson(np.exp(rng.normal(0, 0.5, 40))[group])})
-    first, second = (model.sample(seed=1, monitor=["a", "s"]) for _ in range(2))
+    first, second = (model.sample(seed=1, monitor=["a", "s"], device="gpu") for _ in range(2))
     assert first["posterior"].equals(second["posterior"])
-    with jax.default_device(jax.devices("cpu")[0]):
-        host = jg.summary(model.sample(seed=2, monitor=["a", "s"]))
+    host = jg.summary(model.sample(seed=2, monitor=["a", "s"], device="cpu"))
     device = jg.summary(first)
     assert (abs(device["mean"] - host["mean"]) < 4.5 * np.hypot(device["mcse"], host["mcse"])).all()
