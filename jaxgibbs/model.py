@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from jaxgibbs import limits
 from jaxgibbs.backend.compile import Precision
 from jaxgibbs.backend.guard import guarded, unpickled
+from jaxgibbs.backend.target import Device
 from jaxgibbs.compiled.draws import is_batch, require_posterior
 from jaxgibbs.compiled.fixing import as_sampled
 from jaxgibbs.compiled.kernel import Kernel
@@ -55,6 +56,8 @@ class Model:
     the language: each maps a name to JAX code, or to what `jaxgibbs.function` or `jaxgibbs.distribution` makes of it.
     `seed` is for `~` in a data block. `dialect` says whose model it is: "jags", "winbugs", "nimble", or
     None to let the data decide.
+
+    Each method that computes takes `device`, such as "cpu", "gpu" or "gpu:1". By default small work stays on the CPU.
     """
 
     @guarded
@@ -165,6 +168,7 @@ class Model:
         checkpoint: FilePath | None = None,
         until_ess: float | None = None,
         max_draws: int | None = None,
+        device: Device = None,
     ) -> Fit:
         """Draws from the posterior, as ArviZ data.
 
@@ -196,6 +200,7 @@ class Model:
         checkpoint: FilePath | None = None,
         until_ess: float | None = None,
         max_draws: int | None = None,
+        device: Device = None,
     ) -> Fit:
         """One fit for many data sets. What `data` does not give, they share with the model.
 
@@ -218,6 +223,7 @@ class Model:
         progress: bool = True,
         check_convergence: bool = True,
         checkpoint: FilePath | None = None,
+        device: Device = None,
     ) -> Fit:
         """A new fit with `draws` more draws per chain and no new warm-up: exactly the draws of one longer run."""
         return fixing.extend(self._compiled, fit, draws, check_convergence, progress=progress, checkpoint=checkpoint)
@@ -231,6 +237,7 @@ class Model:
         *,
         progress: bool = True,
         precision: Precision | None = None,
+        device: Device = None,
     ) -> Chains:
         """Chains at their starts, to `adapt`, `update` and `sample` step by step."""
         return Chains(functools.partial(getattr, self, "_compiled"), chains, seed, inits, progress, precision)
@@ -247,6 +254,7 @@ class Model:
         latent: Names = None,
         estimated: Names = None,
         quadrature: int | None = None,
+        device: Device = None,
     ) -> Estimate:
         """The posterior mode ("map"), the MLE ("mle"), or the MLE with latent nodes integrated out ("marginal").
 
@@ -271,6 +279,7 @@ class Model:
         latent: Names = None,
         estimated: Names = None,
         quadrature: int | None = None,
+        device: Device = None,
     ) -> Estimate:
         """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.optimize.api import optimize_batch
@@ -288,6 +297,7 @@ class Model:
         cases: Literal["same", "new"] | None = None,
         *,
         by: str | None = None,
+        device: Device = None,
     ) -> Fit:
         """Posterior predictive draws, at the fitted covariates or at those in `data`.
 
@@ -303,7 +313,15 @@ class Model:
         return predict(self._compiled, fit, data, monitor, seed, cases)
 
     @guarded
-    def simulate(self, draws: int = 1000, monitor: Names = None, seed: int | None = None, fixed: Any = None) -> Fit:
+    def simulate(
+        self,
+        draws: int = 1000,
+        monitor: Names = None,
+        seed: int | None = None,
+        fixed: Any = None,
+        *,
+        device: Device = None,
+    ) -> Fit:
         """Draws of the unknowns and the responses from the prior, with the `fixed` unknowns held."""
         from jaxgibbs.predict.predictive import simulate
 
@@ -329,6 +347,7 @@ class Model:
         thin: int = 1,
         progress: bool = True,
         precision: Precision | None = None,
+        device: Device = None,
     ) -> Study:
         """Simulates data sets at the true values and fits them. Its `table()` has bias, RMSE, coverage and power.
 
@@ -345,7 +364,13 @@ class Model:
 
     @guarded
     def log_likelihood(
-        self, fit: Fit, data: Any = None, cases: Literal["same", "new"] | None = None, *, by: str | None = None
+        self,
+        fit: Fit,
+        data: Any = None,
+        cases: Literal["same", "new"] | None = None,
+        *,
+        by: str | None = None,
+        device: Device = None,
     ) -> Fit:
         """The fit with the log-likelihood of each observation, which `arviz.loo` needs.
 
@@ -368,7 +393,7 @@ class Model:
         return add_log_prior(self._compiled, fit)
 
     @guarded
-    def dic(self, fit: Fit) -> DIC | BatchDIC:
+    def dic(self, fit: Fit, *, device: Device = None) -> DIC | BatchDIC:
         """The deviance information criterion, with each point's residual deviance and leverage."""
         from jaxgibbs.predict.batches import dic_batch
         from jaxgibbs.predict.deviance import dic
@@ -396,6 +421,7 @@ class Model:
         precision: Precision | None = None,
         until_ess: float | None = None,
         max_draws: int | None = None,
+        device: Device = None,
     ) -> KFold:
         """Cross-validation, with all folds refitted as one batch. `folds` is a count, or gives each case's fold.
 
@@ -410,7 +436,7 @@ class Model:
         return kfold(self._compiled, folds, by, joint, responses, fixed, settings, draws, warmup, thin, inits)
 
     @guarded
-    def marginal_likelihood(self, fit: Fit, seed: int | None = 1) -> MarginalLikelihood:
+    def marginal_likelihood(self, fit: Fit, seed: int | None = 1, *, device: Device = None) -> MarginalLikelihood:
         """The log density of the data with every unknown integrated out, by bridge sampling, and its error."""
         from jaxgibbs.predict.evidence import marginal_likelihood
 

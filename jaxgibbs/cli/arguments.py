@@ -52,6 +52,9 @@ Dialect = Annotated[
     DialectName | None, typer.Option(help="Whose model it is. By default JAGS's, or WinBUGS's where only that suits.")
 ]
 DataSeed = Annotated[int | None, typer.Option(help="For ~ in the data block. By default, the same data in every run.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, gpu, tpu, or one such as gpu:1. By default, as suits the work.")
+]
 Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV, with every digit.")]
 Coda = Annotated[Path | None, file_option("--coda", "Write CODA files for R into this folder.", "DIR")]
 

@@ -20,6 +20,7 @@ from jaxgibbs.cli.arguments import (
     Csv,
     DataFiles,
     DataSeed,
+    Device,
     Dialect,
     Draws,
     ModelFile,
@@ -100,6 +101,7 @@ def sample(
     coda: Coda = None,
     report: Annotated[Path | None, file_option("--report", "Write an HTML report with plots.")] = None,
     csv: Csv = False,
+    device: Device = None,
 ) -> None:
     """Draw from the posterior and print its summary."""
     from jaxgibbs.results.fit import group_names
@@ -127,6 +129,7 @@ def sample(
         "check_convergence": False,
         "precision": precision.value if precision else None,
         "checkpoint": checkpoint,
+        "device": device,
         "until_ess": until_ess,
         "max_draws": max_draws,
     }
@@ -189,11 +192,12 @@ def optimize(
     inits: Annotated[Path | None, file_option("--inits", "Initial values.")] = None,
     monitor: Monitor = None,
     csv: Csv = False,
+    device: Device = None,
 ) -> None:
     """Print the most likely values and their standard errors."""
     fixed = assignments(fix, "--fix")
     loaded = load_model(model, data, given, dialect, seed=data_seed, by=by)
-    options: dict[str, Any] = {"fixed": fixed or None, "inits": inits, "monitor": names(monitor)}
+    options: dict[str, Any] = {"fixed": fixed or None, "inits": inits, "monitor": names(monitor), "device": device}
     options |= {"latent": names(latent), "estimated": names(estimated), "quadrature": quadrature}
     if by is None:
         best = loaded.optimize(kind.value, **options)

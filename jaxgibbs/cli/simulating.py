@@ -16,6 +16,7 @@ from jaxgibbs.cli.arguments import (
     Csv,
     DataFiles,
     DataSeed,
+    Device,
     Dialect,
     Draws,
     ModelFile,
@@ -73,6 +74,7 @@ def predict(
     ] = None,
     out: Annotated[Path | None, file_option("--out", "Save the fit with its predictions as NetCDF.")] = None,
     csv: Csv = False,
+    device: Device = None,
 ) -> None:
     """Predict from a saved fit. --data and --set are as they were for sample."""
     from jaxgibbs.io.data import read_parts
@@ -86,7 +88,8 @@ def predict(
         further = list(read_parts(sources, {*walk.names(fitted.program), *filter(None, [by])}))
         if (column := by if any(by in part.values for part in further) else None) is None:
             further = with_sizes(fitted.program, fitted.data, further, refit=False)
-    result = loaded.predict(jg.load(fit), further, names(monitor), seed, cases.value if cases else None, by=column)
+    whose = cases.value if cases else None
+    result = loaded.predict(jg.load(fit), further, names(monitor), seed, whose, by=column, device=device)
     group, steps = "predictions" if further else "posterior_predictive", Steps()
     if seed is None:
         note(f"Repeat these draws with --seed {result[group].attrs['seed']}")
@@ -126,6 +129,7 @@ def study(
     progress: Progress = True,
     estimates: Annotated[bool, typer.Option("--estimates", help="Print every replicate instead.")] = False,
     csv: Csv = False,
+    device: Device = None,
 ) -> None:
     """Simulate and fit many data sets, and print bias, RMSE, coverage and power."""
     from jaxgibbs.studies.grid import first_values, table_rows
@@ -149,6 +153,7 @@ def study(
         chains=chains,
         thin=thin,
         progress=progress,
+        device=device,
     )
     note(result.description)
     table = result.table({name: float(x) for name, x in nulls.items()}, alternative=alternative.value)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgibbs.backend.compile import cast, compiled, precision_scope
 from jaxgibbs.backend.machine import free_memory, size_text
+from jaxgibbs.backend.target import suited, using
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.engine.run import fresh_seed
@@ -84,8 +85,9 @@ class DrawMap:
     def __init__(self, function: PerDraw, arguments: Arguments, work: int, averaged: int = 0) -> None:
         self._function, self._arguments, self._averaged = function, arguments, averaged
         self._size = int(np.clip(_NUMBERS // max(work, 1), 1, _MOST_DRAWS))  # draws in one call
+        self._target = suited([arguments.load(self._size)])
         self._program: Callable[..., Any] | None = None
-        with precision_scope():
+        with using(self._target), precision_scope():
             self._shared = jax.device_put(jax.tree.map(cast, arguments.shared))
 
     def blocks(
@@ -93,14 +95,14 @@ class DrawMap:
     ) -> Iterator[tuple[slice, list[np.ndarray]]]:
         """Some draws at a time, and their results. An averaged one is their part of its mean."""
         size, words = self._size, np.random.SeedSequence(seed).generate_state(2)
-        with precision_scope():
+        with using(self._target), precision_scope():
             data = self._shared | {
                 name: jax.device_put(cast(x[dataset])) for name, x in self._arguments.batched.items()
             }
         for first in range(0, count, size):
             numbers = np.arange(first, first + size, dtype=np.int32)
             at, real = np.minimum(numbers, count - 1), min(size, count - first)  # padded, to keep one shape
-            with precision_scope():
+            with using(self._target), precision_scope():
                 values = [cast(np.where(cells < 0, np.nan, x[at[:, None], cells])) for x, cells in sources.values()]
                 inputs = data, words, at, values, numbers < count
                 if self._program is None:
