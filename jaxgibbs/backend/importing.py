@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
 import importlib
@@ -15,10 +14,6 @@ from jaxgibbs.backend.waiting import without_collections
 # SciPy copies every name of NumPy when it is imported, which would load a Fortran parser, unittest and pytest.
 _UNUSED = ("f2py", "testing")
 _FROZEN_AT_START = 1000  # Python itself freezes some hundred objects. More are the work of a user, which must stay
-
-# Python searches for garbage three times as it exits, each time through all that JAX and SciPy hold. This drops the
-# first search. The others cannot be turned off, so every finaliser still runs.
-atexit.register(gc.disable)
 
 
 class _Deferred(types.ModuleType):

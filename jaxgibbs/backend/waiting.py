@@ -44,8 +44,8 @@ def for_compiler() -> Iterator[None]:
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
     """Importing and tracing make many lasting objects, and each search for garbage would go through all of JAX's."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # or else another thread may turn it on meanwhile, and it would stay off for good
+        gc.disable()
     try:
         yield
     finally:

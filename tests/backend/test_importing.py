@@ -16,7 +16,8 @@ assert np.testing is sys.modules["numpy.testing"]
 
 class Cycle:
     def __del__(self):
-        print("finalised")
+        with open(1, "w", closefd=False) as file:  # `open` is gone by the last search for garbage at exit
+            file.write("finalised\\n")
 
 garbage = Cycle()
 garbage.cycle = garbage
