@@ -13,6 +13,7 @@ import functools
 import hashlib
 import itertools
 import marshal
+import os
 import sys
 import threading
 import types
@@ -28,7 +29,7 @@ from jaxgibbs.backend.memo import Memo
 from jaxgibbs.backend.waiting import without_collections
 
 _PACKAGE = __name__.partition(".")[0]
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"jax", "jaxlib", "numpy", "scipy", "optax", "threadpoolctl"}
+_LIBRARIES = {"jax", "jaxlib", "numpy", "scipy", "optax", "threadpoolctl"}
 _MOST_OBJECTS, _MOST_BYTES = 400_000, 2**28  # beyond these, tracing is about as quick
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 _WRAPPERS = {"PjitFunction": "_fun", "_lru_cache_wrapper": "__wrapped__"}  # and where each has its function
@@ -163,10 +164,17 @@ def _is_ours(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] == _PACKAGE
 
 
+def _is_standard(name: str) -> bool:
+    """Whether a module is Python's own, and not a user's `wave.py` or `profile.py` that hides it."""
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_elsewhere = file.endswith(".py") and not file.startswith(os.path.dirname(os.__file__) + os.sep)
+    return name in sys.stdlib_module_names and name != "__main__" and not is_elsewhere
+
+
 def _library(module: object) -> list[object]:
     """A library's module, by name and version."""
-    top = module.partition(".")[0] if isinstance(module, str) else None
-    if top not in _LIBRARIES:
+    top = str(module).partition(".")[0]
+    if top not in _LIBRARIES and not _is_standard(top):
         raise _Unknown(module)
     return [module, getattr(sys.modules.get(top), "__version__", None)]
 
@@ -197,7 +205,9 @@ def _module_parts(module: types.ModuleType) -> list[object]:
 
 def _class_parts(kind: type) -> list[object]:
     if not _is_ours(kind.__module__):
-        return [*_library(kind.__module__), kind.__qualname__]
+        # A class that `exec` or `types.new_class` has made claims to be of the standard library.
+        methods = [member for member in vars(kind).values() if isinstance(member, types.FunctionType)]
+        return _library_name(kind) or [*_library(kind.__module__), kind.__qualname__, *kind.__bases__, *methods]
     members = {
         name: member
         for name, member in vars(kind).items()
