@@ -7,13 +7,12 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-import jaxgibbs
+from jaxgibbs.backend.programs import source_digest
 from jaxgibbs.backend.target import Target, suited, using
 from jaxgibbs.compiled.batch import Batch
 from jaxgibbs.compiled.model import Compiled, canonical_bytes
@@ -72,7 +71,7 @@ class Job:
         code = self.groups[0].user_code(self.samplers[0])
         self.identity: dict[str, Any] = {
             "model": model.identity if batch is None else batch_identity(model, batch),
-            "user_code": code and {"software": _software(), "digest": code},
+            "user_code": code and {"software": f"{jax.__version__} {source_digest()}", "digest": code},
             "monitor": self.names,
             "inits": _digest(inits or ()),
         }
@@ -150,13 +149,4 @@ def _digest(inits: Sequence[Mapping[str, np.ndarray]]) -> str:
         for name in sorted(own):
             digest.update(f"{chain} {name}".encode(errors="replace"))
             digest.update(canonical_bytes(own[name]))
-    return digest.hexdigest()
-
-
-@functools.cache
-def _software() -> str:
-    """Changes with anything but the user's code that decides how that code is traced."""
-    digest = hashlib.sha256(jax.__version__.encode())
-    for path in sorted(Path(jaxgibbs.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
     return digest.hexdigest()
