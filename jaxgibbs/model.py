@@ -12,10 +12,10 @@ from jaxgibbs import limits
 from jaxgibbs.backend.compile import Precision
 from jaxgibbs.backend.guard import guarded, unpickled
 from jaxgibbs.backend.target import Device
-from jaxgibbs.compiled.draws import is_batch, require_posterior
+from jaxgibbs.compiled.draws import is_batch, require_posterior, without_padding
 from jaxgibbs.compiled.fixing import as_sampled
 from jaxgibbs.compiled.kernel import Kernel
-from jaxgibbs.compiled.matching import check_fit
+from jaxgibbs.compiled.matching import Purpose, check_fit
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.dialects import choose_reading
 from jaxgibbs.compiler.extensions import make_library
@@ -130,6 +130,11 @@ class Model:
     def __repr__(self) -> str:
         unknowns = ", ".join(dict.fromkeys(latent.name for latent in self._compiled.joint.latents))
         return f"<Model {self._compiled.program.source.name or 'from text'}, updating {unknowns or 'nothing'}>"
+
+    def _checked(self, fit: Fit, purpose: Purpose) -> Fit:
+        """The fit, if its draws mean to this model what they meant to the one that made them."""
+        check_fit(self._compiled, fit := without_padding(fit, self._compiled.joint.arrays), purpose)
+        return fit
 
     @property
     def code(self) -> str:
@@ -307,7 +312,7 @@ class Model:
         from jaxgibbs.predict.batches import predict_batch
         from jaxgibbs.predict.predictive import predict
 
-        check_fit(self._compiled, fit := _as_fit(fit, seed, by), "predict")
+        fit = self._checked(_as_fit(fit, seed, by), "predict")
         if is_batch(fit):
             return predict_batch(self._compiled, fit, data, monitor, seed, cases, by)
         return predict(self._compiled, fit, data, monitor, seed, cases)
@@ -340,6 +345,9 @@ class Model:
         observe: Observe | None = None,
         method: str = "sample",
         level: float = 0.95,
+        latent: Names = None,
+        estimated: Names = None,
+        quadrature: int | None = None,
         inits: Any = None,
         draws: int = 1000,
         warmup: int = 1000,
@@ -353,13 +361,15 @@ class Model:
 
         Lists in `truth` and `data` make a grid. Unknowns without a true value are drawn afresh from their priors.
         `responses` names the observed variables, and `observe` turns a simulated replicate into the data of its fit.
-        `method` is "sample" or a kind of `optimize`, and `level` is the probability of the intervals.
+        `method` is "sample" or a kind of `optimize`, and `level` is the probability of the intervals. `latent`,
+        `estimated` and `quadrature` are as in `optimize`.
         """
         from jaxgibbs.studies.run import study
 
         run = {"warmup": warmup, "chains": chains, "thin": thin, "progress": progress, "precision": precision}
         settings = runs.settings_for(seed, None, draws, batch=True, **run)
         options: dict[str, Any] = {"monitor": monitor, "responses": responses, "observe": observe, "inits": inits}
+        options |= {"latent": latent, "estimated": estimated, "quadrature": quadrature}
         return study(self._compiled, truth, replicates, data, settings, method=method, level=level, **options)
 
     @guarded
@@ -379,7 +389,7 @@ class Model:
         from jaxgibbs.predict.batches import log_likelihood_batch
         from jaxgibbs.predict.scores import add_log_likelihood
 
-        check_fit(self._compiled, fit := _as_fit(fit, 0, by), "log_likelihood")
+        fit = self._checked(_as_fit(fit, 0, by), "log_likelihood")
         if is_batch(fit):
             return log_likelihood_batch(self._compiled, fit, data, cases, by)
         return add_log_likelihood(self._compiled, fit, data, cases)
@@ -389,7 +399,7 @@ class Model:
         """The fit with the log prior density of each unknown, which ArviZ's sensitivity checks need."""
         from jaxgibbs.predict.scores import add_log_prior
 
-        check_fit(self._compiled, fit, "predict")
+        fit = self._checked(fit, "predict")
         return add_log_prior(self._compiled, fit)
 
     @guarded
@@ -398,7 +408,7 @@ class Model:
         from jaxgibbs.predict.batches import dic_batch
         from jaxgibbs.predict.deviance import dic
 
-        check_fit(self._compiled, fit, "dic")
+        fit = self._checked(fit, "dic")
         require_posterior(fit, "DIC")
         return (dic_batch if is_batch(fit) else dic)(self._compiled, fit)
 
@@ -440,7 +450,7 @@ class Model:
         """The log density of the data with every unknown integrated out, by bridge sampling, and its error."""
         from jaxgibbs.predict.evidence import marginal_likelihood
 
-        check_fit(self._compiled, fit, "predict")
+        fit = self._checked(fit, "predict")
         return marginal_likelihood(self._compiled, fit, seed)
 
     def graph(self) -> Diagram:
@@ -454,7 +464,7 @@ class Model:
         """Writes one HTML file with the model, its plan, the summary, the diagnostics and plots."""
         from jaxgibbs.plots.report import write_report
 
-        check_fit(self._compiled, fit, "report")
+        fit = self._checked(fit, "report")
         plan = self.plan(fit) if fit.attrs.get("model") == self.code else self.plan()
         write_report(self._compiled, fit, str(plan), path)
 

@@ -55,6 +55,9 @@ DataSeed = Annotated[int | None, typer.Option(help="For ~ in the data block. By 
 Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="cpu, gpu, tpu, or one such as gpu:1. By default, as suits the work.")
 ]
+Latent = Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Integrate these out too.")]
+Estimated = Annotated[list[str] | None, typer.Option(metavar="NAMES", help="Do not integrate these out.")]
+Quadrature = Annotated[int | None, typer.Option(help="Its points; 1 is Laplace. By default, enough.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print the table as CSV, with every digit.")]
 Coda = Annotated[Path | None, file_option("--coda", "Write CODA files for R into this folder.", "DIR")]
 

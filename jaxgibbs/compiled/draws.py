@@ -20,7 +20,7 @@ from jaxgibbs.errors import ModelError
 from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Leaf
 from jaxgibbs.graph.symbolic import describe
-from jaxgibbs.results.fit import Fit, as_tree, draws_of, from_tree, group_names
+from jaxgibbs.results.fit import Fit, as_tree, draws_of, from_tree, group_names, model_name
 
 ESTIMATE = "estimate"  # the attribute of a fit that stands in for an optimum, which says of what kind
 
@@ -42,6 +42,21 @@ def checked_seed(seed: Any) -> int:
 
 def is_batch(fit: Fit) -> bool:
     return "posterior" in group_names(fit) and "dataset" in fit["posterior"].sizes
+
+
+def without_padding(fit: Fit, arrays: Mapping[str, Array]) -> Fit:
+    """One data set that was selected from a batch, less the NaN beyond its own `arrays`. Other fits are unchanged."""
+    if "posterior" not in group_names(fit) or "dataset" not in fit["posterior"].coords or is_batch(fit):
+        return fit
+    tree = as_tree(fit).copy()
+    for name, group in list(tree.children.items()):
+        cuts = {}
+        for x in group.data_vars.values():
+            shape = arrays[model_name(x)].shape if model_name(x) in arrays else ()
+            own = {axis: slice(n) for k, n in enumerate(shape) if (axis := f"{model_name(x)}_dim_{k}") in x.dims}
+            cuts |= own if x.isel(own).count() == x.count() else {}
+        tree[name] = group.to_dataset().isel(cuts)
+    return from_tree(tree)
 
 
 def require_posterior(fit: Fit, purpose: str) -> None:
@@ -68,6 +83,8 @@ def read_draws(fit: Fit, arrays: Sequence[Array], purpose: str) -> dict[str, np.
     stored = {draws.name: draws for draws in draws_of(fit, group="posterior")}
     if lacking := list(dict.fromkeys(array.name for array in arrays if array.name not in stored)):
         remedy = f"Sample again with {', '.join(lacking)} in monitor."
+        if ESTIMATE in fit["posterior"].attrs:
+            remedy = 'Discrete unknowns are drawn only for a single optimum that was not pickled. Try cases="new".'
         raise ModelError(f"the fit has no draws of {', '.join(lacking)}, which {purpose} needs", None, remedy)
     for array in arrays:
         if (shape := stored[array.name].shape) != array.shape:

@@ -310,7 +310,7 @@ def stack(sets: Sequence[Mapping[str, Labelled]], fitted: Data) -> dict[str, Any
         else:
             warn(f"The data sets have different labels for {name}, so each has its own codes, and results show those.")
         codes = {text: code for code, text in enumerate(dict.fromkeys(itertools.chain(*labels)), 1)}
-        rows = [np.array([codes[text] for text in own] or [np.nan], float) for own in labels]
+        rows = [np.array([codes[text] for text in own], float) for own in labels]
         arrays[own_levels_name(name)] = Coded(_padded(name, rows)[0], tuple(codes))
     return arrays
 

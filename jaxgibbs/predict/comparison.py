@@ -18,7 +18,7 @@ from jaxgibbs.predict.cross_validation import FEW_DRAWS, KFold, LogMeans, standa
 from jaxgibbs.predict.deviance import DIC
 from jaxgibbs.predict.evidence import MarginalLikelihood
 from jaxgibbs.predict.points import trick_note
-from jaxgibbs.predict.scores import HELD_OUT, LOG_LIKELIHOOD, TRICKS
+from jaxgibbs.predict.scores import FINGERPRINT, HELD_OUT, LOG_LIKELIHOOD, TRICKS
 from jaxgibbs.results import convergence
 from jaxgibbs.results.fit import Fit, draws_of, group_names
 
@@ -57,8 +57,6 @@ class _Predictive(NamedTuple):
 def _predictive(name: str, result: KFold | Fit) -> _Predictive:
     if isinstance(result, KFold):
         return _Predictive("K-fold scores", result.pointwise, result.groups, result.mcse, result.converged)
-    if LOG_LIKELIHOOD not in group_names(result):
-        raise ModelError(f"the fit of {name} has no log-likelihood", None, "Add it with model.log_likelihood(fit).")
     draws = next(draws_of(result, group=LOG_LIKELIHOOD))
     if draws.datasets is not None:
         raise ModelError(f"the fit of {name} is of a batch", None, "Compare the fits of one data set.")
@@ -86,12 +84,6 @@ def _require_alike(values: Mapping[str, object], what: str, remedy: str) -> None
 def _check_folds(results: Mapping[str, KFold]) -> None:
     (first, one), *others = results.items()
     for name, other in others:
-        same = np.allclose(one.observed, other.observed, equal_nan=True)
-        if not (same or one.tricks or other.tricks):
-            remedy = (
-                "Score the same response in the same order, and on one scale: dlnorm, say, and not dnorm of its log."
-            )
-            raise ModelError(f"{first} and {name} score different observations", None, remedy)
         if not np.array_equal(one.groups, other.groups):
             raise ModelError(f"{first} and {name} hold out different groups", None, "Give both the same by.")
         if np.unique(np.stack([np.unique(x.folds, return_inverse=True)[1] for x in (one, other)]), axis=1).shape[1] != (
@@ -132,7 +124,10 @@ def _by_prediction(results: Mapping[str, KFold | Fit]) -> pd.DataFrame:
 def _by_deviance(results: Mapping[str, DIC]) -> pd.DataFrame:
     import pandas as pd
 
-    _require_alike({name: own.size for name, own in results.items()}, "their number of points", "Fit the same data.")
+    if any(own.tricks for own in results.values()):  # whose observations cannot be compared
+        _require_alike(
+            {name: own.size for name, own in results.items()}, "their number of points", "Fit the same data."
+        )
     fields = ("dic", "mean_deviance", "penalty", "fitted_dic", "fitted_penalty", "residual_deviance")
     table = pd.DataFrame([[getattr(own, key) for key in fields] for own in results.values()], list(results), fields)
     table.insert(1, "dic_diff", table["dic"] - table["dic"].min())
@@ -155,6 +150,24 @@ def _tricks(result: KFold | DIC | MarginalLikelihood | Fit) -> str:
     return str(result[LOG_LIKELIHOOD].attrs.get(TRICKS, ""))
 
 
+def _fingerprint(result: KFold | DIC | MarginalLikelihood | Fit) -> str:
+    if isinstance(result, KFold | DIC | MarginalLikelihood):
+        return result.fingerprint
+    return str(result[LOG_LIKELIHOOD].attrs.get(FINGERPRINT, ""))
+
+
+def _require_same_observations(results: Mapping[str, KFold | DIC | MarginalLikelihood | Fit]) -> None:
+    """A trick hides its observations in a parameter, and a log-likelihood from elsewhere does not say what they are."""
+    first: dict[str, str] = {}  # the first model that has each fingerprint
+    for name, own in results.items():
+        if (mark := _fingerprint(own)) and not _tricks(own):
+            first.setdefault(mark, name)
+    if len(names := list(first.values())) > 1:
+        remedy = "Score the same responses in the same order, and on one scale: dlnorm, say, and not dnorm of its log. "
+        remedy += "A covariate that has a distribution is an observation too."
+        raise ModelError(f"{names[0]} and {names[1]} score different observations", None, remedy)
+
+
 def compare(results: Mapping[str, KFold | DIC | MarginalLikelihood | Fit]) -> pd.DataFrame:
     """A row for each named model, the best first.
 
@@ -163,15 +176,18 @@ def compare(results: Mapping[str, KFold | DIC | MarginalLikelihood | Fit]) -> pd
     """
     if not isinstance(results, Mapping) or not results:
         raise ModelError("compare takes a mapping from names to results", None, 'As in compare({"a": a, "b": b}).')
+    known = (KFold, DIC, MarginalLikelihood)
     for name, own in results.items():
         if isinstance(own, Estimate):
             remedy = "Compare maxima of the likelihood by their aic, or score other rows: log_likelihood(best, data)."
             raise ModelError(f"{name} is an optimum, and no score", None, remedy)
         if isinstance(own, BatchDIC):
             raise ModelError(f"the DIC of {name} is of a batch", None, "Take one data set's, as in dic[3].")
-    known = (KFold, DIC, MarginalLikelihood)
+        if not isinstance(own, known) and LOG_LIKELIHOOD not in group_names(own):
+            raise ModelError(f"the fit of {name} has no log-likelihood", None, "Add it with model.log_likelihood(fit).")
     kinds = {name: type(own).__name__ if isinstance(own, known) else "fit" for name, own in results.items()}
     _require_alike(kinds, "their kind", "Compare one kind of score.")
+    _require_same_observations(results)
     deviances = {name: own for name, own in results.items() if isinstance(own, DIC)}
     evidence = {name: own for name, own in results.items() if isinstance(own, MarginalLikelihood)}
     table = _by_deviance(deviances) if deviances else _by_evidence(evidence) if evidence else _by_prediction(results)

@@ -22,7 +22,7 @@ from jaxgibbs.compiler.roles import Role
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.predict.folds import Folds
 from jaxgibbs.predict.forward import drawing
-from jaxgibbs.predict.points import Heads, trick_note
+from jaxgibbs.predict.points import Heads, fingerprint, trick_note
 from jaxgibbs.predict.rewriting import Lineage
 from jaxgibbs.results.fit import Fit, draws_of
 
@@ -101,7 +101,7 @@ class KFold:
     mcse: float
     problems: tuple[str, ...]
     tricks: tuple[str, ...]
-    observed: np.ndarray = field(repr=False)  # the first cell of each point
+    fingerprint: str = field(repr=False)  # of the observations
     _heads: Heads = field(repr=False)
 
     @property
@@ -207,5 +207,5 @@ def score_folds(
             f"low. The worst are at {worst}. Raise draws, or look for outliers and for effects with vague priors.",
         ]
     groups = np.arange(firsts.size) if joint else folds.group
-    named, observed = folds.names[folds.fold[firsts]], folds.observed()[firsts]
+    named, observed = folds.names[folds.fold[firsts]], fingerprint(points.observations(folds.at))
     return KFold(pointwise, named, groups, float(np.sqrt(variance)), tuple(problems), points.tricks, observed, heads)

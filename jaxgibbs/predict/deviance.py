@@ -21,7 +21,7 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.graph.symbolic import Value, elementwise, reduced
-from jaxgibbs.predict.points import Heads, Points, trick_note
+from jaxgibbs.predict.points import Heads, Points, fingerprint, trick_note
 from jaxgibbs.predict.scores import scoring
 from jaxgibbs.results.fit import Fit
 
@@ -69,6 +69,7 @@ class DIC:
     penalty: float
     plug_in_penalty: float
     tricks: tuple[str, ...]
+    fingerprint: str = field(repr=False)  # of the observations, in any order
     _heads: Heads = field(repr=False)
     _table: np.ndarray = field(repr=False)  # (column, point)
 
@@ -218,7 +219,8 @@ class Deviances:
         table[-1] *= np.sqrt(table[1])
         kept = np.arange(points.size) if present is None else np.flatnonzero(present)
         mean, penalty = float(-2 * totals.mean()), float(2 * totals.var(ddof=1))
-        return DIC(mean, penalty, float(mean - at_mean), points.tricks, points.heads.subset(kept), table[:, kept])
+        observed, heads = fingerprint(np.sort(points.observations(kept, dataset))), points.heads.subset(kept)
+        return DIC(mean, penalty, float(mean - at_mean), points.tricks, observed, heads, table[:, kept])
 
 
 def dic(compiled: Compiled, fit: Fit) -> DIC:

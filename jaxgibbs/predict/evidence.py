@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ from jaxgibbs.library.registry import DISTRIBUTIONS
 from jaxgibbs.numerics.bridge import NormalProposal, bridge
 from jaxgibbs.optimize.problem import work_of
 from jaxgibbs.predict.constraints import is_constraint, log_mass_of_constraints, log_mass_within_bounds
-from jaxgibbs.predict.points import trick_note, tricks_among
+from jaxgibbs.predict.points import fingerprint, points_of, trick_note, tricks_among
 from jaxgibbs.predict.relabelling import Draws, Symmetry, symmetries
 from jaxgibbs.results import convergence
 from jaxgibbs.results.fit import Fit, as_tree, group_names, make_fit
@@ -53,6 +54,7 @@ class MarginalLikelihood:
     mcse: float
     constraints: tuple[str, ...] = ()
     tricks: tuple[str, ...] = ()
+    fingerprint: str = field(default="", repr=False)  # of the observations, in any order
 
     def __float__(self) -> float:
         return self.log
@@ -264,4 +266,7 @@ def marginal_likelihood(compiled: Compiled, fit: Fit, seed: int | None) -> Margi
     if posterior.tricks:
         warn(trick_note(posterior.tricks))
     names = tuple(dict.fromkeys(term.name for term in posterior.constraints))
-    return MarginalLikelihood(float(log), error, names, posterior.tricks)
+    observed = ""
+    with contextlib.suppress(ModelError):  # some likelihoods have no points
+        observed = fingerprint(np.sort(points_of(compiled, fit).observations()))
+    return MarginalLikelihood(float(log), error, names, posterior.tricks, observed)

@@ -88,15 +88,6 @@ class Folds:
             raise DataError(f"{argument} is NA for {self.heads.label(int(codes.argmin()))}", None, "Give it a value.")
         return codes, np.asarray(distinct)
 
-    def observed(self) -> np.ndarray:
-        """The first cell of each scored point, by which two models are seen to be of the same data."""
-        values = np.full(self.at.size, np.nan)
-        for k, (name, _) in enumerate(self.heads.variables):
-            if name in self._fitted.data:
-                at = self.heads.which == k
-                values[at] = self._fitted.data[name].ravel()[self.heads.cells[at]]
-        return values
-
     def training(self) -> tuple[Compiled, dict[str, np.ndarray]]:
         """A model, and the batch for it in which data set k has NA for all the evidence of fold k."""
         compiled, arrays = self._compiled, self._compiled.joint.arrays

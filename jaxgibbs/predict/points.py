@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -199,6 +200,17 @@ class Points:
             found[sets, at[rows]] = True
         return found
 
+    def observations(self, kept: np.ndarray | None = None, dataset: int = 0) -> np.ndarray:
+        """The observed values in the order of the points: in all, or in those that are `kept` of a batch's data set."""
+        parts = [np.zeros((3, 0))]
+        for term, (_, at) in zip(self._shown, self.members, strict=True):
+            if (data := term.factor.statement.array.data) is not None:
+                values = (data[dataset] if data.ndim > 1 else data)[term.cells]
+                parts.append(np.reshape(np.broadcast_arrays(values, term.cells, at), (3, -1)))
+        values, cells, points = np.hstack(parts)
+        order = np.lexsort((cells, points))
+        return values[order[(~np.isnan(values) & (kept is None or np.isin(points, kept)))[order]]]
+
     @property
     def arrays(self) -> list[Array]:
         """The variables whose draws the points read."""
@@ -235,6 +247,15 @@ class Points:
 def points_of(compiled: Compiled, fit: Fit = None) -> Points:
     with building():
         return Points(compiled.joint, fixed=fixed_in(compiled, fit))
+
+
+def fingerprint(values: np.ndarray) -> str:
+    """A digest by which two scores are seen to be of the same observations.
+
+    Whole numbers count by their ranks, as categories may be coded from 0 or from 1, and others to about 7 digits.
+    """
+    kept = np.unique(values, return_inverse=True)[1] if (values % 1 == 0).all() else values + 0.0
+    return hashlib.sha256(kept.astype(np.float32).tobytes()).hexdigest()[:16]
 
 
 def tricks_among(terms: Iterable[Term]) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.optimize.problem import work_of
 from jaxgibbs.predict.cases import Choice, check_choice
 from jaxgibbs.predict.held_out import HeldOut
-from jaxgibbs.predict.points import Points, points_of, trick_note
+from jaxgibbs.predict.points import Points, fingerprint, points_of, trick_note
 from jaxgibbs.results.fit import Fit, draws_of, make_fit
 from jaxgibbs.results.observed import aligned, on_cells, predicted_names
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 LOG_LIKELIHOOD, LOG_PRIOR = "log_likelihood", "log_prior"
-HELD_OUT, TRICKS = "held_out", "tricks"  # attributes of the log-likelihood
+HELD_OUT, TRICKS, FINGERPRINT = "held_out", "tricks", "fingerprint"  # attributes of the log-likelihood
 
 _SHORTEST_TAIL = 5  # draws that ArviZ fits a tail to
 _TIE_BREAK = 1e-12
@@ -89,7 +89,9 @@ def add_log_likelihood(compiled: Compiled, fit: Fit, data: Any = None, cases: Ch
     held = {own.name: own.shape for own in draws_of(fit, group="posterior")}
     if not held_out and points.priors and all(held.get(a.name) == a.shape for a in _read_by_priors(compiled, points)):
         groups[LOG_PRIOR] = _log_prior(compiled, points, fit)
-    groups[LOG_LIKELIHOOD].attrs = score_attributes(points.tricks, held_out)
+    groups[LOG_LIKELIHOOD].attrs = score_attributes(points.tricks, held_out) | {
+        FINGERPRINT: fingerprint(points.observations())
+    }
     return with_groups(fit, make_fit({}, {}, others=groups))
 
 

@@ -28,9 +28,8 @@ def as_fit(job: Job, settings: Settings, result: Result) -> Fit:
 
     datasets = job.batch.labels if job.batch else ()
     arrays = {key: x if settings.batch else x[:, :, 0] for key, x in result.arrays.items()}
-    attrs = _attributes(job.model, settings, result) | {
-        LEVELS: job.batch and batch_levels(job.batch) | job.target(settings.chains).attributes
-    }
+    attrs = _attributes(job.model, settings, result) | job.target(settings.chains).attributes
+    attrs |= {LEVELS: batch_levels(job.batch)} if job.batch else {}
     for key in _WHOLE.keys() & arrays.keys():
         arrays[key] = np.fmax(arrays[key], 0).astype(_WHOLE[key])  # a failed data set has NaN
     for key in list(result.summary):  # one at a time, so that few are held twice

@@ -13,6 +13,7 @@ import numpy as np
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.engine.settings import Settings
 from jaxgibbs.optimize.api import optimize_batch
+from jaxgibbs.optimize.latent_nodes import Request
 from jaxgibbs.results import statistics as of_draws
 from jaxgibbs.results.fit import Fit, draws_of, failures, group_names, statistics_of
 from jaxgibbs.sampling import runs
@@ -63,10 +64,12 @@ def _divergent_share(fit: Fit) -> np.ndarray:
 
 
 def by_optimizing(
-    model: Compiled, data: Any, names: Sequence[str] | None, level: float, kind: str, inits: Any
+    model: Compiled, data: Any, names: Sequence[str] | None, level: float, request: Request, inits: Any
 ) -> Estimates:
     """The interval is Wald's: the estimate, plus or minus a normal quantile times its standard error."""
-    best, z = optimize_batch(model, data, kind, None, inits, names), statistics.NormalDist().inv_cdf((1 + level) / 2)
+    options = request.latent, request.estimated, request.quadrature
+    best = optimize_batch(model, data, request.kind, None, inits, names, 0, *options)
+    z = statistics.NormalDist().inv_cdf((1 + level) / 2)
     errors: Mapping[str, np.ndarray] = best.standard_errors
     values = {
         name: np.stack(

@@ -21,6 +21,7 @@ from jaxgibbs.io.data import Data, merge, read_parts
 from jaxgibbs.io.datasets import Sizes, is_table, stack
 from jaxgibbs.io.labelled import Labelled
 from jaxgibbs.language import walk
+from jaxgibbs.optimize.latent_nodes import Request
 from jaxgibbs.predict.fitted import FittedModel
 from jaxgibbs.predict.rewriting import Lineage
 from jaxgibbs.sampling.job import Names, monitored_names
@@ -70,6 +71,9 @@ def study(
     method: str,
     level: float,
     inits: Any,
+    latent: Names,
+    estimated: Names,
+    quadrature: int | None,
 ) -> Study:
     """As `Model.study`. The simulation and the fits take separate streams from the seed of the `settings`."""
     count = whole_number("replicates", replicates, 1)
@@ -77,6 +81,9 @@ def study(
         raise ModelError(f"level must be between 0 and 1, not {level!r}", None, "Try level=0.95.")
     if method not in ("sample", "map", "mle", "marginal"):
         raise ModelError(f"method cannot be {method!r}", None, 'Use "sample", "map", "mle" or "marginal".')
+    if method == "sample" and (latent or estimated or quadrature is not None):
+        raise ModelError("latent, estimated and quadrature do not apply to sampling", None, 'Use method="marginal".')
+    request = None if method == "sample" else Request.checked(method, latent, estimated, quadrature)
     scenarios = _scenarios(FittedModel(model), truth, data)
     designs = list(dict.fromkeys(own.design for own in scenarios))
     fixed = {name for own in scenarios for name in own.fixed}
@@ -99,10 +106,12 @@ def study(
     analysis, batch = _batch(model, [(own.design, own.seen[k]) for own, k in valid])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* data sets failed")  # they are counted by scenario
-        if method == "sample":
+        if request is None:
             found = by_sampling(analysis, batch, names, level, replace(settings, seed=fit_seed >> 1), inits)
         else:
-            found = by_optimizing(analysis, batch, None if monitor is None else names, level, method, inits)
+            found = by_optimizing(analysis, batch, None if monitor is None else names, level, request, inits)
+    if lacking := [name for name in scenarios[0].true if name not in found.values]:
+        warn(f'The table lacks {", ".join(lacking)}, of which method="{method}" gives no estimate.')
     for position, text in found.failures.items():
         valid[position][0].faults[valid[position][1]] = text
     positions = {pair: position for position, pair in enumerate(valid)}

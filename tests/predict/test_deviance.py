@@ -123,6 +123,10 @@ def test_data_sets_of_different_sizes_keep_their_own_centres():
         assert_allclose(own, stats.norm.logpdf(centred, b * centred, 0.01))
         assert_allclose(new["predictions"]["y"].sel(dataset=name), b * (9 - x.mean()), atol=0.05)
     assert model.dic(fit)["b"].size == 2
+    alone = model.with_data({"N": 2, "x": xs["b"], "y": [-2, 2]})
+    assert alone.dic(fit.sel(dataset="b")).dic == pytest.approx(model.dic(fit)["b"].dic)
+    with pytest.raises(jg.ModelError, match="other data"):
+        alone.dic(fit.sel(dataset="c"))
 
 
 def test_the_report_checks_the_model_against_its_data():

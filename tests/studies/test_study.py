@@ -66,6 +66,12 @@ def test_an_estimate_at_an_edge_stays_in_the_table():
     assert agrees(table, "coverage", 0.65)  # of Wald's interval, which holds 0.9 after 6 to 9 successes
 
 
+def test_the_marginal_mle_of_a_study_integrates_out_what_it_is_told_to():
+    code = "model { for (i in 1:8) { y[i] ~ dnorm(m + z[i], 1); z[i] ~ dnorm(0, 1) }  m ~ dnorm(0, 1) }"
+    study = jg.Model(code).study({"m": 1}, 5, method="marginal", latent="z")
+    assert study.estimates["sd"].to_numpy() == pytest.approx(0.5, rel=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore::jaxgibbs.ConvergenceWarning")
 def test_censored_replicates_from_the_prior_are_calibrated_and_failures_are_counted():
     model = jg.Model(CENSORED, {"N": 2, "end": [0.5, 0.5], "t": [0.2, NA], "c": [0, 1]})
