@@ -19,7 +19,7 @@ from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.symbolic import Ragged, Value
 from jaxgibbs.language import walk
 from jaxgibbs.language.ranges import SAY_WHICH, both_readings
-from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Expression, Number, Transpose, Variable
+from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Dialect, Expression, Number, Variable
 from jaxgibbs.language.unsupported import OWN_CODE, unsupported
 from jaxgibbs.library.records import Function, Shape
 
@@ -30,6 +30,7 @@ _ARRAY_FUNCTIONS = arrays.ARRAY_FUNCTIONS | r_arrays.R_FUNCTIONS
 class Names(Protocol):
     functions: Mapping[str, Function]
     empty: Mapping[str, Shape]  # the data that has no cells
+    dialect: Dialect | None
 
     def extents(self, variable: Variable) -> Shape: ...
 
@@ -71,12 +72,18 @@ def is_scalar(expression: Expression, names: Names) -> bool:
     return all(is_scalar(child, names) for child in walk.children(expression))
 
 
+def _keeps_axis(subscript: Expression | None) -> bool:
+    """Even if its length is 1, as NIMBLE reads it."""
+    return subscript is None or (isinstance(subscript, Call) and subscript.name == ":")
+
+
 class Expressions:
     """`reads` gathers the fixed selections whose values are used, other than in a subscript."""
 
     def __init__(self, names: Names, scope: Scope, guarded: bool = False) -> None:
         self.names, self.scope, self._guarded = names, scope, guarded
         self.reads: list[tuple[str, Selection]] = []
+        self._forms: dict[Expression, r_arrays.Form] = {}  # only in NIMBLE
 
     def __call__(self, expression: Expression) -> Value:
         match expression:
@@ -104,7 +111,20 @@ class Expressions:
         outer, self._guarded = self._guarded, self._guarded or expression.name == "ifelse"
         values = [self(argument) for argument in expression.arguments]
         self._guarded = outer
-        return self.call(expression.name, values, expression.span)
+        value, form = self.call(expression.name, values, expression.span), self._form_of(expression.arguments)
+        if expression.name == "t":
+            return self._formed(expression, value, "column" if form == "row" else "row")
+        function = self.names.functions.get(expression.name)
+        return self._formed(expression, value, form if function and not any(function.ranks) else None)
+
+    def _formed(self, expression: Expression, value: Value, form: r_arrays.Form) -> Value:
+        if form and len(value.shape) == 1 and self.names.dialect == "nimble":
+            self._forms[expression] = form
+        return value
+
+    def _form_of(self, operands: Sequence[Expression]) -> r_arrays.Form:
+        """An elementwise operation passes it on."""
+        return next((self._forms[own] for own in operands if own in self._forms), None)
 
     def aside(self, expression: Expression) -> Value:
         """Without adding to `reads`."""
@@ -143,7 +163,9 @@ class Expressions:
             self.names.note_choice(variable, chosen, positions, self.scope)
         else:
             self.reads.append((variable.name, chosen))
-        return symbolic.make(node, chosen.shape, chosen.rows, chosen.filled)
+        axes = [x for x, own in zip(positions, variable.subscripts or (), strict=False) if _keeps_axis(own)]
+        form: r_arrays.Form = None if len(axes) != 2 else "column" if axes[0].shape else "row"
+        return self._formed(variable, symbolic.make(node, chosen.shape, chosen.rows, chosen.filled), form)
 
     def _part(self, call: Call) -> Value:
         whole, *given = call.arguments
@@ -154,20 +176,28 @@ class Expressions:
     def _chain(self, chain: Chain) -> Value:
         operators = [operator for operator, _ in chain.rest]
         values = [self(chain.first), *(self(operand) for _, operand in chain.rest)]
+        form = self._form_of([chain.first] if "%*%" in operators else walk.children(chain))
         if len(operators) > 8 and set(operators) <= {"+", "-", "*", "&&", "||"}:
             # Pairwise, so that a generated sum of thousands of terms is a shallow graph.
             values[1:] = [-v if operator == "-" else v for operator, v in zip(operators, values[1:], strict=True)]
-            return self._pairwise(operators[0].replace("-", "+"), values, chain.span)
+            return self._formed(chain, self._pairwise(operators[0].replace("-", "+"), values, chain.span), form)
         value = values[0]
         for (operator, syntax), operand in zip(chain.rest, values[1:], strict=True):
             if operator == "/" and value.node.leaves and not self._guarded:
                 self._check_divisor(operand, syntax.span)
-            if operator == "%*%" and isinstance(syntax, Transpose) and len(value.shape) == len(operand.shape) == 1:
-                with blamed_on(operator, chain.span):
-                    value = r_arrays.outer_product(value, operand)
+            if operator == "%*%" and self.names.dialect == "nimble":
+                value, form = self._product_in_r(value, operand, form, self._forms.get(syntax), chain.span)
             else:
                 value = self.call(operator, [value, operand], chain.span)
-        return value
+        return self._formed(chain, value, form)
+
+    def _product_in_r(
+        self, a: Value, b: Value, left: r_arrays.Form, right: r_arrays.Form, span: Span
+    ) -> tuple[Value, r_arrays.Form]:
+        with blamed_on("%*%", span):
+            if len(a.shape) == len(b.shape) == 1 and r_arrays.is_outer(left, right):
+                return r_arrays.outer_product(a, b), None
+        return self.call("%*%", [a, b], span), r_arrays.product_form(a, b, left)
 
     def _either_reading(self, both: AmbiguousRange) -> Value:
         """With no dialect to decide, a range has a value only if its two readings agree."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from jaxgibbs.errors import Span
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.symbolic import Value, describe, make
 from jaxgibbs.language.syntax import Variable
+
+# Values drop their axes of length 1, but to R's `%*%` it matters whether a vector is one row or one column of a matrix.
+Form = Literal["row", "column"] | None
 
 
 def _is_one(position: Value | None) -> bool:
@@ -55,6 +59,20 @@ def _mask(cells: np.ndarray) -> Value:
 def outer_product(a: Value, b: Value) -> Value:
     i, j = _grid(a.dense().width, b.dense().width, max(a, b, key=lambda own: own.stored))
     return a.rearranged(i) * b.rearranged(j)
+
+
+def is_outer(left: Form, right: Form) -> bool:
+    """Whether R's `%*%` of two vectors is their outer product. A plain vector takes the form that fits the other."""
+    if left and left == right:
+        raise ValueError(f"both are {left}s")
+    return left == "column" or right == "row"
+
+
+def product_form(a: Value, b: Value, left: Form) -> Form:
+    """Of `a %*% b`, if that has one axis."""
+    if len(a.shape) == 1 and not b.shape:
+        return left or "column"
+    return "column" if len(a.shape) == 2 else "row"
 
 
 def _size(value: Value) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxgibbs.errors import ModelSyntaxError
 from jaxgibbs.language.forms import blanks, filled
-from jaxgibbs.language.syntax import Call, Expression, Number, Transpose
+from jaxgibbs.language.syntax import Call, Expression, Number
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,8 @@ _FUNCTIONS = {
     "any": _takes("x", "max(x != 0)"),
     "all": _takes("x", "min(x != 0)"),
     "var": _takes("x", "sd(x)^2"),
-    "asCol": _takes("x", "c(x)"),
+    "asRow": _takes("x", "t(c(x))"),
+    "asCol": _takes("x", "t(t(c(x)))"),
     "solve": _takes("a b", "solve(a)", "solve(a) %*% b"),
     "forwardsolve": _takes("l x", "inverse.lower(l) %*% x"),
     "backsolve": _takes("r x", "t(inverse.lower(t(r))) %*% x"),
@@ -197,6 +198,7 @@ _FUNCTIONS = {
     ),
     "matrix": _takes("value nrow ncol", "matrix(value, nrow, ncol)", value="0"),
 }
+_FUNCTION_ALIASES = {f"nim{name.title()}": name for name in ("c", "rep", "seq", "matrix", "round", "dim")}
 
 
 def distribution(call: Call) -> Call:
@@ -208,8 +210,7 @@ def distribution(call: Call) -> Call:
 
 
 def function(call: Call) -> Expression:
-    if call.name in ("t", "asRow"):
-        return Transpose("t", call.arguments, call.span)
+    call = replace(call, name=_FUNCTION_ALIASES.get(call.name, call.name))
     if signature := _FUNCTIONS.get(call.name):
         return _restated(call, signature, matched(call, signature.parameters.split()))
     if call.name[0] in _FLAGS and (signature := _FAMILIES.get(call.name[1:])):

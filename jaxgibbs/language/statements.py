@@ -24,6 +24,8 @@ from jaxgibbs.language.unsupported import ODE
 _LAYOUT = "A file holds an optional var list, an optional data { ... } block, and then model { ... }."
 _RELATION = "A relation reads x ~ distribution(...) or x <- value."
 _LOOP = "A loop reads for (i in 1:N) { ... }, with the braces."
+# By name and number of arguments. They have no other meaning, so JAGS's dialect takes them too.
+_WINBUGS_FUNCTIONS = {("rank", 2): "rank.of", ("inprod2", 2): "inprod"}
 _SQUARE_BOUNDS = re.compile(r"T ?\[[^\[\]\n#]{1,80}\]\s*[;}A-Za-z]")  # no arrow follows, so T is no variable
 
 
@@ -56,7 +58,7 @@ class StatementParser(ExpressionParser):
 
     def function(self, name: Token) -> Expression:
         call = self.call(name)
-        return replace(call, name="rank.of") if call.name == "rank" and len(call.arguments) == 2 else call
+        return replace(call, name=_WINBUGS_FUNCTIONS.get((call.name, len(call.arguments)), call.name))
 
     def _finish(self, closing: Token) -> None:
         self._semicolons()

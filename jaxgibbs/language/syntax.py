@@ -38,10 +38,6 @@ class Call:
     names: tuple[str, ...] = ()
 
 
-class Transpose(Call):
-    """NIMBLE's `t(x)`, which makes a vector a row, so that `y %*% t(x)` is an outer product."""
-
-
 @dataclass(frozen=True, eq=False)
 class Chain:
     """Left-associative operators of one precedence, kept flat so that a long sum is not a deep tree.
