@@ -19,7 +19,7 @@ from jaxgibbs.analysis.breakpoints import BETWEEN, breakpoints
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.paths import cell_numbers
 from jaxgibbs.analysis.terms import Fault, Term
-from jaxgibbs.compiler.calls import TOTAL
+from jaxgibbs.compiler.calls import CONSTRAINT, TOTAL
 from jaxgibbs.compiler.factors import exclusive
 from jaxgibbs.compiler.joint import FactorGraph
 from jaxgibbs.compiler.latent import Latent
@@ -41,7 +41,7 @@ def is_decisive(term: Term) -> bool:
     if term.is_indicator or term.factor.x is None:
         return term.is_indicator
     if law.distribution.name not in ("dbern", "dbin", "dcat"):
-        return False
+        return law.distribution is CONSTRAINT
     chance = law.parameters[0].node.range
     return chance.whole and (law.distribution.name != "dcat" or chance.upper <= 1)
 

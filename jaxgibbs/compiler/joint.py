@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from jaxgibbs.graph import linear, ranges, recursion
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Constant, Leaf, Node
 from jaxgibbs.graph.symbolic import Value, elementwise, opaque
+from jaxgibbs.language.syntax import Stochastic
 from jaxgibbs.library.records import REAL, Domain
 from jaxgibbs.library.supports import SIMPLEX
 
@@ -107,6 +108,12 @@ def _bounds(law: DistributionCall, evidence: Interval) -> tuple[list[Value], lis
     if above:
         lowers.append(elementwise("floor", above) + 1 if law.distribution.values.whole else above)
     return lowers, [*uppers, at_most] if at_most else uppers
+
+
+def _is_censoring(site: Site) -> bool:
+    """Whether its bounds are those of C(,), which say nothing of a value that was seen."""
+    relation = site.statement.relation
+    return isinstance(relation, Stochastic) and relation.bounds is not None and relation.bounds.kind == "C"
 
 
 def _tightest(function: str, end: Node, bounds: list[Value]) -> Node:
@@ -227,6 +234,8 @@ class FactorGraph:
     def _factor(self, group: Group, x: Node | None, where: np.ndarray, observed: bool = True) -> Factor:
         """The density of the rows that `where` marks in each data set."""
         law, evidence = self._law(group, self._in_densities)
+        if observed and x is not None and _is_censoring(group.site):  # a row that other data sets of a batch censor
+            law = replace(law, lower=None, upper=None)
         law, mask = (law, None) if where.all() else (masking.without_infinities(law, where), masking.as_node(where))
         site, value = group.site, None if x is None else Value(x, law.shape)
         absorbed = bool(site.absorbed[group.at[0]])

@@ -293,7 +293,8 @@ class Roles:
             return
         record, free = site.law.distribution, site.marked(needed)
         if record is LIKELIHOOD or record is CONSTRAINT:
-            unseen, dummy = f"has {record.name} but is not observed", "Give it the value 1 in the data."
+            unseen = f"has {record.name} but is not observed"
+            dummy = "Give it the value 1 in the data. It cannot be simulated or held out: name other nodes in monitor."
             _refuse(~site.seen[:, 0], lambda at: site.error(at[-1], unseen, dummy))
         roles = np.where(free, np.int8(Role.FREE), site.roles)
         if record.log_cdf is not None and not kept:

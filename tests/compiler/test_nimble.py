@@ -8,8 +8,11 @@ import pytest
 from scipy import special, stats
 
 import jaxgibbs as jg
+from jaxgibbs.analysis.terms import terms_of
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.predict.constraints import is_constraint
+from jaxgibbs.predict.points import Points
 
 pytestmark = pytest.mark.filterwarnings("error::jaxgibbs.ModelWarning")
 
@@ -91,6 +94,12 @@ def test_matrix_parameters(relation, x, law):
         ("for (i in 1:2) x[i] <- (A[,] %*% b[])[3 - i, 1]", (A @ B)[::-1]),
         ("for (i in 1:2) x[i] <- (i * A[,])[i, 2]", [1, 6]),
         ("x[1:2, 1:2] <- A[, 1] %*% t(b[]) + diag(2) + diag(b[])", np.outer(A[:, 0], B) + np.diag(1 + B)),
+        ("x <- sum(b[] %*% (2 * exp(t(A[1, ]))))", 2 * B.sum() * np.exp(A[0]).sum()),
+        ("x <- sum(b[] %*% (t(b[]) %*% A[,]))", B.sum() * (B @ A).sum()),
+        ("x <- sum(A[1:2, 1:1] %*% V[1:1, ])", A[:, 0].sum() * V[0].sum()),
+        ("x <- sum(asCol(b[]) %*% A[1, ])", B.sum() * A[0].sum()),
+        ("x <- sum(b[] %*% t(V[1:1, 1:2]))", B @ V[0]),
+        ("x <- sum(asRow(b[]) %*% t(t(nimC(3, 1))))", 1),
         ("x[1:2] <- solve(A[,], b[]) + diag(A[,])", np.linalg.solve(A, B) + np.diag(A)),
         ("x[1:2] <- forwardsolve(A[,], b[])", np.linalg.solve(np.tril(A), B)),
         ("x[1:2] <- backsolve(A[,], b[])", np.linalg.solve(np.triu(A), B)),
@@ -125,6 +134,12 @@ def test_links_constraints_and_flat_priors():
     assert float(built.log_density({"log_s": 1.0, "m": -1.0})) == -np.inf
 
 
+def test_a_constraint_is_part_of_the_prior_and_no_point_of_the_likelihood():
+    joint = model("a ~ dnorm(0, 1); y ~ dnorm(a, 1); on ~ dconstraint(a > 0)", {"y": 1, "on": 1})._compiled.joint
+    assert Points(joint).labels == ["y"]
+    assert [term.name for term in terms_of(joint) if is_constraint(term, joint.latents)] == ["on"]
+
+
 def test_a_script_is_recognised_and_only_its_model_is_read():
     script = '# nimbleCode({})\nlibrary("nimble")\ncode <- nimble::nimbleCode({\n x ~ dexp(scale = 2)\n})\nfit$x'
     built = pickle.loads(pickle.dumps(jg.Model(script)))
@@ -144,6 +159,7 @@ def test_a_users_distribution_takes_named_arguments():
         ("x ~ dgamma(1, s = 1)", "cannot take the argument s"),
         ("x ~ dZIP(1, zeroProb = 0.5)", "nimbleFunction(?s:.*)distributions="),
         ("x <- expcov(1, rho = 2)", "nimbleFunction(?s:.*)functions="),
+        ("x <- t(b[]) %*% t(b[]); u ~ dnorm(0, 1)", "both are rows"),
         ("x <- exp(y = 2)", "no names"),
         ("x <- (A[,] %*% b[])[2, 2]", "do not fit"),
         ("x ~ dconstraint(a > 0); a ~ dnorm(0, 1)", "not observed"),

@@ -62,6 +62,16 @@ def test_censoring_leaves_observed_values_alone(kind, dialect):
     assert density(built, r=-0.5) == -np.inf
 
 
+def test_censoring_leaves_alone_a_value_that_another_data_set_censors():
+    built = model("for (i in 1:2) { t[i] ~ dexp(r) C(3,) }  r ~ dgamma(1, 1)", {"t": [1, np.nan]})
+    modes = built.optimize_batch({"t": [[1, np.nan], [np.nan, 2]]})
+    np.testing.assert_allclose(modes.values["r"], [1 / 5, 1 / 6], rtol=1e-4)
+
+
+def test_the_second_inner_product_is_the_first():
+    assert constant("x <- inprod2(v[], v[])", v=[1, 2]) == 5
+
+
 def test_the_dialect_says_whether_unknown_bounds_divide_the_density():
     body = "a ~ dnorm(0, 1)  b ~ dnorm(0, 1) I(a,)  y ~ dnorm(b, 1)"
     plain = stats.norm.logpdf([0.5, 1, 0]).sum()
