@@ -31,9 +31,11 @@ def check_meaning(model: Compiled, batch: Batch | None, stored: Mapping[str, Any
     if stored.get("version") != 1:
         return
     if model.program.reading:
-        problem = f"{what} is from an earlier version, which read this range as JAGS does, but the model does not"
-        remedy = 'To go on with that run, give dialect="jags". If the range is meant as in WinBUGS, sample afresh.'
-        raise ModelError(problem, model.program.ambiguous[0].span, remedy)
+        span = model.program.ambiguous[0].span if model.program.ambiguous else None
+        part = "this range" if span else "the text"
+        problem = f"{what} is from an earlier version, which read {part} as JAGS does, but the model does not"
+        remedy = 'To go on with that run, give dialect="jags". If the other dialect is meant, sample afresh.'
+        raise ModelError(problem, span, remedy)
     if model.seed is not None and walk.stochastic_names(model.program.data):
         problem = f"{what} is from an earlier version, whose data block had no seed, so it is of other data"
         raise ModelError(problem, None, "To go on with that run, build the Model without seed.")
