@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.terms import Term
 from jaxgibbs.compiled.draws import extent, sources_of
 from jaxgibbs.compiled.model import Compiled, building
+from jaxgibbs.compiler import masking
 from jaxgibbs.compiler.factors import make_factor
 from jaxgibbs.errors import ModelError, warn
 from jaxgibbs.graph import algebra as g
@@ -136,10 +138,12 @@ class DIC:
 class _Fitted:
     """The rows of an observed term, at the means of their fitted values and of their other parameters.
 
-    `averaged` are the nodes whose posterior means it needs, by the leaf that stands for each mean.
+    `averaged` are the nodes whose posterior means it needs, by the leaf that stands for each mean. Only the `drawn`
+    unknowns have draws. The others, such as summed-out states, are read only by other rows of the same statement.
     """
 
-    def __init__(self, term: Term, trick: bool) -> None:
+    def __init__(self, term: Term, trick: bool, drawn: frozenset[Leaf]) -> None:
+        self._drawn = drawn
         factor, self._term = term.factor, term
         law, family = factor.law, _FAMILIES.get(factor.law.distribution.name)
         assert factor.x
@@ -162,6 +166,8 @@ class _Fitted:
 
     def _mean(self, value: Value) -> Value:
         value = value.expanded() if len(value.nodes) > 1 else value  # an unknown picks its rows
+        if others := value.node.leaves - self._drawn:
+            value = value.mapped(g.Substitution({x: g.literal(masking.inside(x.range), x.size) for x in others}))
         if not value.node.leaves:
             return value
         leaf = Leaf("mean", value.node.size, replace(value.node.range, whole=False), finite=False)
@@ -190,10 +196,10 @@ class Deviances:
     """Gives the DIC of some points, from the draws of one data set at a time."""
 
     def __init__(self, points: Points) -> None:
-        self._points = points
+        self._points, drawn = points, leaves_of(points.latents)
         with building():
             rows = [(term, at) for term, at in points.members[: len(points.rows)] if _has_fitted_values(term)]
-            self._fitted = [(_Fitted(term, term.name in points.tricks), at) for term, at in rows]
+            self._fitted = [(_Fitted(term, term.name in points.tricks, drawn), at) for term, at in rows]
         self._averaged = {leaf: node for own, _ in self._fitted for leaf, node in own.averaged.items()}
         self._scorer = points.scorer(means=self._averaged.values())
 

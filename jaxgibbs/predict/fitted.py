@@ -9,6 +9,7 @@ import numpy as np
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.layout import DATA
 from jaxgibbs.compiler.roles import Role
+from jaxgibbs.compiler.unread import modelled_cells
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.library.records import Function
 from jaxgibbs.library.registry import FUNCTIONS
@@ -80,6 +81,24 @@ class FittedModel:
         for statement in array.statements:
             flat[statement.cells] = np.nan
         return flat.reshape(array.shape)
+
+    def observations(self, name: str) -> np.ndarray:
+        """A variable's data in the cells that have a distribution, with NaN where it has none."""
+        if (array := self.arrays.get(name)) is None or array.data is None:
+            return np.zeros(0)
+        return array.data[modelled_cells(array)]
+
+    def is_revealed_state(self, name: str) -> bool:
+        """Whether it is a discrete state that is known only where the responses show it, as that of an animal seen.
+
+        Its known cells belong to these responses, so neither a replicate nor a fold that lacks them may have them.
+        """
+        missing = np.isnan(x := self.observations(name))
+        if name in self.responses or name in self.indicators or not missing.any() or missing.all():
+            return False
+        laws = [law for own in self.arrays[name].statements for _, law in self.compiled.relations.laws.get(own, ())]
+        discrete = all(law.distribution.values.whole for law in laws)
+        return discrete and (np.unique(x[~missing]).size == 1 or self.reads_its_past(name))
 
     def reads_its_past(self, name: str) -> bool:
         """Whether some cells of a variable are ancestors of others, as in an autoregression."""

@@ -133,6 +133,20 @@ class Folds:
             warn(f"{text}values that it reads, so the scores are not forecasts.")
 
 
+def without_revealed_states(compiled: Compiled, responses: str | Iterable[str] | None) -> Compiled:
+    """The model without the known states that would give a held-out response away, as z = 1 does an occupied site.
+
+    As the responses imply them, the posterior is the same. A state that is named in `responses` is an observation.
+    """
+    fitted, named = FittedModel(compiled), [responses] if isinstance(responses, str) else list(responses or ())
+    if not (states := [name for name in fitted.random if name not in named and fitted.is_revealed_state(name)]):
+        return compiled
+    warn(f"The known cells of {', '.join(states)} are taken to follow from the responses, so no fold has them.")
+    values = compiled.data.values | fitted.data | {name: fitted.plain_data(name) for name in states}
+    program = replace(compiled.program, data=())
+    return Compiled(program, replace(compiled.data, values=values), compiled.library, compiled.plain)
+
+
 def _scored(points: Points, fitted: FittedModel, responses: str | Iterable[str] | None) -> np.ndarray:
     """The points of the responses. An observed covariate with a distribution stays in every fold, unless named."""
     names = [responses] if isinstance(responses, str) else list(responses or fitted.responses)

@@ -134,6 +134,7 @@ class Points:
         terms = [term for term in terms if term.name not in unscored]
         self.censored = {term.name for term in terms if term.witness or term.factor.law.censored}
         states = [latent for latent in joint.latents if latent.discrete and latent.name not in {*unscored, *fixed}]
+        self._states = {latent.name for latent in states}
         chosen = [own.latents for own in _sums(states, terms)]
         summed = leaves_of(latent for own in chosen for latent in own)
         self.priors = [t for t in terms if t.latent and not t.observed and t.node.leaves.isdisjoint(summed)]
@@ -201,10 +202,14 @@ class Points:
         return found
 
     def observations(self, kept: np.ndarray | None = None, dataset: int = 0) -> np.ndarray:
-        """The observed values in the order of the points: in all, or in those that are `kept` of a batch's data set."""
+        """The observed values in the order of the points: in all, or in those that are `kept` of a batch's data set.
+
+        States that are known only where a response reveals them, as `z = 1` where a count is positive, add nothing.
+        """
         parts = [np.zeros((3, 0))]
         for term, (_, at) in zip(self._shown, self.members, strict=True):
-            if (data := term.factor.statement.array.data) is not None:
+            data = term.factor.statement.array.data
+            if data is not None and not (term.name in self._states and np.unique(data[~np.isnan(data)]).size == 1):
                 values = (data[dataset] if data.ndim > 1 else data)[term.cells]
                 parts.append(np.reshape(np.broadcast_arrays(values, term.cells, at), (3, -1)))
         values, cells, points = np.hstack(parts)

@@ -17,7 +17,7 @@ from jaxgibbs.engine.settings import Settings, whole_number
 from jaxgibbs.errors import ConvergenceWarning, ModelError, SamplingError, warn
 from jaxgibbs.planner.trials import COMPILATION, cost_of
 from jaxgibbs.predict.cross_validation import KFold, monitored, score_folds
-from jaxgibbs.predict.folds import Folds
+from jaxgibbs.predict.folds import Folds, without_revealed_states
 from jaxgibbs.predict.points import trick_note
 from jaxgibbs.results import convergence
 from jaxgibbs.results.fit import Fit, draws_of, failures
@@ -58,6 +58,8 @@ def kfold(
     """
     if joint and by is None and not isinstance(folds, str):
         raise ModelError("joint scores whole groups, and there are none", None, "Say what they are with by.")
+    responses = responses if isinstance(responses, str | None) else list(responses)
+    compiled = without_revealed_states(compiled, responses)
     values = read_fixed(compiled, fixed)
     given, compiled = free_starts(compiled, inits, settings.chains, values), holding(compiled, values)
     division = Folds(compiled, folds, by, responses, settings.seed)

@@ -26,15 +26,8 @@ def _relations(model: FittedModel) -> list[Stochastic]:
     return [own for own, _ in walk.relations(model.compiled.program.model) if isinstance(own, Stochastic)]
 
 
-def _observations(model: FittedModel, name: str) -> np.ndarray:
-    """A variable's data in the cells that have a distribution, with NaN where it has none."""
-    if (array := model.arrays.get(name)) is None or array.data is None:
-        return np.zeros(0)
-    return array.data[modelled_cells(array)]
-
-
 def _has_data(model: FittedModel, name: str) -> bool:
-    return not np.isnan(_observations(model, name)).all()
+    return not np.isnan(model.observations(name)).all()
 
 
 def observed_names(model: FittedModel, fixed: Collection[str], responses: Sequence[str] | None) -> list[str]:
@@ -48,9 +41,9 @@ def observed_names(model: FittedModel, fixed: Collection[str], responses: Sequen
             )
         return [
             *responses,
-            *(n for n in random if n not in responses and _has_data(model, n) and not _is_state(model, n)),
+            *(n for n in random if n not in responses and _has_data(model, n) and not model.is_revealed_state(n)),
         ]
-    if names := [name for name in random if _has_data(model, name) and not _is_state(model, name)]:
+    if names := [name for name in random if _has_data(model, name) and not model.is_revealed_state(name)]:
         return names
     names = [name for name in model.lineage.last(random) if name not in fixed and name in model.arrays]
     laws = {
@@ -76,23 +69,10 @@ def held_values(
     for name in (name for name in observed if name not in responses and name not in model.indicators):
         if _has_data(model, name):
             above = model.lineage.ancestors([name]).intersection(model.random).difference([name], held)
-            complete = not np.isnan(_observations(model, name)).any()
+            complete = not np.isnan(model.observations(name)).any()
             if not above or (complete and fixed and above.isdisjoint(fixed)):
                 held[name] = np.where(modelled_cells(model.arrays[name]), model.data[name].ravel(), np.nan)
     return held
-
-
-def _is_state(model: FittedModel, name: str) -> bool:
-    """Whether it is a discrete state that is known only where the responses show it, as that of an animal that is seen.
-
-    Its known cells belong to the model's own responses, so a replicate must not have them.
-    """
-    x = _observations(model, name)
-    if name in model.responses or name in model.indicators or not np.isnan(x).any():
-        return False
-    laws = [law for own in model.arrays[name].statements for _, law in model.compiled.relations.laws.get(own, ())]
-    discrete = all(law.distribution.values.whole for law in laws)
-    return discrete and (np.unique(x[~np.isnan(x)]).size == 1 or model.reads_its_past(name))
 
 
 class Observer:
@@ -191,7 +171,7 @@ def _check_response(template: FittedModel, relation: Stochastic) -> None:
             f"{name} is censored by I(,) or C(,), whose bounds do not say when its other cases would have been censored"
         )
         raise ModelError(problem, relation.span, f"Write the censoring with dinterval, or {_OBSERVE}.")
-    x = _observations(template, name)
+    x = template.observations(name)
     if x.size and (x == _TRICKS.get(relation.distribution.name, np.nan)).all():
         problem = f"{name} is {x[0]:g} throughout, as in a zeros or ones trick, which has no response to simulate"
         remedy = "Write the likelihood as a distribution. If those values only stand in for data, make them NA."

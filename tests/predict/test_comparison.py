@@ -32,6 +32,7 @@ def test_totals_need_the_same_values_and_points_the_same_order_too():
     [
         ("y[i] ~ dcat(c(1 - p, p))", {"y": [1, 2, None, 2]}),
         ("y[i] ~ dinterval(t[i], 0); t[i] ~ dnorm(p, 1)", {"y": [0, 1, None, 1]}),
+        ("y[i] ~ dbern(p * w[i]); w[i] ~ dbern(p)", {"y": [0, 1, 1, None], "w": [None, 1, 1, None]}),
         ("y[i] ~ dbern(p / (1 + z))", {"y": [0, 1, 1, None]}),
     ],
 )

@@ -71,6 +71,18 @@ def test_folds_hold_the_fixed_unknowns():
         model.with_data({"y": [np.nan, *Y[1:]]}).kfold(2, fixed={"y": [0, *[np.nan] * 23]})
 
 
+def test_a_known_state_does_not_give_its_held_out_response_away():
+    y = np.array([0, 3, 0, 2, 5, 0])
+    code = "model { for (i in 1:6) { y[i] ~ dpois(2 * z[i]); z[i] ~ dbern(p) }; p ~ dbeta(4000, 4000) }"
+    model = jg.Model(code, {"y": y, "z": np.where(y > 0, 1, np.nan)})
+    exact = np.log((stats.poisson.pmf(y, 2) + (y == 0)) / 2)
+    with pytest.warns(jg.ModelWarning, match="known cells of z"):
+        assert model.kfold(2, **QUICK).pointwise == pytest.approx(exact, abs=0.005)
+    dic = model.dic(make_fit({"posterior/p": np.full((1, 2), 0.5)}, {}))
+    assert dic.mean_deviance == pytest.approx(-2 * exact.sum())
+    assert dic.points.loc["y[2]", "fitted"] == pytest.approx(2)
+
+
 def test_beta_binomial_scores():
     r, n = np.array([3, 7, 4, 9, 0, 5]), np.array([10, 12, 9, 15, 4, 11])
     model = jg.Model("model { for (i in 1:N) { r[i] ~ dbin(p, n[i]) }; p ~ dbeta(2, 3) }", {"N": 6, "r": r, "n": n})
