@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -36,6 +36,9 @@ from jaxgibbs.cli.console import note, show
 from jaxgibbs.cli.finishing import Steps
 from jaxgibbs.cli.outputs import check_outputs
 from jaxgibbs.errors import ModelError
+
+if TYPE_CHECKING:
+    from jaxgibbs.predict.cases import Choice
 
 
 class Cases(enum.StrEnum):
@@ -91,7 +94,7 @@ def predict(
         further = list(read_parts(sources, {*walk.names(fitted.program), *filter(None, [by])}))
         if (column := by if any(by in part.values for part in further) else None) is None:
             further = with_sizes(fitted.program, fitted.data, further, refit=False)
-    whose = cases.value if cases else None
+    whose: Choice = cases.value if cases else None
     result = loaded.predict(jg.load(fit), further, names(monitor), seed, whose, by=column, device=device)
     group, steps = "predictions" if further else "posterior_predictive", Steps()
     if seed is None:

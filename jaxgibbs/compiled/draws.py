@@ -50,7 +50,7 @@ def without_padding(fit: Fit, arrays: Mapping[str, Array]) -> Fit:
         return fit
     tree = as_tree(fit).copy()
     for name, group in list(tree.children.items()):
-        cuts = {}
+        cuts: dict[str, slice] = {}
         for x in group.data_vars.values():
             shape = arrays[model_name(x)].shape if model_name(x) in arrays else ()
             own = {axis: slice(n) for k, n in enumerate(shape) if (axis := f"{model_name(x)}_dim_{k}") in x.dims}
