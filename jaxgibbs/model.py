@@ -19,7 +19,7 @@ from jaxgibbs.compiled.matching import Purpose, check_fit
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.dialects import choose_reading
 from jaxgibbs.compiler.extensions import make_library
-from jaxgibbs.compiler.replacing import with_replacements
+from jaxgibbs.compiler.replacing import user_names
 from jaxgibbs.compiler.unread import unread_rows
 from jaxgibbs.engine.settings import whole_number
 from jaxgibbs.errors import ModelError, closest, warn
@@ -76,14 +76,14 @@ class Model:
         if not isinstance(code, str):
             problem = f"the model must be text, not {type(code).__name__}"
             raise ModelError(problem, None, "Use Model.from_file for a path.")
-        program, library = parse(code, name, dialect), make_library(functions, distributions)
+        library = make_library(functions, distributions)
+        program = parse(code, name, dialect, user_names(library))
         used = walk.names(program)
-        given = read_for(with_replacements(program, library), data)
+        given = read_for(program, data)
         held = _plain_names(program, plain)
         seed = None if seed is None else whole_number("seed", seed, 0)
 
         def build(read: Program) -> Compiled:
-            read = with_replacements(read, library)
             realigned = read.reading != program.reading and given.indexes  # ranges say which labelled axes pair off
             return Compiled(read, read_for(read, data) if realigned else given, library, held, seed=seed)
 

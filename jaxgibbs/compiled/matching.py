@@ -156,7 +156,7 @@ def _checked_program(program: Program, text: str) -> Program:
     """The fit's program. The model may differ from it in layout, and in what no density of the fit depends on."""
     if text == program.source.text:
         return program
-    theirs = parse(text, "the fit's model", program.dialect)
+    theirs = parse(text, "the fit's model", program.dialect, program.user)
     own = {_spelling(relation, loops) for relation, loops in walk.relations(program.data + program.model)}
     upstream = _upstream(theirs)
     for relation, loops in walk.relations(theirs.data + theirs.model):

@@ -17,7 +17,7 @@ from jaxgibbs.errors import ModelError
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
 from jaxgibbs.language.ranges import SAY_WHICH, both_readings
-from jaxgibbs.language.syntax import Program, Stochastic
+from jaxgibbs.language.syntax import Dialect, Program, Stochastic
 
 
 class _Built(Protocol):
@@ -58,12 +58,16 @@ def choose_reading(program: Program, build: Callable[[Program], _B]) -> tuple[_B
             raise
         doubt = f"{clash.observed.span.place}: {clash.label} has both <- and ~, which JAGS refuses. The model is read "
         doubt += 'as in WinBUGS, where the computed value is observed. If you mean that, give dialect="winbugs".'
-        return _transforming_data(build, parse(program.source.text, program.source.name, "winbugs")), [doubt]
+        return _transforming_data(build, _read_as(program, "winbugs")), [doubt]
     bounds = (own.bounds for own, _ in walk.relations(program.model) if isinstance(own, Stochastic))
     has_intervals = any(own and own.kind == "I" for own in bounds)
     if program.ambiguous:
         doubts += _fractional_counts(built.relations)
     return built, doubts + (_truncating_intervals(built.relations) if has_intervals else [])
+
+
+def _read_as(program: Program, dialect: Dialect) -> Program:
+    return parse(program.source.text, program.source.name, dialect, program.user)
 
 
 def _transforming_data(build: Callable[[Program], _B], program: Program) -> _B:
@@ -105,8 +109,7 @@ def _by_ranges(program: Program, build: Callable[[Program], _B]) -> tuple[_B, li
     difference = _attempt(build, program)  # an `AmbiguousRange` compiles only if its readings agree
     if isinstance(difference, _Trial):
         return difference.chosen(), []
-    text, name = program.source.text, program.source.name
-    jags, winbugs = _attempt(build, parse(text, name, "jags")), _attempt(build, parse(text, name, "winbugs"))
+    jags, winbugs = _attempt(build, _read_as(program, "jags")), _attempt(build, _read_as(program, "winbugs"))
     if isinstance(jags, ModelError):
         if isinstance(winbugs, ModelError):
             raise _neither(program, jags, winbugs)

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from jaxgibbs import limits
-from jaxgibbs.errors import ModelSyntaxError, Source, Span
+from jaxgibbs.errors import ModelError, ModelSyntaxError, Source, Span
 from jaxgibbs.language.lexer import Token, tokens
 from jaxgibbs.language.ranges import Colon, ambiguous_range
-from jaxgibbs.language.syntax import AmbiguousRange, Call, Chain, Dialect, Expression, Number, Variable
+from jaxgibbs.language.syntax import (
+    NO_NAMES,
+    AmbiguousRange,
+    Call,
+    Chain,
+    Dialect,
+    Expression,
+    Number,
+    UserNames,
+    Variable,
+)
 from jaxgibbs.language.walk import children
 
 _OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _SPECIAL, _RANGE, _SIGN, _POWER = range(1, 11)
@@ -33,8 +44,10 @@ NO_IF = "BUGS has no if statement. Write x <- ifelse(condition, a, b), or loop o
 
 
 class ExpressionParser:
-    def __init__(self, source: Source, dialect: Dialect | None = None, start: int = 0) -> None:
-        self.source, self.dialect = source, dialect
+    def __init__(
+        self, source: Source, dialect: Dialect | None = None, user: UserNames = NO_NAMES, start: int = 0
+    ) -> None:
+        self.source, self.dialect, self.user = source, dialect, user
         self.ambiguous: list[AmbiguousRange] = []
         self._colons: list[Colon] = []  # those outside brackets in the subscript or loop range being read
         self._index_depth = -1  # the depth of that subscript or range
@@ -136,8 +149,15 @@ class ExpressionParser:
         return Call(name.text, arguments, self.since(name))
 
     def function(self, name: Token) -> Expression:
-        """The value of the function whose name has just been read."""
+        """The value of the built-in function whose name has just been read."""
         return self.call(name)
+
+    def in_library(self, call: Call) -> Call:
+        """The call of a function by the name that it has in the library."""
+        if law := self.user.orphans.get(call.name):
+            problem = f"{call.name} belongs to the built-in {law}, which you have replaced"
+            raise ModelError(problem, call.span, f"Give your distribution a log_cdf, or pass {call.name} in functions.")
+        return replace(call, name=self.user.functions.get(call.name, call.name))
 
     def word(self, name: Token) -> Expression:
         """The value of a name that has just been read, and is no function."""
@@ -204,7 +224,8 @@ class ExpressionParser:
         elif self.token.kind == "(":
             if first.text == "if":
                 raise self.error("unexpected 'if'", NO_IF, first)
-            value = self.function(first)
+            is_built_in = first.text not in self.user.functions and first.text not in self.user.orphans
+            value = self.function(first) if is_built_in else self.in_library(self.call(first))
         else:
             value = self.word(first)
         return self.subscripted(first, value) if self.token.kind == "[" else value

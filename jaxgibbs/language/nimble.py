@@ -21,6 +21,7 @@ from jaxgibbs.language.syntax import (
     Program,
     Relation,
     Stochastic,
+    UserNames,
     Variable,
 )
 
@@ -37,13 +38,13 @@ def code_blocks(text: str) -> list[re.Match[str]]:
 class NimbleParser(StatementParser):
     """Reads the one `nimbleCode({...})` of an R script, or else a whole text of statements, with or without braces."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, user: UserNames) -> None:
         blocks = code_blocks(source.text)
         if len(blocks) > 1:
             remedy = "Give the text of one model."
             raise ModelSyntaxError("this is a second nimbleCode()", Span(source, *blocks[1].span(1)), remedy)
         self._is_wrapped = bool(blocks)
-        super().__init__(source, "nimble", blocks[0].end() if blocks else 0)
+        super().__init__(source, "nimble", user, blocks[0].end() if blocks else 0)
 
     def program(self) -> Program:
         if self._is_wrapped:
@@ -59,7 +60,7 @@ class NimbleParser(StatementParser):
                 items += self._statement()
                 self._semicolons()
             model = tuple(items)
-        return Program((), (), model, self.source, "nimble", departs=True)
+        return Program((), (), model, self.source, "nimble", departs=True, user=self.user)
 
     def _statement(self) -> tuple[Relation | Loop, ...]:
         if self.token.kind == "{":
@@ -102,8 +103,8 @@ class NimbleParser(StatementParser):
             relation = self._truncated(first, target)
         else:
             relation = super()._stochastic(first, target)
-        call, bounds = nimble_calls.distribution(relation.distribution), relation.bounds
-        if call.name == "dhalfflat":
+        call, bounds = relation.distribution, relation.bounds
+        if call.name == "dhalfflat" and call.name not in self.user.distributions:
             lower = {"a": bounds.lower} if bounds and bounds.lower else {}
             least = filled("max(a, 0)" if lower else "0", lower, call.span)
             call, bounds = replace(call, name="dflat"), Bounds("T", least, bounds.upper if bounds else None, call.span)
@@ -116,7 +117,7 @@ class NimbleParser(StatementParser):
         name = self.expect("name", "a distribution", remedy)
         if self.token.kind != "(":
             raise self.unexpected("the distribution's parameters", remedy)
-        call, ends = self.call(name), list[Expression | None]()
+        call, ends = self._law(name), list[Expression | None]()
         for nowhere in ("-Inf", "Inf"):
             self.expect(",", "','", remedy)
             end = None if self.token.kind in (",", ")") else self.expression()
@@ -143,6 +144,9 @@ class NimbleParser(StatementParser):
 
     def function(self, name: Token) -> Expression:
         return nimble_calls.function(self.call(name))
+
+    def distribution(self, call: Call) -> Call:
+        return nimble_calls.distribution(call)
 
     def word(self, name: Token) -> Expression:
         return Number(_CONSTANTS[name.text], self.span(name)) if name.text in _CONSTANTS else self.variable(name)

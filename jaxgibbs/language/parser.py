@@ -9,16 +9,13 @@ from jaxgibbs import limits
 from jaxgibbs.errors import ModelError, ModelSyntaxError, Source
 from jaxgibbs.language.nimble import NimbleParser, code_blocks
 from jaxgibbs.language.statements import StatementParser
-from jaxgibbs.language.syntax import (
-    Dialect,
-    Program,
-)
+from jaxgibbs.language.syntax import NO_NAMES, Dialect, Program, UserNames
 from jaxgibbs.language.winbugs import WinbugsParser
 
 _FILE_NAME = re.compile(r"[^{}~<\n]{1,300}\.(bugs?|jags?|txt|model|r)", re.IGNORECASE)
 
 
-def parse(text: str, name: str | None = None, dialect: Dialect | None = None) -> Program:
+def parse(text: str, name: str | None = None, dialect: Dialect | None = None, user: UserNames = NO_NAMES) -> Program:
     """The syntax tree of a model. `name` is what messages call the text, such as its file's name."""
     if not isinstance(text, str):
         raise ModelSyntaxError(
@@ -37,5 +34,5 @@ def parse(text: str, name: str | None = None, dialect: Dialect | None = None) ->
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     source = Source(text, name)
     if dialect == "nimble" or (dialect is None and code_blocks(text)):
-        return NimbleParser(source).program()
-    return WinbugsParser(source).program() if dialect == "winbugs" else StatementParser(source, dialect).program()
+        return NimbleParser(source, user).program()
+    return (WinbugsParser(source, user) if dialect == "winbugs" else StatementParser(source, dialect, user)).program()

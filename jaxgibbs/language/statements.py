@@ -10,6 +10,7 @@ from jaxgibbs.language.expressions import IF_NIMBLE, NO_IF, ExpressionParser
 from jaxgibbs.language.lexer import Token
 from jaxgibbs.language.syntax import (
     Bounds,
+    Call,
     Deterministic,
     Dialect,
     Expression,
@@ -17,6 +18,7 @@ from jaxgibbs.language.syntax import (
     Program,
     Relation,
     Stochastic,
+    UserNames,
     Variable,
 )
 from jaxgibbs.language.unsupported import ODE
@@ -32,8 +34,8 @@ _SQUARE_BOUNDS = re.compile(r"T ?\[[^\[\]\n#]{1,80}\]\s*[;}A-Za-z]")  # no arrow
 class StatementParser(ExpressionParser):
     """Words such as `data`, `T` and `for` are keywords only where the next token says so."""
 
-    def __init__(self, source: Source, dialect: Dialect | None, start: int = 0) -> None:
-        super().__init__(source, dialect, start)
+    def __init__(self, source: Source, dialect: Dialect | None, user: UserNames, start: int = 0) -> None:
+        super().__init__(source, dialect, user, start)
         self._closed_loops: list[tuple[Token, Token]] = []
 
     def program(self) -> Program:
@@ -54,11 +56,22 @@ class StatementParser(ExpressionParser):
             raise self.unexpected("'model'", _LAYOUT)
         model = self._block("Put the relations between the braces of model { ... }.")
         self._finish(self.last)
-        return Program(tuple(declarations), data, model, self.source, self.dialect, tuple(self.ambiguous))
+        return Program(
+            tuple(declarations), data, model, self.source, self.dialect, tuple(self.ambiguous), user=self.user
+        )
 
     def function(self, name: Token) -> Expression:
         call = self.call(name)
         return replace(call, name=_WINBUGS_FUNCTIONS.get((call.name, len(call.arguments)), call.name))
+
+    def distribution(self, call: Call) -> Call:
+        """A built-in distribution in JAGS's terms."""
+        return call
+
+    def _law(self, name: Token) -> Call:
+        """The distribution whose name has just been read."""
+        call, own = self.call(name), self.user.distributions.get(name.text)
+        return replace(call, name=own) if own else self.distribution(call)
 
     def _finish(self, closing: Token) -> None:
         self._semicolons()
@@ -149,6 +162,9 @@ class StatementParser(ExpressionParser):
             if link == "D" and self.token.kind == ",":
                 raise self.error("the differential equation D(,) is not supported", ODE, first)
             self.expect(")", "')'", remedy)
+            if link in self.user.functions:
+                problem = f"your {link} cannot be a link, as its inverse is not known"
+                raise self.error(problem, "Apply the inverse on the right-hand side.", first)
         else:
             target = self._target(first)
         if self._arrow():
@@ -182,7 +198,7 @@ class StatementParser(ExpressionParser):
             raise self.error(f"expected a distribution with parameters but found '{name.text[:40]}'", remedy, name)
         if name.text == "T":
             raise self.error("T(,) stands before its distribution", f"Write dnorm(0, 1) T(0,). {IF_NIMBLE}", name)
-        distribution = self.call(name)
+        distribution = self._law(name)
         last = self.last
         # R2jags models are R functions, which need `%_%` or `;` before the bounds.
         joined = self.accept("%_%")

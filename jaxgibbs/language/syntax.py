@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxgibbs.errors import Source, Span
 
 Dialect = Literal["jags", "winbugs", "nimble"]
+
+YOURS = "your "  # before a name of the user's that is also a built-in's. No model can spell it
+
+
+@dataclass(frozen=True, eq=False)
+class UserNames:
+    """The user's functions and distributions, each with its name in the library. No dialect restates their calls.
+
+    The `orphans` are the functions of a replaced distribution that the user's lacks, each with that distribution.
+    """
+
+    functions: Mapping[str, str] = field(default_factory=dict)
+    distributions: Mapping[str, str] = field(default_factory=dict)
+    orphans: Mapping[str, str] = field(default_factory=dict)
+
+
+NO_NAMES = UserNames()
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +139,7 @@ class Program:
     dialect: Dialect | None = None
     ambiguous: tuple[AmbiguousRange, ...] = ()
     departs: bool = False
+    user: UserNames = NO_NAMES
 
     @property
     def reading(self) -> str:

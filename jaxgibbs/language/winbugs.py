@@ -10,7 +10,18 @@ from jaxgibbs.language import walk
 from jaxgibbs.language.forms import filled
 from jaxgibbs.language.lexer import Token
 from jaxgibbs.language.statements import StatementParser
-from jaxgibbs.language.syntax import Bounds, Call, Expression, Loop, Program, Relation, Stochastic, Variable
+from jaxgibbs.language.syntax import (
+    YOURS,
+    Bounds,
+    Call,
+    Expression,
+    Loop,
+    Program,
+    Relation,
+    Stochastic,
+    UserNames,
+    Variable,
+)
 
 # By name and number of arguments, which are a, b, c, d and e.
 _DIFFERENT = {
@@ -46,7 +57,7 @@ def _of_node(call: Call, model: Sequence[Relation | Loop]) -> Call:
         truncated = relation.bounds and relation.bounds.kind == "T"
         if plain and places.keys() == counters and len(counters) == len(left) == len(right) and not truncated:
             law = relation.distribution
-            name = f"{_NODE_FUNCTIONS[call.name]}.{law.name.removeprefix('d')}"
+            name = f"{_NODE_FUNCTIONS[call.name]}.{law.name.removeprefix(YOURS).removeprefix('d')}"
             return Call(name, (value, *(_at(own, places) for own in law.arguments)), call.span)
     problem = f"{call.name}() needs a node of one untruncated ~ relation, whose subscripts are its loop counters"
     remedy = f"Write the distribution out, as in {_NODE_FUNCTIONS[call.name]}.norm(x, mu, tau)."
@@ -62,15 +73,15 @@ def _at(expression: Expression, places: Mapping[str, Expression]) -> Expression:
 class WinbugsParser(StatementParser):
     """Functions of a node's distribution need the whole `model`, so a text that has them is read a second time."""
 
-    def __init__(self, source: Source, model: walk.Body | None = None) -> None:
-        super().__init__(source, "winbugs")
+    def __init__(self, source: Source, user: UserNames, model: walk.Body | None = None) -> None:
+        super().__init__(source, "winbugs", user)
         self._model, self._needs_model, self._departs = model, False, False
         self._in_bounds: set[str] = set()  # the names that some I(,) reads
 
     def program(self) -> Program:
         program = super().program()
         if self._needs_model:
-            return WinbugsParser(self.source, program.model).program()
+            return WinbugsParser(self.source, self.user, program.model).program()
         defined = {relation.target.name for relation, _ in walk.relations(program.model)}
         return replace(program, departs=self._departs or not defined.isdisjoint(self._in_bounds))
 
@@ -80,16 +91,15 @@ class WinbugsParser(StatementParser):
         if call.name not in _NODE_FUNCTIONS or len(call.arguments) != 2:
             return self._restated(call)
         self._needs_model = self._model is None
-        return call if self._model is None else _of_node(call, self._model)
+        return call if self._model is None else self.in_library(_of_node(call, self._model))
 
     def _restated(self, call: Call) -> Call:
         restated = _in_jags_terms(call)
         self._departs |= restated is not call
         return restated
 
-    def _stochastic(self, first: Token, target: Variable) -> Stochastic:
-        relation = super()._stochastic(first, target)
-        return replace(relation, distribution=self._restated(relation.distribution))
+    def distribution(self, call: Call) -> Call:
+        return self._restated(call)
 
     def _bounds(self) -> Bounds:
         bounds = super()._bounds()

@@ -11,7 +11,8 @@ from scipy import special, stats
 import jaxgibbs as jg
 from jaxgibbs.compiler.arrays import ARRAY_FUNCTIONS
 from jaxgibbs.compiler.extensions import make_library
-from jaxgibbs.compiler.replacing import with_replacements
+from jaxgibbs.compiler.replacing import user_names
+from jaxgibbs.graph import algebra as g
 from jaxgibbs.language import walk
 from jaxgibbs.language.parser import parse
 from jaxgibbs.library.records import Function
@@ -69,7 +70,7 @@ def test_no_call_or_record_of_the_users_keeps_a_built_in_name():
     laws = [name for name in (*DISTRIBUTIONS, "dsum") if name.isidentifier() and name.startswith("d")]
     library = make_library(dict.fromkeys(names, CUBE), dict.fromkeys(laws, LOGISTIC))
     lines = [f"x <- ({name}(1))" for name in names] + [f"x ~ {name}(1, 1)" for name in laws]
-    program = with_replacements(parse("model { for (i in 1:2) { " + "\n".join(lines) + " } }"), library)
+    program = parse("model { for (i in 1:2) { " + "\n".join(lines) + " } }", user=user_names(library))
     relations = [relation for relation, _ in walk.relations(program.model)]
     for relation in relations[: len(names)]:
         assert library.functions[relation.value.name].compute is CUBE.compute
@@ -78,6 +79,42 @@ def test_no_call_or_record_of_the_users_keeps_a_built_in_name():
         record = library.distributions[relation.distribution.name]
         assert record.log_density is LOGISTIC.log_density and record.name not in DISTRIBUTIONS
     assert library.distributions["dnorm"] is DISTRIBUTIONS["dnorm"] and library.functions["exp"] is FUNCTIONS["exp"]
+
+
+def observed(code, dialect, **options):
+    """The log density of a model that has no unknown."""
+    factors = jg.Model(f"model {{ {code} }}", {"y": 1}, dialect=dialect, **options)._compiled.keeping({}).factors
+    return sum(float(g.value_of(factor.checked).sum()) for factor in factors)
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"),
+    [
+        ("rank", None),
+        *((name, "winbugs") for name in ("rank", "density", "cumulative", "deviance", "gammap")),
+        *((name, "nimble") for name in ("pmin", "pt", "log", "solve")),
+    ],
+)
+def test_no_dialect_restates_a_function_of_the_users(name, dialect):
+    own = {name: Function(name, lambda xp, a, b: a - b, (0, 0))}
+    assert observed(f"y ~ dloglik({name}(7, 2))", dialect, functions=own) == 5
+
+
+@pytest.mark.parametrize("name", ["dlaplace", "dmvt", "dhalfflat"])
+def test_no_dialect_restates_a_distribution_of_the_users(name):
+    value = observed(f"y ~ {name}(0, 2)", "nimble", distributions={name: LOGISTIC})
+    assert value == pytest.approx(stats.logistic(0, 0.5).logpdf(1))
+
+
+def test_what_a_dialect_restates_keeps_the_built_ins_and_the_users_arguments():
+    value = observed("y ~ dnorm(0, sd = ifelse(2))", "nimble", functions={"ifelse": CUBE})
+    assert value == pytest.approx(stats.norm(0, 8).logpdf(1))
+
+
+def test_the_density_of_a_node_is_that_of_its_replaced_distribution():
+    code = "z ~ dnorm(0, 2)  y ~ dloglik(density(z, 1) + cdf.norm(1, 0, 2))"
+    law = stats.logistic(0, 0.5)
+    assert observed(code, "winbugs", distributions={"dnorm": LOGISTIC}) == pytest.approx(law.pdf(1) + law.cdf(1))
 
 
 def test_a_new_distribution_leaves_unrelated_functions_alone():
