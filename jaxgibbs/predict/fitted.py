@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from jaxgibbs.compiled.model import Compiled
+from jaxgibbs.compiler.calls import CONSTRAINT
 from jaxgibbs.compiler.layout import DATA
 from jaxgibbs.compiler.roles import Role
 from jaxgibbs.compiler.unread import modelled_cells
@@ -43,7 +44,7 @@ class FittedModel:
             self.observed[name][cells] = group.role not in (Role.FORWARD, Role.FREE)
             if group.site.law.distribution.support == INDICATOR:
                 self.indicators.append(name)
-            elif group.role not in (Role.FORWARD, Role.FREE):
+            elif group.role not in (Role.FORWARD, Role.FREE) and group.site.law.distribution is not CONSTRAINT:
                 evidence.append(name)
         by_value = Lineage(self.program.model, shapes=False, bounds=True)  # `1:length(y)` makes y no covariate
         last = by_value.last(list(dict.fromkeys(evidence if evidence or self.indicators else self.random)))

@@ -12,6 +12,7 @@ from jaxgibbs.analysis.terms import terms_of
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.predict.constraints import is_constraint
+from jaxgibbs.predict.fitted import FittedModel
 from jaxgibbs.predict.points import Points
 
 pytestmark = pytest.mark.filterwarnings("error::jaxgibbs.ModelWarning")
@@ -135,7 +136,9 @@ def test_links_constraints_and_flat_priors():
 
 
 def test_a_constraint_is_part_of_the_prior_and_no_point_of_the_likelihood():
-    joint = model("a ~ dnorm(0, 1); y ~ dnorm(a, 1); on ~ dconstraint(a > 0)", {"y": 1, "on": 1})._compiled.joint
+    compiled = model("a ~ dnorm(0, 1); y ~ dnorm(a, 1); on ~ dconstraint(a > 0)", {"y": 1, "on": 1})._compiled
+    joint = compiled.joint
+    assert FittedModel(compiled).responses == ["y"]
     assert Points(joint).labels == ["y"]
     assert [term.name for term in terms_of(joint) if is_constraint(term, joint.latents)] == ["on"]
 
