@@ -39,6 +39,8 @@ from jaxgibbs.errors import ModelError
 __all__ = ["Result", "Settings", "Snapshot", "fresh_seed", "lower_for", "run"]
 
 STEP_SECONDS = 0.3  # between two looks at the bar, Ctrl-C and the checkpoint
+# A call copies each lane's whole state in and out, into fresh memory. Steps grow so that this stays a small share.
+_STEP_BYTES, _LONGEST_STEP = 5e6, 10  # that a thread may copy in `STEP_SECONDS`, and the most by which steps grow
 _R_HAT = 1.01
 _FAR = 2**16  # beyond the streams of any trials
 
@@ -303,7 +305,9 @@ class _Run:
             executable.pace[phase] = max(1e-4, 1e-7 * (sampler.work + row), 4 * executable.pace.get(0, 0))
         together = self._workers.count if executable.geometry.threaded else executable.geometry.width
         turns = -(-len(block.lanes) // together)
-        stretch = self._stretch(store, settings, at, max(1, int(STEP_SECONDS / (executable.pace[phase] * turns))))
+        copied = store.layout.bytes * turns if executable.geometry.threaded else 0
+        allowed = STEP_SECONDS * min(max(copied / _STEP_BYTES, 1), _LONGEST_STEP)
+        stretch = self._stretch(store, settings, at, max(1, int(allowed / (executable.pace[phase] * turns))))
         began = time.perf_counter()
         block.advance(stretch, self._workers)
         seconds, interrupted = hosts.largest(time.perf_counter() - began, self._interrupt.requested)
