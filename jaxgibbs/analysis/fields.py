@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import scipy.sparse as sparse
 
+from jaxgibbs.analysis.neighbours import Shear
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiler.calls import DistributionCall
 from jaxgibbs.compiler.latent import Latent
@@ -81,6 +83,17 @@ def given_neighbours(latent: Latent, neighbours: Node) -> tuple[Node, Node]:
     targets = (entries.row[:, None] * rows + np.arange(rows)).ravel()
     averages = Value(g.segment(terms.flat(rows), targets, scale.size * rows), scale.shape)
     return (1 - gamma * (field.areas.totals() * scale)[at]).flat(rows), (gamma * averages[..., at]).flat(rows)
+
+
+def shear(latent: Latent, first: int, precisions: Node) -> Shear | None:
+    """For a field whose cells are whitened one by one, with these precisions. None if it has negative weights."""
+    field, rows, at = latent.prior.law.distribution.field, latent.rows, areas_of(latent)
+    assert field
+    if not field.areas.weights.size or (field.areas.weights < 0).any():
+        return None
+    (_, t, gamma), diagonal = _parameters(latent.prior.law), np.where(field.diagonal > 0, field.diagonal, 1)[at]
+    weights = sparse.csr_array(sparse.kron(field.areas.matrix()[at][:, at], sparse.eye_array(rows), format="csr"))
+    return Shear(first, weights, np.repeat(diagonal, rows), g.apply("/", (t * gamma * diagonal).flat(rows), precisions))
 
 
 def row_means(cells: Node, rows: int) -> Node:

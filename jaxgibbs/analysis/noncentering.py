@@ -38,6 +38,7 @@ from jaxgibbs.analysis.effect_priors import NearNormal, jointly_normal, near_nor
 from jaxgibbs.analysis.fields import Uncentred, is_field
 from jaxgibbs.analysis.gaussian import NormalSystem, Quadratic, quadratic
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
+from jaxgibbs.analysis.neighbours import Shear
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiler.latent import Latent
@@ -59,6 +60,7 @@ _PROBE = 0.01  # in standard deviations
 _WIDEST_VECTOR = 10  # for which a window has enough probes to measure a matrix
 _MANY = 160  # effects, above which the preconditioner no longer learns how each moves with the other unknowns
 _TYPICAL_MODE = 0.8  # about the geometric mean of the eigenvalues of a planar map's precision, over its diagonal
+_NEAR_ZERO = -5.0  # a coordinate at which a logit is about a log
 _LEAST_EIGENVALUE = 1e-4  # of a measured correlation matrix
 
 
@@ -163,7 +165,9 @@ def choose_effects(
 
 @dataclass(frozen=True)
 class Roots:
-    """The nodes from which the coordinates are made. After the three parts of the `matrix` come the residuals' laws."""
+    """The nodes from which the coordinates are made. The `matrix` has three parts, then the shears' shares
+    and the residuals' laws.
+    """
 
     cholesky: SparseCholesky
     matrix: list[Node | None]
@@ -189,6 +193,24 @@ class WithResiduals:
     def whiten(self, x: Array) -> Array:
         own = x[self._first :] / self._root - self._expected(x)
         return jnp.concatenate([self._factor.whiten(x[: self._first]), own])
+
+
+class Sheared:
+    """As a `CholeskyFactor`, after the shears of fields, each of which comes with the value of its `share`."""
+
+    def __init__(self, factor: CholeskyFactor | WithResiduals, ev: Evaluator, shears: Mapping[Shear, Array]) -> None:
+        self._factor, self._ev, self._shears, self.log_determinant = factor, ev, shears, factor.log_determinant
+
+    def unwhiten(self, normal: Array) -> Array:
+        for shear, share in self._shears.items():
+            normal = shear.apply(self._ev, share, normal)
+        return self._factor.unwhiten(normal)
+
+    def whiten(self, x: Array) -> Array:
+        normal = self._factor.whiten(x)
+        for shear, share in self._shears.items():
+            normal = shear.undo(self._ev, share, normal)
+        return normal
 
 
 class Effects:
@@ -235,13 +257,19 @@ class Effects:
             forms += self._seen_from_above(latent, above, forms)
         system = NormalSystem(forms, [above.leaf])
         shift = g.apply("+", system.shift, g.take(self._leaves.pull, np.arange(above.leaf.size)))
-        self.system = Roots(system.cholesky, [*system.matrix, *self._residual_laws(residuals)], shift)
+        self._shears = [
+            shear
+            for p, at in above.places.items()
+            if is_field(p) and not is_sparse and (shear := fields.shear(p, int(at[0]), _cell_precisions(forms, at)))
+        ]
+        shares = [shear.share for shear in self._shears]
+        self.system = Roots(system.cholesky, [*system.matrix, *shares, *self._residual_laws(residuals)], shift)
         self._precisions = g.concat([_diagonal(latent, priors[latent].precision) for latent in self.latents])
         self.needs: list[Node | Index] = [self._precisions, self._added, *system.cholesky.tables]
         self._levels = {latent: _level_precision(forms, above, latent) for latent in above.centred}
         for latent, precision in self._levels.items():
             self.own.set_law(latent, precision)
-        self.needs += self._levels.values()
+        self.needs += [*self._levels.values(), *(node for shear in self._shears for node in shear.needs)]
 
     def _prior_form(self, latent: Latent, above: Uncentred, is_sparse: bool) -> Quadratic:
         placed, cells = g.Substitution(above.local), g.take(above.leaf, above.places[latent])
@@ -313,6 +341,25 @@ class Effects:
         i, h, added = (g.take(node, at) for node in (self._leaves.information, self._leaves.pull, self._added))
         return [g.apply("+", t, i), g.apply("+", g.apply("product", t, m), g.apply("-", h, g.apply("*", i, added)))]
 
+    def scale_powers(self, placed: g.Substitution, others: Leaf) -> np.ndarray | None:
+        """For each of the `others`, the slope in it of the log standard deviation of the effects that it scales most.
+
+        None unless there is a field. These only guide a change of coordinates, which is exact whatever they are.
+        """
+        precisions = placed(self._precisions)
+        if not any(map(is_field, self.latents)) or others not in precisions.leaves or others.size > _MANY:
+            return None
+
+        def logs(x: np.ndarray) -> np.ndarray:
+            values = {leaf: np.ones(leaf.size) for leaf in precisions.leaves} | {others: x}
+            return -0.5 * np.log(Evaluator.on_host(values, 0)(precisions)).ravel()
+
+        low = np.full(others.size, _NEAR_ZERO)
+        with np.errstate(all="ignore"):
+            base = logs(low)
+            slopes = (np.nan_to_num(logs(low + step) - base) for step in np.eye(others.size))
+            return np.array([own[np.abs(own).argmax()] for own in slopes]).clip(-1, 1).round(1)
+
     def start(self) -> tuple[StandIns, Probes]:
         zeros, pairs = np.zeros(self.size), np.zeros(self._pairs)
         stand_ins = StandIns(zeros + FIRST_INFORMATION, zeros, pairs, zeros, zeros + 1)
@@ -321,10 +368,11 @@ class Effects:
     def leaf_values(self, stand_ins: StandIns) -> dict[Leaf, Any]:
         return {leaf: jnp.broadcast_to(x, (leaf.size,)) for leaf, x in zip(self._leaves, stand_ins, strict=True)}
 
-    def factors(self, ev: Evaluator, roots: Sequence[Any]) -> CholeskyFactor | WithResiduals:
+    def factors(self, ev: Evaluator, roots: Sequence[Any]) -> Sheared:
         """`roots` are the system's, in whichever coordinates `ev` knows."""
         factor = CholeskyFactor(self.system.cholesky, ev, [root and ev(root) for root in roots[:3]], ev(roots[-1]))
-        return WithResiduals(factor, ev, self.leaf, *roots[3:-1]) if roots[3:-1] else factor
+        shares, laws = dict(zip(self._shears, map(ev, roots[3:]), strict=False)), roots[3 + len(self._shears) : -1]
+        return Sheared(WithResiduals(factor, ev, self.leaf, *laws) if laws else factor, ev, shares)
 
     def with_levels(self, ev: Evaluator, x: Array, noise: RandomStream) -> Array:
         """Coordinates that end in the effects', with a fresh mean for those of each field that adds up to 0."""
@@ -332,6 +380,14 @@ class Effects:
             first, size = len(x) - self.size + int(self._places[latent][0]), latent.leaf.size
             levels = jnp.tile(noise.normal((latent.rows,)) * jax.lax.rsqrt(ev(precision)), size // latent.rows)
             x = jnp.concatenate([x[:first], x[first : first + size] + levels, x[first + size :]])
+        return x
+
+    def without_levels(self, x: Array) -> Array:
+        """Undoes `with_levels`."""
+        for latent in self._levels:
+            first, size = len(x) - self.size + int(self._places[latent][0]), latent.leaf.size
+            cells = x[first : first + size].reshape(-1, latent.rows)
+            x = jnp.concatenate([x[:first], (cells - cells.mean(axis=0)).ravel(), x[first + size :]])
         return x
 
     def _measured(self, x: Array, otherwise: float = 0.0) -> Array:
@@ -430,6 +486,18 @@ class Effects:
         )
         magnified = xp.where(usable, xp.sqrt((typical + information) / (typical + old.information)), 1.0)
         return StandIns(*(x[:, None] for x in tuned)), Probes(*map(xp.zeros_like, sums)), magnified
+
+
+def _cell_precisions(forms: Sequence[Quadratic], cells: np.ndarray) -> Node:
+    """Those which the forms of scalar residuals give to some adjacent cells, each given all others."""
+    parts = []
+    for form in (form for form in forms if form.precision.size == form.residual.size):
+        for part in form.slopes:
+            if (own := np.flatnonzero(np.isin(part.elements, cells))).size:
+                weight = part.weight if part.weight.size == 1 else g.take(part.weight, own)
+                terms = g.apply("*", g.apply("square", weight), g.take(form.precision, part.target[own]))
+                parts.append(linear.Part.whole(terms, part.elements[own] - cells[0]))
+    return linear.add_up(parts, cells.size)
 
 
 def _level_precision(forms: Sequence[Quadratic], above: Coordinates, latent: Latent) -> Node:

@@ -18,6 +18,7 @@ from jaxgibbs.mcmc.hmc import Parameters
 from jaxgibbs.mcmc.metric import Metric
 from jaxgibbs.mcmc.responses import Responses
 from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.mcmc.warps import Warp
 
 # Shares of rejected trajectories to aim at. The bold one is about the most efficient where the curvature is even.
 # A late window with unstable trajectories shows that it is not, and each with divergences halves the share further.
@@ -188,6 +189,17 @@ def log_volume(xp: Any, adaptation: Adaptation, clock: Clock) -> Any:
         for x in (ring - ring[:, :, latest, None] for ring in (adaptation.draws, adaptation.slopes))
     )
     return 0.25 * xp.sum(xp.log(draws / slopes), axis=-1)
+
+
+def rewarp(xp: Any, warp: Warp, powers: np.ndarray, adaptation: Adaptation, clock: Clock) -> Warp:
+    """Fits the warp of the first coordinates when the chains have settled, and before the preconditioner is final."""
+    age, recent = _history(xp, adaptation, clock)
+    x = Warp(*(own[:, :, None] for own in warp)).forward(xp, adaptation.draws[..., : powers.size])[0]
+    share = (age < recent)[:, None] / (recent * x.shape[1])
+    mean = xp.sum(share * x, axis=(1, 2), keepdims=True)
+    fitted = Warp.fitted(xp, powers, mean[:, 0], xp.sqrt(xp.sum(share * (x - mean) ** 2, axis=(1, 2)))[:, None])
+    is_due = xp.logical_and(clock.within(schedule.SHAPE), xp.logical_not(clock.within(schedule.EARLY)))
+    return Warp(*(xp.where(is_due, new, old) for new, old in zip(fitted, warp, strict=True)))
 
 
 def outweighed(height: np.ndarray, volume: np.ndarray, size: int, margin: float) -> tuple[np.ndarray, np.ndarray]:

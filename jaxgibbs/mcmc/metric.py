@@ -92,6 +92,14 @@ def _leading(xp: Any, x: Any, rank: int) -> Any:
     return _transposed(xp, x) @ xp.linalg.eigh(x @ _transposed(xp, x))[1][..., -rank:]
 
 
+def _along_responses(xp: Any, draws: Any, slopes: Any, responses: Any, count: Any) -> Stretch:
+    """In the span of the first few coordinates and of their `responses`, from `count` draws."""
+    leaders = xp.broadcast_to(xp.eye(*responses.shape[1:], dtype=draws.dtype), responses.shape)
+    frame = xp.linalg.qr(_transposed(xp, xp.concatenate([leaders, responses], axis=1)))[0]
+    few, turn = _geometric_mean(xp, draws @ frame, slopes @ frame, xp.maximum(count, 1.0))
+    return Stretch(xp.where(count >= 4 * frame.shape[-1], few, 1.0), turn @ _transposed(xp, frame))
+
+
 def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, responses: Any = None) -> Metric:
     """From histories with the axes (data set, chain, slot, coordinate), of which the `recent` youngest slots count.
 
@@ -116,11 +124,8 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, 
     if size == 1:
         return old._replace(scale=scale)
     if responses is not None:
-        leaders = xp.broadcast_to(xp.eye(responses.shape[1], size, dtype=draws.dtype), responses.shape)
-        frame = xp.linalg.qr(_transposed(xp, xp.concatenate([leaders, responses / s], axis=1)))[0]
-        few, turn = _geometric_mean(xp, q / s @ frame, g * s @ frame, xp.maximum(count, 1.0))
-        usable = xp.all(moved, axis=-1, keepdims=True) & (count >= 4 * frame.shape[-1])
-        return Metric.of(xp, scale, turn @ _transposed(xp, frame), xp.where(usable, few, 1.0))
+        stretch, basis = _along_responses(xp, q / s, g * s, responses / s, count)
+        return Metric.of(xp, scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
     stretch = xp.ones((datasets, _rank(size)), draws.dtype)
     basis = xp.broadcast_to(xp.eye(_rank(size), size, dtype=draws.dtype), (*stretch.shape, size))
     full = (size <= _DENSE) & (count >= 1.5 * size + 10)

@@ -2,11 +2,22 @@
 
 import numpy as np
 
-from geweke_models.tools import model, planted, wrap
+from geweke_models.tools import awkward, model, planted, wrap
+from jaxgibbs.analysis.neighbours import Shear
 from jaxgibbs.analysis.noncentering import Effects
+from jaxgibbs.mcmc.warps import Warp
 
 MAP = "c(2, 4, 1, 4, 1, 2, 5, 4), c(1, 2, 1, 1, 2, 1, 3, 3), c(2, 2, 0, 3, 1)"
 WEIGHTS = np.array([[0, 1, 0, 2, 0], [1, 0, 0, 1, 0], [0, 0, 0, 0, 0], [2, 1, 0, 0, 3], [0, 0, 0, 3, 0]], float)
+
+
+RING = sum(np.roll(np.eye(40), k, axis=1) for k in (1, -1, 7, -7, 16, -16))  # too tangled to factorise
+
+
+@awkward.register
+def _(own: Warp, rng):
+    size = own.power.size
+    return Warp(rng.choice([-0.5, 1.0], size), rng.uniform(-1, 0, size), rng.uniform(0.4, 1, size))
 
 
 def intrinsic(rng, weights, precision):
@@ -27,6 +38,17 @@ def convolution(rng, n):
 
 
 @model(
+    f"""t ~ dgamma(4, 6); b[1:40] ~ car.normal(c{tuple((RING.nonzero()[1] + 1).tolist())}, rep(1, 240), rep(6, 40), t)
+    for (j in 1:40) {{ y[j] ~ dbin(ilogit(b[j]), 5) }}""",
+    ["with b rescaled"],
+)
+def tangled_map(rng, n):
+    t = rng.gamma(4, 1 / 6, (n, 1))
+    b = intrinsic(rng, RING, t)
+    return {}, {"t": t, "b": b}, {"y": rng.binomial(5, 1 / (1 + np.exp(-b)))}
+
+
+@model(
     """a ~ dnorm(0, 2); t ~ dgamma(4, 2); w[1:16] ~ drw1(t, 1:16)
     for (j in 1:16) { y[j] ~ dnorm(a + w[j], 1) }""",
     ["with their sums as constraints"],
@@ -43,3 +65,10 @@ planted(
     "Hamiltonian",
     wrap(Effects, "with_levels", lambda original, own, ev, x, noise: x + 4 * (original(own, ev, x, noise) - x)),
 )
+planted(
+    "a warp has no Jacobian",
+    "convolution",
+    "Hamiltonian",
+    wrap(Warp, "forward", lambda original, own, xp, y: (original(own, xp, y)[0], 0 * y)),
+)
+planted("a shear is not undone", "tangled_map", "Hamiltonian", wrap(Shear, "undo", lambda _, own, ev, share, x: x))

@@ -32,6 +32,7 @@ from jaxgibbs.graph.grids import total_in_grids
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.mcmc import hmc, hmc_adaptation, schedule
 from jaxgibbs.mcmc.schedule import Clock
+from jaxgibbs.mcmc.warps import Warp
 from jaxgibbs.numerics.random_stream import RandomStream
 from jaxgibbs.planner.candidate import Candidate, Proposals
 from jaxgibbs.planner.update import Move, Tuning, Update
@@ -53,6 +54,7 @@ class Signals(NamedTuple):
 class Parameters(NamedTuple):
     trajectory: hmc.Parameters
     effects: StandIns | None
+    warp: Warp | None = None  # of the ordinary coordinates
 
 
 class Cache(NamedTuple):
@@ -139,6 +141,8 @@ class Gradient(Update):
             [root and own(root) for root in (*effects.system.matrix, effects.system.shift)] if effects else []
         )
         self._roots += [root for root in self._system if root]
+        self._powers = effects.scale_powers(own, parts[0].leaf) if effects else None
+        self._warp = None if self._powers is None else Warp(*(Leaf(name, self._powers.size) for name in Warp._fields))
         self._inverses = [part.inverse for part in parts if part.latents]
         self._inside = g.all_of([components.all_hold(inside), own(self._off_edge)])
         self._walls, self._is_guided = has_walls(model, latents), bool(guide)
@@ -180,7 +184,7 @@ class Gradient(Update):
         stand_ins, probes = self._effects.start() if self._effects else (None, None)
         no, zero, zeros = np.array(False), np.zeros(()), np.zeros(shape)
         return Tuning(
-            Parameters(trajectory, stand_ins),
+            Parameters(trajectory, stand_ins, self._warp and Warp.none(self._parts[0].leaf.size)),
             Cache(no, np.zeros(self._size), zeros, zeros[0], zeros, zero, np.zeros(shape[1:], bool)),
             hmc.Diagnostics(no, np.zeros((), np.int32)),
             Adaptation(history, probes, zero),
@@ -192,16 +196,25 @@ class Gradient(Update):
             self._signals.struggles: hmc_adaptation.struggles(own, clock),
             self._signals.is_refused: hmc_adaptation.is_refused(own),
         }
+        values |= zip(self._warp or (), parameters.warp or (), strict=True)
         return values | (self._effects.leaf_values(parameters.effects) if self._effects and parameters.effects else {})
+
+    def _unwarped(self, ev: Evaluator, warped: jax.Array) -> tuple[jax.Array, jax.Array | float]:
+        """The ordinary coordinates at the start of a position, and the log Jacobian."""
+        if not self._warp:
+            return warped, 0.0
+        ordinary, log_slopes = Warp(*map(ev, self._warp)).forward(jnp, warped)
+        return ordinary, jnp.sum(log_slopes)
 
     def _log_density(self, ev: Evaluator, position: Any, offset: Any) -> tuple[Any, Any]:
         """Also gives that of each component, and the effects, which their children see moved by the offset."""
         count, effects, value = self._parts[0].leaf.size, self._effects, self._components.spare_density(ev, position)
         position = self._components.vector(ev, position)
-        ev, drawn = ev.given({self._parts[0].leaf: position[:count]}), position[count:]
+        ordinary, log_slope = self._unwarped(ev, position[:count])
+        ev, drawn = ev.given({self._parts[0].leaf: ordinary}), position[count:]
         if effects:
             factors = effects.factors(ev, self._system)
-            drawn, value = factors.unwhiten(drawn), -0.5 * factors.log_determinant
+            drawn, value = factors.unwhiten(drawn), log_slope - 0.5 * factors.log_determinant
             ev = ev.given({effects.leaf: drawn, effects.probed: drawn + offset})
         pairs = zip(self._sums, self._tables, strict=True)
         value += ev(self._roots[0]).reshape(self._components.shape[1:])
@@ -211,7 +224,7 @@ class Gradient(Update):
     def _coordinates(self, ev: Evaluator, point: hmc.Point) -> list[jax.Array]:
         """Of each part, with the effects centred."""
         ordinary = self._components.vector(ev, point.position)[: self._parts[0].leaf.size]
-        return [ordinary, *point.notes[:1]]
+        return [self._unwarped(ev, ordinary)[0], *point.notes[:1]]
 
     def _placed(self, ev: Evaluator, point: hmc.Point) -> Evaluator:
         return ev.given({part.leaf: x for part, x in zip(self._parts, self._coordinates(ev, point), strict=True)})
@@ -223,22 +236,26 @@ class Gradient(Update):
             inner = total.candidates(inner)
         inner.hoist(self._roots, self._moving)
         here = jnp.concatenate([ev(node) for node in self._inverses])
-        position = here = effects.with_levels(ev, here, noise) if effects else here
+        # More than the rounding of the transforms means that the user has set the state.
+        slack = 1000 * np.finfo(here.dtype).eps * (1 + jnp.abs(here))
+        left = effects.without_levels(cache.coordinates) if effects else cache.coordinates
+        known = self._alone and cache.known & jnp.all(jnp.abs(here - left) <= slack)
+        if effects and effects.own.centred:  # their levels go on from where the last trajectory left them, if it can
+            here = jnp.where(known, cache.coordinates, effects.with_levels(ev, here, noise))
+        position = here
         probing, offset = effects.probe(noise, parameters.effects, clock) if effects else (False, here[count:])
 
         def whitened() -> jax.Array:
             assert effects
             factors = effects.factors(inner.given({self._parts[0].leaf: here[:count]}), self._system)
-            return jnp.concatenate([here[:count], factors.whiten(here[count:])])
+            ordinary = parameters.warp.backward(jnp, here[:count]) if parameters.warp else here[:count]
+            return jnp.concatenate([ordinary, factors.whiten(here[count:])])
 
         def evaluate(position: Any, probes: Any) -> hmc.Point:
             both = jax.grad(functools.partial(self._log_density, inner), (0, 1), has_aux=True)
             (gradient, slope), (value, drawn) = both(position, jnp.where(probes, offset, 0.0))
             return hmc.Point(position, value, gradient, (drawn, slope) if effects else ())
 
-        # More than the rounding of the transforms means that the user has set the state.
-        slack = 1000 * np.finfo(here.dtype).eps * (1 + jnp.abs(here))
-        known = self._alone and cache.known & jnp.all(jnp.abs(here - cache.coordinates) <= slack)
         if effects:
             position = jax.lax.cond(known, lambda: here, whitened) if self._alone else whitened()
         position = jnp.where(known | cache.restarted, cache.position, self._components.table(ev, position, noise))
@@ -302,7 +319,9 @@ class Gradient(Update):
             if self._alone and volume.shape[1] > 1:
                 tuning = self._parts_restarted(xp, tuning, volume, clock)
             volume = xp.sum(volume, axis=-1)
-        (trajectory, stand_ins), cache, diagnostics, (history, probes, _) = tuning
+        (trajectory, stand_ins, warp), cache, diagnostics, (history, probes, _) = tuning
+        if warp and self._powers is not None:
+            warp = hmc_adaptation.rewarp(xp, warp, self._powers, history, clock)
         magnified = 1.0
         if self._effects:
             stand_ins, probes, factors = self._effects.retune(xp, stand_ins, probes, history.window.climbs, clock)
@@ -311,7 +330,7 @@ class Gradient(Update):
             )
         trajectory, history = hmc_adaptation.retune(xp, trajectory, history, clock, magnified)
         cache = cache._replace(known=xp.zeros_like(cache.known))
-        return Tuning(Parameters(trajectory, stand_ins), cache, diagnostics, Adaptation(history, probes, volume))
+        return Tuning(Parameters(trajectory, stand_ins, warp), cache, diagnostics, Adaptation(history, probes, volume))
 
 
 @dataclass(frozen=True)
