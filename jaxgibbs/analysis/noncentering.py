@@ -344,21 +344,24 @@ class Effects:
     def scale_powers(self, placed: g.Substitution, others: Leaf) -> np.ndarray | None:
         """For each of the `others`, the slope in it of the log standard deviation of the effects that it scales most.
 
-        None unless there is a field. These only guide a change of coordinates, which is exact whatever they are.
+        None but on a large map. These only guide a change of coordinates, which is exact whatever they are.
+        A field's scale gets 0: its cells lean on typical neighbours, which is stiff where that scale is small.
         """
         precisions = placed(self._precisions)
-        if not any(map(is_field, self.latents)) or others not in precisions.leaves or others.size > _MANY:
+        if not self.is_cell_by_cell or others not in precisions.leaves or others.size > _MANY:
             return None
 
         def logs(x: np.ndarray) -> np.ndarray:
             values = {leaf: np.ones(leaf.size) for leaf in precisions.leaves} | {others: x}
             return -0.5 * np.log(Evaluator.on_host(values, 0)(precisions)).ravel()
 
+        in_fields = np.concatenate([at for latent, at in self._places.items() if is_field(latent)])
         low = np.full(others.size, _NEAR_ZERO)
         with np.errstate(all="ignore"):
             base = logs(low)
-            slopes = (np.nan_to_num(logs(low + step) - base) for step in np.eye(others.size))
-            return np.array([own[np.abs(own).argmax()] for own in slopes]).clip(-1, 1).round(1)
+            slopes = (np.nan_to_num(logs(low + step) - base).clip(-1, 1).round(1) for step in np.eye(others.size))
+            powers = np.array([0.0 if own[in_fields].any() else own[np.abs(own).argmax()] for own in slopes])
+        return powers if powers.any() else None
 
     def start(self) -> tuple[StandIns, Probes]:
         zeros, pairs = np.zeros(self.size), np.zeros(self._pairs)

@@ -192,12 +192,18 @@ def log_volume(xp: Any, adaptation: Adaptation, clock: Clock) -> Any:
 
 
 def rewarp(xp: Any, warp: Warp, powers: np.ndarray, adaptation: Adaptation, clock: Clock) -> Warp:
-    """Fits the warp of the first coordinates when the chains have settled, and before the preconditioner is final."""
+    """Fits the warp of the first coordinates when the chains have settled, and before the preconditioner is final.
+
+    Only those are warped whose slopes are smaller where the standard deviation is. A gamma prior on a precision can
+    instead make a cliff there, which the warp would steepen.
+    """
     age, recent = _history(xp, adaptation, clock)
     x = Warp(*(own[:, :, None] for own in warp)).forward(xp, adaptation.draws[..., : powers.size])[0]
     share = (age < recent)[:, None] / (recent * x.shape[1])
     mean = xp.sum(share * x, axis=(1, 2), keepdims=True)
-    fitted = Warp.fitted(xp, powers, mean[:, 0], xp.sqrt(xp.sum(share * (x - mean) ** 2, axis=(1, 2)))[:, None])
+    terms = (x - mean) ** 2, powers * (x - mean) * adaptation.slopes[..., : powers.size] ** 2
+    variance, trend = (xp.sum(share * term, axis=(1, 2))[:, None] for term in terms)
+    fitted = Warp.fitted(xp, xp.where(trend > 0, xp.asarray(powers, x.dtype), 0.0), mean[:, 0], xp.sqrt(variance))
     is_due = xp.logical_and(clock.within(schedule.SHAPE), xp.logical_not(clock.within(schedule.EARLY)))
     return Warp(*(xp.where(is_due, new, old) for new, old in zip(fitted, warp, strict=True)))
 

@@ -15,6 +15,7 @@ from jaxgibbs.mcmc.stretches import Stretch, most_tied
 
 _DENSE = 160  # coordinates up to which every direction has its own stretch
 _RANK = 32
+_HASTE = 1.3  # of leaders. Their many followers slow them down, and a few quick coordinates hardly shorten the step
 
 
 class Metric(NamedTuple):
@@ -67,9 +68,14 @@ def _transposed(xp: Any, m: Any) -> Any:
     return xp.swapaxes(m, -1, -2)
 
 
-def _geometric_mean(xp: Any, draws: Any, slopes: Any, count: Any) -> tuple[Any, Any]:
-    """The eigenvalues and eigenvectors of C, where C G C = Q for the covariances Q of draws and G of gradients."""
-    size = draws.shape[-1]
+def _geometric_mean(xp: Any, draws: Any, slopes: Any, count: Any, frame: Any = None) -> tuple[Any, Any]:
+    """The eigenvalues and eigenvectors of C, where C G C = Q for the covariances Q of draws and G of gradients.
+
+    With a `frame`, they are those of the coordinates along its columns.
+    """
+    if frame is not None:
+        draws, slopes = draws @ frame, slopes @ frame
+    size, count = draws.shape[-1], xp.maximum(count, 1.0)
     tiny = 100 * np.finfo(draws.dtype).eps
 
     def covariance(x: Any) -> Any:
@@ -96,7 +102,7 @@ def _along_responses(xp: Any, draws: Any, slopes: Any, responses: Any, count: An
     """In the span of the first few coordinates and of their `responses`, from `count` draws."""
     leaders = xp.broadcast_to(xp.eye(*responses.shape[1:], dtype=draws.dtype), responses.shape)
     frame = xp.linalg.qr(_transposed(xp, xp.concatenate([leaders, responses], axis=1)))[0]
-    few, turn = _geometric_mean(xp, draws @ frame, slopes @ frame, xp.maximum(count, 1.0))
+    few, turn = _geometric_mean(xp, draws, slopes, count, frame)
     return Stretch(xp.where(count >= 4 * frame.shape[-1], few, 1.0), turn @ _transposed(xp, frame))
 
 
@@ -125,6 +131,7 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, 
         return old._replace(scale=scale)
     if responses is not None:
         stretch, basis = _along_responses(xp, q / s, g * s, responses / s, count)
+        scale = xp.where(moved & (xp.arange(size) < responses.shape[1]), _HASTE * scale, scale)
         return Metric.of(xp, scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
     stretch = xp.ones((datasets, _rank(size)), draws.dtype)
     basis = xp.broadcast_to(xp.eye(_rank(size), size, dtype=draws.dtype), (*stretch.shape, size))
@@ -133,24 +140,24 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, 
     if size > _DENSE and (xp is not np or count >= 2 * _RANK):
         # Among many coordinates, noise hides a ridge of a few from the search for directions. So those go first.
         rows = most_tied(xp, q / s, g * s, _RANK)
-        few, turn = _geometric_mean(xp, *(x @ _transposed(xp, rows) for x in (q / s, g * s)), xp.maximum(count, 1.0))
+        few, turn = _geometric_mean(xp, q / s, g * s, count, _transposed(xp, rows))
         tied = Stretch(xp.where(count >= 2 * _RANK, few, 1.0), turn @ rows)
 
-    def whitened(used: Any) -> list[Any]:
-        return [tied.applied(xp, centred(draws, used) / s, -0.5), tied.applied(xp, centred(slopes, used) * s, 0.5)]
+    def whitened(used: Any) -> tuple[Any, Any]:
+        return tied.applied(xp, centred(draws, used) / s, -0.5), tied.applied(xp, centred(slopes, used) * s, 0.5)
 
     if size > _RANK and (xp is not np or (not full and count >= 4 * _RANK)):
         # Directions come from one half of the history and their stretch from the other, or noise would pass for both.
         older, newer = (age >= recent // 2) & (age < recent), age < recent // 2
         found = [_leading(xp, x, _RANK // 2) for x in whitened(older)]
         frame = xp.linalg.qr(xp.concatenate(found, axis=-1))[0]
-        few, turn = _geometric_mean(xp, *(x @ frame for x in whitened(newer)), xp.maximum(count / 2, 1.0))
+        few, turn = _geometric_mean(xp, *whitened(newer), count / 2, frame)
         stretch = xp.concatenate([xp.where(count >= 4 * _RANK, few, 1.0), stretch[:, _RANK:]], axis=1)
         basis = xp.concatenate([turn @ _transposed(xp, frame), basis[:, _RANK:]], axis=1)
     if size > _DENSE:
         stretch, basis = tied.around(xp, Stretch(stretch, basis))
     elif xp is not np or full:
-        every, turn = _geometric_mean(xp, q / s, g * s, xp.maximum(count, 1.0))
+        every, turn = _geometric_mean(xp, q / s, g * s, count)
         stretch, basis = xp.where(full, every, stretch), xp.where(full, turn, basis)
     return Metric.of(xp, scale, basis, xp.where(xp.all(moved, axis=-1, keepdims=True), stretch, 1.0))
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LEAST_WIDTH = 0.2  # a narrower bend would be a wall to trajectories
+_MOST_WIDTH = 0.4  # above which the tail is not much wider than the peak, and a warp does more harm than good
 _TOP = 2.0  # times the typical s, above which the coordinate is linear in log s
 _FAR = -30.0  # below which softplus(v) is exp(v)
 
@@ -43,10 +44,10 @@ class Warp(NamedTuple):
         return Warp(np.zeros(size), np.zeros(size), np.ones(size))
 
     @staticmethod
-    def fitted(xp: ModuleType, power: np.ndarray, mean: Any, deviation: Any) -> Warp:
+    def fitted(xp: ModuleType, power: Any, mean: Any, deviation: Any) -> Warp:
         """To the mean and standard deviation of draws of x. The bend is about one standard deviation of s from 0."""
-        usable = xp.isfinite(mean + deviation)
         width = xp.maximum(xp.abs(power) * deviation, _LEAST_WIDTH)
+        usable = xp.isfinite(mean) & (width <= _MOST_WIDTH)
         return Warp(xp.where(usable, power, 0.0), xp.where(usable, mean, 0.0), xp.where(usable, width, 1.0))
 
     def _parts(self, xp: ModuleType) -> tuple[Any, Any, Any, Any]:

@@ -39,13 +39,13 @@ def convolution(rng, n):
 
 @model(
     f"""t ~ dgamma(4, 6); b[1:40] ~ car.normal(c{tuple((RING.nonzero()[1] + 1).tolist())}, rep(1, 240), rep(6, 40), t)
-    for (j in 1:40) {{ y[j] ~ dbin(ilogit(b[j]), 5) }}""",
-    ["with b rescaled"],
+    s ~ dunif(0.3, 1); for (j in 1:40) {{ h[j] ~ dnorm(0, pow(s, -2)); y[j] ~ dbin(ilogit(b[j] + h[j]), 5) }}""",
+    ["with b, h rescaled"],
 )
 def tangled_map(rng, n):
-    t = rng.gamma(4, 1 / 6, (n, 1))
-    b = intrinsic(rng, RING, t)
-    return {}, {"t": t, "b": b}, {"y": rng.binomial(5, 1 / (1 + np.exp(-b)))}
+    t, s = rng.gamma(4, 1 / 6, (n, 1)), rng.uniform(0.3, 1, (n, 1))
+    b, h = intrinsic(rng, RING, t), s * rng.normal(size=(n, 40))
+    return {}, {"t": t, "s": s, "b": b, "h": h}, {"y": rng.binomial(5, 1 / (1 + np.exp(-b - h)))}
 
 
 @model(
@@ -66,9 +66,9 @@ planted(
     wrap(Effects, "with_levels", lambda original, own, ev, x, noise: x + 4 * (original(own, ev, x, noise) - x)),
 )
 planted(
-    "a warp has no Jacobian",
-    "convolution",
+    "a warp's Jacobian is wrong",
+    "tangled_map",
     "Hamiltonian",
-    wrap(Warp, "forward", lambda original, own, xp, y: (original(own, xp, y)[0], 0 * y)),
+    wrap(Warp, "forward", lambda original, own, xp, y: (original(own, xp, y)[0], -4 * original(own, xp, y)[1])),
 )
 planted("a shear is not undone", "tangled_map", "Hamiltonian", wrap(Shear, "undo", lambda _, own, ev, share, x: x))
