@@ -281,6 +281,10 @@ class Effects:
             residual, precision = fields.contrasts(law, fields.on_map(latent, cells), latent.rows)
         else:
             share, level = fields.given_neighbours(latent, g.take(self._leaves.effect, above.places[latent]))
+            # The neighbours shrink with a small standard deviation, or their distance in its units would have no bound.
+            rows = np.arange(cells.size) % latent.rows
+            ratio = g.apply("/", g.take(precision, rows), g.take(self._leaves.precision, above.places[latent][rows]))
+            level = g.apply("*", level, g.apply("sqrt", g.apply("/", 2, g.apply("+", 1, ratio))))
             residual = g.apply("-", cells, g.apply("+", g.apply("*", share, mean), level))
             precision = g.apply("*", _TYPICAL_MODE, precision)
         return quadratic(residual, precision, residual.size, above.leaf.leaves)
@@ -345,7 +349,7 @@ class Effects:
         """For each of the `others`, the slope in it of the log standard deviation of the effects that it scales most.
 
         None but on a large map. These only guide a change of coordinates, which is exact whatever they are.
-        A field's scale gets 0: its cells lean on typical neighbours, which is stiff where that scale is small.
+        A field's scale gets 0: its cells are only roughly whitened, which ties it down however small it is.
         """
         precisions = placed(self._precisions)
         if not self.is_cell_by_cell or others not in precisions.leaves or others.size > _MANY:

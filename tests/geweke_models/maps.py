@@ -39,11 +39,11 @@ def convolution(rng, n):
 
 @model(
     f"""t ~ dgamma(4, 6); b[1:40] ~ car.normal(c{tuple((RING.nonzero()[1] + 1).tolist())}, rep(1, 240), rep(6, 40), t)
-    s ~ dunif(0.3, 1); for (j in 1:40) {{ h[j] ~ dnorm(0, pow(s, -2)); y[j] ~ dbin(ilogit(b[j] + h[j]), 5) }}""",
+    s ~ dgamma(6, 9); for (j in 1:40) {{ h[j] ~ dnorm(0, pow(s, -2)); y[j] ~ dbin(ilogit(b[j] + h[j]), 5) }}""",
     ["with b, h rescaled"],
 )
 def tangled_map(rng, n):
-    t, s = rng.gamma(4, 1 / 6, (n, 1)), rng.uniform(0.3, 1, (n, 1))
+    t, s = rng.gamma(4, 1 / 6, (n, 1)), rng.gamma(6, 1 / 9, (n, 1))
     b, h = intrinsic(rng, RING, t), s * rng.normal(size=(n, 40))
     return {}, {"t": t, "s": s, "b": b, "h": h}, {"y": rng.binomial(5, 1 / (1 + np.exp(-b - h)))}
 
