@@ -11,7 +11,8 @@ import numpy as np
 import scipy.stats
 from geweke_models.tools import awkward
 
-from jaxgibbs.backend.compile import precision_scope
+from jaxgibbs.backend import lapack
+from jaxgibbs.backend.compile import _lower, precision_scope
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.relations import Library
 from jaxgibbs.graph.evaluate import Evaluator
@@ -77,7 +78,8 @@ class Experiment:
         words = np.random.default_rng(2).integers(2**32, size=(LANES, 2), dtype=np.uint32)
         with precision_scope("float64"):
             inputs = sweep.keyed(before), sweep.batched, words
-            program = jax.jit(jax.vmap(lane)).lower(*inputs).compile({"xla_backend_optimization_level": 0})
+            lowered = _lower(jax.jit(jax.vmap(lane)).trace(*inputs), lapack.rules())
+            program = lowered.compile({"xla_backend_optimization_level": 0})
             values, faults = jax.device_get(program(*inputs))
         after = sweep.values({"values": values})
         moved = {

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgibbs.backend import one_kernel, padding, target, waiting
+from jaxgibbs.backend import lapack, one_kernel, padding, target, waiting
 from jaxgibbs.backend.grouping import grouped
 from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.backend.programs import Program, Store
@@ -122,7 +122,7 @@ def _lowerings(
     def lowering(function: Callable[..., Any], rules: Rules = ()) -> Any:
         with waiting.without_collections():
             traced = jax.jit(function, keep_unused=True, donate_argnums=donate).trace(*example_args)
-            return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad)) if on_cpu else rules)
+            return _lower(traced, (*rules, (lax.pad_p, padding.lower_pad), *lapack.rules()) if on_cpu else rules)
 
     if len(devices()) <= 1:
         with waiting.without_collections():
