@@ -83,8 +83,8 @@ import os, signal, jaxgibbs as jg
 from jaxgibbs.engine import checkpoint
 from jaxgibbs.engine import run
 
-def save(self, store, first, stop, force, calls=[], save=checkpoint.Checkpoint.save):
-    save(self, store, first, stop, force=True)
+def save(self, store, first, stop, force, settle, calls=[], save=checkpoint.Checkpoint.save):
+    save(self, store, first, stop, force=True, settle=settle)
     calls.append(first)
     if len(calls) == 200:
         os.kill(os.getpid(), signal.SIGKILL)

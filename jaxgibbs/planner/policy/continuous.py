@@ -174,11 +174,10 @@ def _slices_are_dear(selection: Selection, latents: Sequence[Latent], below: Nor
     affordable = (SLICE_SWEEPS * slices - GRADIENT_OVERHEAD) / (TRAJECTORY * GRADIENT)
     if not below or model.blanket(below.latents).isdisjoint(moving):
         return density < affordable
-    cost = below.cost
-    if density < affordable <= density + cost and (integral := _integral(selection, model, below)):
+    if density < affordable <= density + below.cost and (integral := _integral(selection, model, below)):
         assert integral.redraws
-        cost = _marginal_cost(model, integral.redraws)
-    return density + cost < affordable
+        return _marginal_cost(model, integral.redraws) < affordable  # it takes the place of the density
+    return density + below.cost < affordable
 
 
 def gradient_block(selection: Selection) -> None:
