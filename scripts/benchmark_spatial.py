@@ -119,7 +119,7 @@ def main() -> int:
     runs = {
         "ours": lambda: ours(simulate(args.areas), 1000, 4000),
         "numpyro": lambda: nuts(simulate(args.areas), 1000, 5000),
-        "large": lambda: ours(simulate(10 * args.areas), 500, 200),
+        "large": lambda: ours(simulate(10 * args.areas), 1000, 400),
     }
     found, targets = {name: report(name, *runs[name]()) for name in args.only}, {}
     if found.keys() >= {"ours", "numpyro"}:
