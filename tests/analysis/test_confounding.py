@@ -5,7 +5,7 @@ from geweke import Experiment
 from scipy.special import expit
 from test_normal_structure import plan_of
 
-from jaxgibbs.analysis import noncentering
+from jaxgibbs.analysis import effect_choice
 from jaxgibbs.analysis.confounding import confounded_part
 from jaxgibbs.graph.evaluate import Evaluator
 
@@ -40,7 +40,7 @@ def test_effects_that_follow_an_intercept_keep_the_posterior(monkeypatch):
         u = rng.normal(0, s, (lanes, 3))
         return {}, {"a": a, "s": s, "u": u}, {"y": rng.binomial(4, expit(a + u))}
 
-    monkeypatch.setattr(noncentering, "_MANY", 0)
+    monkeypatch.setattr(effect_choice, "MANY_EFFECTS", 0)
     code = """model { a ~ dlogis(0, 2); s ~ dunif(0.3, 1.5)
         for (j in 1:3) { u[j] ~ dnorm(0, pow(s, -2)); y[j] ~ dbin(ilogit(a + u[j]), 4) } }"""
     own = Experiment(code, simulate)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxgibbs as jg
-from jaxgibbs.analysis.noncentering import Probes, StandIns, choose_effects
+from jaxgibbs.analysis.effect_choice import choose_effects
 from jaxgibbs.analysis.normal_integral import NormalIntegral
+from jaxgibbs.analysis.stand_ins import Probes, StandIns
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.graph.evaluate import Evaluator
@@ -222,16 +223,16 @@ def test_probes_measure_the_curvature_of_each_vector():
     rng, w = np.random.default_rng(0), next(latent.leaf for latent in joint.latents if latent.name == "W")
     roots = rng.normal(size=(8, 3, 4))
     curvature = np.einsum("rak,rbk,rs->arbs", roots, roots, np.eye(8)).reshape(24, 24)
-    centre, (stand_ins, sums) = rng.normal(size=24), effects.start()
+    centre, (stand_ins, sums) = rng.normal(size=24), effects.tuner.start()
     ev = Evaluator.traced({w: jnp.eye(3).ravel()})
 
     def observe(sums, step):
-        return effects.observe(ev, centre, (0 * step, -curvature @ step), (True, step), sums), None
+        return effects.tuner.observe(ev, centre, (0 * step, -curvature @ step), (True, step), sums), None
 
     steps = rng.choice([-1, 1], (30, 24)) * rng.uniform(0.01, 0.1, 24)
     sums = quickly(lambda: jax.lax.scan(observe, sums, steps)[0])
     lanes = (kind(*(np.asarray(x)[None, None] for x in own)) for kind, own in ((StandIns, stand_ins), (Probes, sums)))
-    tuned = StandIns(*(x[0, 0] for x in effects.retune(np, *lanes, np.zeros((1, 1)), Clock(300, 1000))[0]))
+    tuned = StandIns(*(x[0, 0] for x in effects.tuner.retune(np, *lanes, np.zeros((1, 1)), Clock(300, 1000))[0]))
 
     def placed(normal):
         given = ev.given(effects.leaf_values(tuned))

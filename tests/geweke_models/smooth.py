@@ -9,8 +9,8 @@ from scipy.special import expit
 from geweke_models.tools import RATE, around, awkward, flattened, model, no_jacobian, planted, wishart, wrap
 from jaxgibbs.analysis import dependent_bounds, guidance, transforms
 from jaxgibbs.analysis.components import Components
-from jaxgibbs.analysis.noncentering import StandIns
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor
+from jaxgibbs.analysis.stand_ins import StandIns
 from jaxgibbs.compiler import factors
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.mcmc import hmc

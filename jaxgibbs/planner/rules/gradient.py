@@ -16,12 +16,13 @@ from jaxgibbs.analysis.components import Components
 from jaxgibbs.analysis.cost import GRADIENT, operations
 from jaxgibbs.analysis.dependent_bounds import BoundRelativeCoordinates
 from jaxgibbs.analysis.edges import all_hold
+from jaxgibbs.analysis.effect_choice import choose_effects
 from jaxgibbs.analysis.guidance import find_guide
 from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.marginalization import Tables
-from jaxgibbs.analysis.noncentering import FIRST_INFORMATION, Probes, StandIns, choose_effects
 from jaxgibbs.analysis.roughness import with_quick_slopes
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
+from jaxgibbs.analysis.stand_ins import FIRST_INFORMATION, Probes, StandIns
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.backend.target import for_cpu
 from jaxgibbs.compiler.latent import Latent
@@ -181,7 +182,7 @@ class Gradient(Update):
         shape = self._components.shape
         leaders = self._parts[0].leaf.size if self._effects and self._effects.is_cell_by_cell else 0
         trajectory, history = hmc_adaptation.start(scale if self._effects else np.ones(shape), leaders)
-        stand_ins, probes = self._effects.start() if self._effects else (None, None)
+        stand_ins, probes = self._effects.tuner.start() if self._effects else (None, None)
         no, zero, zeros = np.array(False), np.zeros(()), np.zeros(shape)
         return Tuning(
             Parameters(trajectory, stand_ins, self._warp and Warp.none(self._parts[0].leaf.size)),
@@ -243,7 +244,7 @@ class Gradient(Update):
         if effects and effects.own.centred:  # their levels go on from where the last trajectory left them, if it can
             here = jnp.where(known, cache.coordinates, effects.with_levels(ev, here, noise))
         position = here
-        probing, offset = effects.probe(noise, parameters.effects, clock) if effects else (False, here[count:])
+        probing, offset = effects.tuner.probe(noise, parameters.effects, clock) if effects else (False, here[count:])
 
         def whitened() -> jax.Array:
             assert effects
@@ -283,7 +284,7 @@ class Gradient(Update):
         probes = None
         if effects:
             slopes = outcome.start.notes[1], outcome.probed[1]
-            probes = effects.observe(ev, here[count:], slopes, (probing, offset), adaptation.effects)
+            probes = effects.tuner.observe(ev, here[count:], slopes, (probing, offset), adaptation.effects)
         parameters = parameters._replace(trajectory=trajectory)
         adaptation = adaptation._replace(trajectory=history, effects=probes)
         return Move(values, lost < _MOST_LOST, Tuning(parameters, cache, outcome.diagnostics, adaptation))
@@ -324,7 +325,7 @@ class Gradient(Update):
             warp = hmc_adaptation.rewarp(xp, warp, self._powers, history, clock)
         magnified = 1.0
         if self._effects:
-            stand_ins, probes, factors = self._effects.retune(xp, stand_ins, probes, history.window.climbs, clock)
+            stand_ins, probes, factors = self._effects.tuner.retune(xp, stand_ins, probes, history.window.climbs, clock)
             magnified = xp.concatenate(
                 [xp.ones_like(cache.position[:, 0, : self._parts[0].leaf.size]), factors], axis=1
             )
