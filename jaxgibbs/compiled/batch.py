@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiled.uneven import Uneven
-from jaxgibbs.compiler.ragged import extents_name
+from jaxgibbs.compiler.ragged_sizes import extents_name
 from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets
 from jaxgibbs.errors import DataError, ModelError, closest
 from jaxgibbs.graph.algebra import groups

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgibbs.compiled.batch import Batch
 from jaxgibbs.compiled.model import Compiled
 from jaxgibbs.compiler.layout import Array
-from jaxgibbs.compiler.ragged import extents_name
+from jaxgibbs.compiler.ragged_sizes import extents_name
 from jaxgibbs.engine.result import padded
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Stochastic

@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgibbs.compiled.model import Compiled, building
-from jaxgibbs.compiler.ragged import Padder, extents_name
+from jaxgibbs.compiler.ragged import Padder
+from jaxgibbs.compiler.ragged_sizes import extents_name
 from jaxgibbs.compiler.scope import BadDatasets, UnlikeDatasets
 from jaxgibbs.engine.result import padded
 from jaxgibbs.errors import ModelError, warn

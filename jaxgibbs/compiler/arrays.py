@@ -19,7 +19,7 @@ from jaxgibbs.library.records import Shape
 
 _SPELLED_OUT = 200_000  # terms of a matrix-matrix product up to which it is written as sums
 
-# The functions that `ragged.py` puts into a model for data sets of different sizes. No model can spell them.
+# The functions that `ragged_expressions.py` puts in for data sets of different sizes. No model can spell them.
 LARGEST, WITHIN, MEAN_WITHIN, SD_WITHIN = "<largest>", "<within>", "<mean within>", "<sd within>"
 
 

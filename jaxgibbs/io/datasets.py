@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxgibbs.compiler.plates import Plate, Plates, order_matters
-from jaxgibbs.compiler.ragged import extents_name
+from jaxgibbs.compiler.ragged_sizes import extents_name
 from jaxgibbs.errors import DataError, closest, warn
 from jaxgibbs.io.arrays import check_size
 from jaxgibbs.io.cells import Coded

@@ -20,7 +20,7 @@ from jaxgibbs.compiler import masking
 from jaxgibbs.compiler.labels import Labels
 from jaxgibbs.compiler.layout import Array
 from jaxgibbs.compiler.plates import Axis
-from jaxgibbs.compiler.ragged import extents_name
+from jaxgibbs.compiler.ragged_sizes import extents_name
 from jaxgibbs.compiler.scope import UnlikeDatasets
 from jaxgibbs.engine.result import padded
 from jaxgibbs.errors import DataError, ModelError, warn
