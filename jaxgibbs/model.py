@@ -267,8 +267,10 @@ class Model:
         maximise over instead. `quadrature` is the number of its points, where 1 is the Laplace approximation.
         """
         from jaxgibbs.optimize.api import optimize
+        from jaxgibbs.optimize.latent_nodes import Request
 
-        return optimize(self._compiled, kind, fixed, inits, monitor, seed, latent, estimated, quadrature)
+        request = Request.checked(kind, latent, estimated, quadrature)
+        return optimize(self._compiled, request, fixed, inits, monitor, seed)
 
     @guarded
     def optimize_batch(
@@ -288,9 +290,11 @@ class Model:
     ) -> Estimate:
         """`optimize` for many data sets, given as to `sample_batch`."""
         from jaxgibbs.optimize.api import optimize_batch
+        from jaxgibbs.optimize.latent_nodes import Request
 
         data = stacked(self._compiled.program, self._compiled.data, data, by)
-        return optimize_batch(self._compiled, data, kind, fixed, inits, monitor, seed, latent, estimated, quadrature)
+        request = Request.checked(kind, latent, estimated, quadrature)
+        return optimize_batch(self._compiled, data, request, fixed, inits, monitor, seed)
 
     @guarded
     def predict(
@@ -364,13 +368,13 @@ class Model:
         `method` is "sample" or a kind of `optimize`, and `level` is the probability of the intervals. `latent`,
         `estimated` and `quadrature` are as in `optimize`.
         """
-        from jaxgibbs.studies.run import study
+        from jaxgibbs.studies.run import request_for, study
 
         run = {"warmup": warmup, "chains": chains, "thin": thin, "progress": progress, "precision": precision}
         settings = runs.settings_for(seed, None, draws, batch=True, **run)
+        request = request_for(method, latent, estimated, quadrature)
         options: dict[str, Any] = {"monitor": monitor, "responses": responses, "observe": observe, "inits": inits}
-        options |= {"latent": latent, "estimated": estimated, "quadrature": quadrature}
-        return study(self._compiled, truth, replicates, data, settings, method=method, level=level, **options)
+        return study(self._compiled, truth, replicates, data, settings, request=request, level=level, **options)
 
     @guarded
     def log_likelihood(

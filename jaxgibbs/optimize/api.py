@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,25 +33,13 @@ from jaxgibbs.optimize.report import Report
 from jaxgibbs.optimize.result import DATASETS, Estimate, merged, only
 from jaxgibbs.optimize.table import Table
 
-Monitor = str | Iterable[str] | None
-
 _MOST_LANES = 512
 
 
-def optimize(
-    compiled: Compiled,
-    kind: str = "map",
-    fixed: Any = None,
-    inits: Any = None,
-    monitor: Monitor = None,
-    seed: int = 0,
-    latent: Names = None,
-    estimated: Names = None,
-    quadrature: int | None = None,
-) -> Estimate:
+def optimize(compiled: Compiled, request: Request, fixed: Any, inits: Any, monitor: Names, seed: int) -> Estimate:
     """The mode of the posterior in the model's own parameters ("map"), or the maximum of the likelihood ("mle"), or
     that with the latent nodes integrated out ("marginal")."""
-    request, seed = Request.checked(kind, latent, estimated, quadrature), checked_seed(seed)
+    seed = checked_seed(seed)
     task = _Task(compiled, request, fixed, inits, monitor)
     many, failures = task.solve(seed)
     if failures:
@@ -65,19 +53,10 @@ def _origin(compiled: Compiled) -> dict[str, Any]:
 
 
 def optimize_batch(
-    compiled: Compiled,
-    data: Any,
-    kind: str = "map",
-    fixed: Any = None,
-    inits: Any = None,
-    monitor: Monitor = None,
-    seed: int = 0,
-    latent: Names = None,
-    estimated: Names = None,
-    quadrature: int | None = None,
+    compiled: Compiled, data: Any, request: Request, fixed: Any, inits: Any, monitor: Names, seed: int
 ) -> Estimate:
     """As `optimize` for each data set. One whose own call would raise an error is reported as invalid."""
-    request, seed = Request.checked(kind, latent, estimated, quadrature), checked_seed(seed)
+    seed = checked_seed(seed)
     tasks: dict[bytes, _Task] = {}
 
     def prepare(group: Compiled) -> None:
@@ -121,7 +100,7 @@ def _group_size(problem: Problem, report: Report, starts: int, datasets: int) ->
 class _Task:
     """The optimisation of data sets that share a graph. Making it raises whatever refuses them all."""
 
-    def __init__(self, compiled: Compiled, request: Request, fixed: Any, inits: Any, monitor: Monitor) -> None:
+    def __init__(self, compiled: Compiled, request: Request, fixed: Any, inits: Any, monitor: Names) -> None:
         self._compiled, self._dispersed = compiled, inits is None
         self._request, self._monitor = request, monitor if isinstance(monitor, str | None) else list(monitor)
         self._held = held = read_fixed(compiled, fixed)

@@ -67,8 +67,7 @@ def by_optimizing(
     model: Compiled, data: Any, names: Sequence[str] | None, level: float, request: Request, inits: Any
 ) -> Estimates:
     """The interval is Wald's: the estimate, plus or minus a normal quantile times its standard error."""
-    options = request.latent, request.estimated, request.quadrature
-    best = optimize_batch(model, data, request.kind, None, inits, names, 0, *options)
+    best = optimize_batch(model, data, request, None, inits, names, 0)
     z = statistics.NormalDist().inv_cdf((1 + level) / 2)
     errors: Mapping[str, np.ndarray] = best.standard_errors
     values = {

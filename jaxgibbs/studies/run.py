@@ -58,6 +58,15 @@ class _Scenario:
         return {**self.fixed, **{n: np.where(np.isnan(x), self.fixed.get(n, x), x) for n, x in self.held.items()}}
 
 
+def request_for(method: str, latent: Names, estimated: Names, quadrature: int | None) -> Request | None:
+    """The optimum that a study is to find in each replicate, or None if it is to sample."""
+    if method not in ("sample", "map", "mle", "marginal"):
+        raise ModelError(f"method cannot be {method!r}", None, 'Use "sample", "map", "mle" or "marginal".')
+    if method == "sample" and (latent or estimated or quadrature is not None):
+        raise ModelError("latent, estimated and quadrature do not apply to sampling", None, 'Use method="marginal".')
+    return None if method == "sample" else Request.checked(method, latent, estimated, quadrature)
+
+
 def study(
     model: Compiled,
     truth: Any,
@@ -68,22 +77,14 @@ def study(
     monitor: Names,
     responses: Names,
     observe: Observe | None,
-    method: str,
+    request: Request | None,
     level: float,
     inits: Any,
-    latent: Names,
-    estimated: Names,
-    quadrature: int | None,
 ) -> Study:
     """As `Model.study`. The simulation and the fits take separate streams from the seed of the `settings`."""
     count = whole_number("replicates", replicates, 1)
     if isinstance(level, bool) or not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
         raise ModelError(f"level must be between 0 and 1, not {level!r}", None, "Try level=0.95.")
-    if method not in ("sample", "map", "mle", "marginal"):
-        raise ModelError(f"method cannot be {method!r}", None, 'Use "sample", "map", "mle" or "marginal".')
-    if method == "sample" and (latent or estimated or quadrature is not None):
-        raise ModelError("latent, estimated and quadrature do not apply to sampling", None, 'Use method="marginal".')
-    request = None if method == "sample" else Request.checked(method, latent, estimated, quadrature)
     scenarios = _scenarios(FittedModel(model), truth, data)
     designs = list(dict.fromkeys(own.design for own in scenarios))
     fixed = {name for own in scenarios for name in own.fixed}
@@ -110,6 +111,7 @@ def study(
             found = by_sampling(analysis, batch, names, level, replace(settings, seed=fit_seed >> 1), inits)
         else:
             found = by_optimizing(analysis, batch, None if monitor is None else names, level, request, inits)
+    method = request.kind if request else "sample"
     if lacking := [name for name in scenarios[0].true if name not in found.values]:
         warn(f'The table lacks {", ".join(lacking)}, of which method="{method}" gives no estimate.')
     for position, text in found.failures.items():
