@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from client_model import CODE
 from scipy import stats
 
 from jaxgibbs.clients import session as module
@@ -15,14 +16,6 @@ from jaxgibbs.clients.session import Session
 from jaxgibbs.errors import ModelError, ModelWarning
 from jaxgibbs.results.fit import make_fit
 
-CODE = """
-data { n <- length(y) }
-model {
-  for (i in 1:n) { y[i] ~ dnorm(mu, 1) }
-  mu ~ dnorm(0, 1.0E-6)
-  for (j in 1:2) { for (k in 1:3) { A[j, k] <- mu + 10 * j + k } }
-  gap[2] <- mu
-}"""
 Y = stats.norm.ppf((np.arange(20) + 0.5) / 20)
 SEEDED = [{".RNG.seed": chain + 0.5} for chain in range(3)]
 

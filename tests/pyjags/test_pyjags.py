@@ -8,18 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from client_model import CODE
 
 from jaxgibbs import ConvergenceWarning, ModelWarning, pyjags
 from jaxgibbs.pyjags import diagnostics
 
-CODE = """
-data { n <- length(y) }
-model {
-  for (i in 1:n) { y[i] ~ dnorm(mu, 1) }
-  mu ~ dnorm(0, 1.0E-6)
-  for (j in 1:2) { for (k in 1:3) { A[j, k] <- mu + 10 * j + k } }
-  gap[2] <- mu
-}"""
 DATA = {"y": np.ma.masked_array([1, 2, 99, 6], [0, 0, 1, 0])}
 
 
