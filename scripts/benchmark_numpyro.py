@@ -10,7 +10,7 @@ import numpy as np
 
 Data = dict[str, np.ndarray]
 RISKS = ("age", "bmi", "deprivation", "male", "smoker")
-_TRAITS = ("freq", "len", "trial", "primed", "noisy")
+TRAITS = ("freq", "len", "trial", "primed", "noisy")
 
 
 def _draw(name: str, family: str, *parameters: Any, shape: tuple[int, ...] = (), seen: Any = None) -> Any:
@@ -92,7 +92,7 @@ def _hidden_markov(data: Data) -> dict[str, Any]:
     return {"stay": stay, "rate": rate}
 
 
-def _columns(data: Data, names: tuple[str, ...]) -> np.ndarray:
+def columns(data: Data, names: tuple[str, ...]) -> np.ndarray:
     return np.column_stack([data[name] for name in names])
 
 
@@ -102,7 +102,7 @@ def _glmm(data: Data) -> dict[str, Any]:
     b0, b = _draw("b0", "Normal", 0, 1e3**0.5), _draw("b", "Normal", 0, 1e3**0.5, shape=(5,))
     sd = _draw("sd", "Uniform", 0, 10)
     u = _draw("u", "Normal", 0, sd, shape=(int(data["n.clinic"]),))
-    eta = b0 + _columns(data, RISKS) @ b + u[data["clinic"].astype(int) - 1]
+    eta = b0 + columns(data, RISKS) @ b + u[data["clinic"].astype(int) - 1]
     _draw("readmit", "BernoulliLogits", eta, seen=data["readmit"])
     return {"b0": b0, "b": b, "sd.clinic": sd, "odds.ratio": jnp.exp(b)}
 
@@ -110,7 +110,7 @@ def _glmm(data: Data) -> dict[str, Any]:
 def _mixed(data: Data) -> dict[str, Any]:
     b0, b = _draw("b0", "Normal", 0, 1e3), _draw("b", "Normal", 0, 1e3, shape=(5,))
     sd = {f"sd.{name}": _draw(f"sd.{name}", "Uniform", 0, 100) for name in ("subject", "item", "resid")}
-    mu = b0 + _columns(data, _TRAITS) @ b
+    mu = b0 + columns(data, TRAITS) @ b
     for name in ("subject", "item"):
         mu += _draw(name, "Normal", 0, sd[f"sd.{name}"], shape=(int(data[f"n.{name}"]),))[data[name].astype(int) - 1]
     _draw("score", "Normal", mu, sd["sd.resid"], seen=data["score"])

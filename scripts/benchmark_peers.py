@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Effective samples per second, and the wait for a first fit, beside JAGS and NumPyro.
+"""Effective samples per second, and the wait for a first fit, beside JAGS, NumPyro and nutpie.
 
 Rate: the ESS of the worst monitored node, in location or in spread, over the seconds of a run on all cores.
 jaxgibbs gets the better of 4 and 32 chains, is timed on a whole repeated sample() call with its warm-up, and counts
-only if it mixes and agrees with its reference. JAGS (with or without its glm module) and NumPyro's NUTS (with a dense
-or a diagonal mass matrix) get one chain on each core and their better setting, and are timed on the kept draws alone.
+only if it mixes and agrees with its reference. JAGS (with or without its glm module), NumPyro's NUTS (with a dense or a
+diagonal mass matrix) and nutpie's NUTS (on a PyMC model compiled by Numba, with a diagonal or a low-rank one) get one
+chain on each core and their better setting, and are timed on the kept draws alone.
 Where JAGS mixes too slowly for a short run to show it, its ESS per iteration is that of the long reference run.
 All use float64.
 
@@ -15,6 +16,7 @@ filled compilation cache. For JAGS it is the time to compile, warm up and reach 
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import json
 import os
 import sys
@@ -27,28 +29,66 @@ from typing import Any, NamedTuple
 import benchmark_tools as tools
 import numpy as np
 from benchmark_cases import CORE, FIELD, HARD, Case, load
+from benchmark_numpyro import MODELS
 from benchmark_tools import CORES
 
 MOST_DRAWS = 400_000  # over all chains; bounds the cost of computing ESS
 GROUPS = {"core": CORE, "field": FIELD, "hard": HARD}
+GROUPS["nuts"] = tuple(name for name in (*CORE, *FIELD, *HARD) if name in MODELS)
+NUTS = "the faster NUTS"  # of NumPyro's and nutpie's
 # Ratios of rates: their geometric mean, and the least.
 GOALS = {("core", "JAGS"): (50, 10), ("field", "JAGS"): (400, 20), ("hard", "JAGS"): (100, 10)}
-GOALS |= {(group, "NumPyro"): (5, 5) for group in GROUPS}
+GOALS |= {(group, NUTS): (5, 5) for group in ("core", "field", "hard")}
 LEAST_ESS = 150  # under which a run's ESS is mostly noise
 AGREES = 6.0  # standard errors between two samplers' means, at the worst of many nodes
+
+
+class Cells(NamedTuple):
+    """Of the monitored cells, side by side."""
+
+    counted: np.ndarray  # those whose ESS counts
+    reference: dict[str, np.ndarray]  # the statistics of the long run, or NaN
 
 
 class Run(NamedTuple):
     rate: float
     setting: str
-    statistics: dict[str, np.ndarray]
+    statistics: dict[str, np.ndarray]  # of the cells that count
+    off: float  # standard errors from the reference's means, at the worst cell; 0 without one
     setup: float = 0.0
 
+    @property
+    def ess(self) -> float:
+        # A rare event that a short run never saw does not count against it.
+        return float(np.nanmin(self.statistics["ess"]))
 
-def _run(draws: np.ndarray, counted: np.ndarray, seconds: float, setting: str, setup: float = 0.0) -> Run:
-    found = tools.statistics(draws[:, :, counted])
-    # A rare event that a short run never saw does not count against it.
-    return Run(float(np.nanmin(found["ess"])) / seconds, setting, found, setup)
+
+def _cells(case: Case, fit: Any, draws: np.ndarray) -> Cells:
+    # Constants do not count, nor do nodes with tails so heavy that their mean is mostly noise.
+    square = np.square(draws - draws.mean(axis=(0, 1)))
+    variance = square.mean(axis=(0, 1))
+    counted = (variance > 1e-18) & (np.square(square).mean(axis=(0, 1)) <= 50 * variance**2)
+    shapes = {name: fit["posterior"][name].shape[2:] for name in case.monitor}
+    cells = [(name, cell) for name, shape in shapes.items() for cell in np.ndindex(shape)]
+    reference = {key: np.full(len(cells), np.nan) for key in ("mean", "sd", "ess")}
+    for node, expected in case.reference.get("nodes", {}).items():
+        if expected["sd"] and not expected.get("heavy_tail"):
+            name, _, subscripts = node.rstrip("]").partition("[")
+            at = cells.index((name, tuple(int(k) - 1 for k in subscripts.split(",") if k)))
+            reference["mean"][at], reference["sd"][at] = expected["mean"], expected["sd"]
+            reference["ess"][at] = (expected["sd"] / expected["mcse"]) ** 2
+    return Cells(counted, reference)
+
+
+def _run(draws: np.ndarray, cells: Cells, seconds: float, setting: str, setup: float = 0.0) -> Run:
+    known = ~np.isnan(cells.reference["mean"])
+    used = cells.counted | known
+    found, off = tools.statistics(draws[:, :, used]), 0.0
+    if known.any():  # a cell that never moved has no ESS, and is held to the reference all the same
+        expected = {key: x[used] for key, x in cells.reference.items()}
+        off = tools.distance(found | {"ess": np.nan_to_num(found["ess"], nan=1)}, expected)
+    run = Run(0.0, setting, {key: x[cells.counted[used]] for key, x in found.items()}, off, setup)
+    return run._replace(rate=run.ess / seconds)
 
 
 def _side_by_side(chains: list[tuple[np.ndarray, float]]) -> tuple[np.ndarray, float]:
@@ -57,21 +97,8 @@ def _side_by_side(chains: list[tuple[np.ndarray, float]]) -> tuple[np.ndarray, f
     return np.stack([x[:length] for x, _ in chains]), max(seconds * length / len(x) for x, seconds in chains)
 
 
-def _agrees(fit: Any, case: Case) -> bool:
-    """Whether the means are those of the reference, within Monte Carlo error."""
-    for node, expected in case.reference.get("nodes", {}).items():
-        if expected["sd"] and not expected.get("heavy_tail"):
-            name, _, subscripts = node.rstrip("]").partition("[")
-            values = fit["posterior"][name].values
-            cell = tuple(int(k) - 1 for k in subscripts.split(",") if k)
-            found = tools.statistics(values[:, :, *cell].reshape(*values.shape[:2], 1).astype(float))
-            if not tools.distance(found, expected | {"ess": (expected["sd"] / expected["mcse"]) ** 2}) <= AGREES:
-                return False
-    return True
-
-
-def run_jaxgibbs(case: Case, seconds: float, least: int) -> tuple[Run, np.ndarray, float]:
-    """The best run, the cells that count, and the ESS of a default fit."""
+def run_jaxgibbs(case: Case, seconds: float, least: int) -> tuple[Run, Cells, float]:
+    """The best run, the cells, and the ESS of a default fit."""
     import jaxgibbs as jg
 
     model = jg.Model(case.code, case.data)
@@ -82,41 +109,42 @@ def run_jaxgibbs(case: Case, seconds: float, least: int) -> tuple[Run, np.ndarra
         spent = time.perf_counter() - began
         return tools.side_by_side((fit["posterior"][name].values for name in case.monitor), 2), spent, fit
 
-    default, runs, counted = timed(seed=1)[0], [], None
+    default, runs, cells = timed(seed=1)[0], [], None
     for chains in (4, 32):
         pilot = min(timed(chains=chains, thin=1, seed=3)[1] for _ in ("compiles", "runs"))
         count = int(np.clip(2000 * seconds / pilot, 8 * least, MOST_DRAWS // chains))
         draws, spent, fit = timed(chains=chains, draws=count, thin=1, seed=3)
-        if counted is None:
-            # Constants do not count, nor do nodes with tails so heavy that their mean is mostly noise.
-            square = np.square(draws - draws.mean(axis=(0, 1)))
-            variance = square.mean(axis=(0, 1))
-            counted = (variance > 1e-18) & (np.square(square).mean(axis=(0, 1)) <= 50 * variance**2)
-        run = _run(draws, counted, spent, f"{chains} chains")
-        mixed = np.nanmax(run.statistics["r_hat"]) <= 1.02 and np.nanmin(run.statistics["ess"]) >= 400
-        runs.append(run if mixed and _agrees(fit, case) else run._replace(rate=0.0, setting="not counted"))
+        cells = cells or _cells(case, fit, draws)
+        run = _run(draws, cells, spent, f"{chains} chains")
+        mixed = np.nanmax(run.statistics["r_hat"]) <= 1.02 and run.ess >= 400
+        runs.append(run if mixed and run.off <= AGREES else run._replace(rate=0.0, setting="not counted"))
         if pilot > seconds / 8:
             break  # a large model gains nothing from more chains on a CPU
-    assert counted is not None
-    return max(runs, key=lambda run: run.rate), counted, _run(default, counted, 1, "").rate
+    assert cells is not None
+    return max(runs, key=lambda run: run.rate), cells, _run(default, cells, 1, "").ess
 
 
-def run_jags(case: Case, counted: np.ndarray, seconds: float, least: int, module: str) -> Run:
+def run_jags(case: Case, cells: Cells, seconds: float, least: int, module: str) -> Run:
     job = {"chains": 1, "warmup": least, "draws": least, "most": MOST_DRAWS // CORES, "seconds": seconds}
     runs = tools.on_cores(lambda seed: tools.run_jags(case, [case.data], module, seed=seed, **job)[0], range(CORES))
     draws, spent = _side_by_side([(x[0], during) for x, _, during in runs])
-    run = _run(draws, counted, spent, module or "no glm", max(setup for _, setup, _ in runs))
+    run = _run(draws, cells, spent, module or "no glm", max(setup for _, setup, _ in runs))
     long = case.reference.get("run", {})
-    if "least_ess" in long and run.rate * spent < LEAST_ESS:
+    if "least_ess" in long and run.ess < LEAST_ESS:
         ess_per_sweep = long["least_ess"] / (long["chains"] * long["draws"] * long["thin"])
         return run._replace(rate=ess_per_sweep * draws.shape[0] * draws.shape[1] / spent)
     return run
 
 
-def run_numpyro(case: Case, counted: np.ndarray, seconds: float, least: int, dense: bool, small: bool) -> Run:
+def _warmup(least: int, small: bool) -> int:
+    """Of both kinds of NUTS."""
+    return max(1000, least) if small else least
+
+
+def run_numpyro(case: Case, cells: Cells, seconds: float, least: int, dense: bool, small: bool) -> Run:
     import jax
 
-    nuts = tools.Nuts(case, dense, warmup=2 * least if small else least, block=least if small else least // 10)
+    nuts = tools.Nuts(case, dense, _warmup(least, small), block=least if small else least // 10)
     nuts.compile(jax.random.PRNGKey(0), {})
     states = tools.on_cores(lambda seed: nuts.warmed(jax.random.PRNGKey(seed), {}), range(CORES))
 
@@ -129,7 +157,19 @@ def run_numpyro(case: Case, counted: np.ndarray, seconds: float, least: int, den
         return np.concatenate(blocks), time.perf_counter() - began
 
     draws, spent = _side_by_side(tools.on_cores(chain, states))
-    return _run(draws, counted, spent, "dense" if dense else "diagonal")
+    return _run(draws, cells, spent, "dense" if dense else "diagonal")
+
+
+def run_nutpie(name: str, case: Case, cells: Cells, seconds: float, least: int, small: bool) -> list[Run]:
+    """One run for each kind of mass matrix."""
+    import benchmark_nutpie as peer
+
+    model, runs = peer.compiled(name, case.data, case.monitor), []
+    for setting, adaptation in peer.ADAPTATIONS.items():
+        chains = peer.sample(model, adaptation, CORES, _warmup(least, small), least, MOST_DRAWS // CORES, seconds)
+        draws, spent = _side_by_side(chains)
+        runs.append(_run(draws, cells, spent, setting))
+    return runs
 
 
 def first_fit(library: str, name: str, dense: bool) -> None:
@@ -173,8 +213,9 @@ def waits(library: str, name: str, dense: bool = False) -> list[float]:
 def _row(name: str, library: str, run: Run, ours: Run, wait: list[float]) -> None:
     ratio, apart = f"{ours.rate / run.rate:.1f}x" if run.rate else "", tools.distance(ours.statistics, run.statistics)
     versus = f"{'':9} {'':6}" if run is ours else f"{ratio:>9} {apart:6.1f}"
+    figures = f"{run.rate:12,.1f} {run.ess:8,.0f} {versus} {f'{run.off:.1f}' if run.off else '':>6}"
     seconds = " ".join(f"{x:8.1f}" for x in wait)
-    print(f"{name:24} {library:9} {run.setting:12} {run.rate:12,.1f} {versus} {seconds}".rstrip(), flush=True)
+    print(f"{name:24} {library:9} {run.setting:12} {figures} {seconds}".rstrip(), flush=True)
 
 
 def race(name: str, options: argparse.Namespace) -> dict[str, float]:
@@ -182,22 +223,29 @@ def race(name: str, options: argparse.Namespace) -> dict[str, float]:
     small, least = name in CORE, options.least
     case, seconds = load(name), options.seconds or (1.5 if small else 10)
     wait = [] if options.no_waits else waits("jaxgibbs", name)
-    ours, counted, default_ess = run_jaxgibbs(case, seconds, least)
+    ours, cells, default_ess = run_jaxgibbs(case, seconds, least)
     _row(name, "jaxgibbs", ours, ours, wait)
     found = {}
     if tools.has_jags() and not options.no_jags:
-        runs = [run_jags(case, counted, seconds, least, module) for module in case.modules]
+        runs = [run_jags(case, cells, seconds, least, module) for module in case.modules]
         jags = max(runs, key=lambda run: run.rate)
         _row("", "JAGS", jags, ours, [jags.setup + default_ess / jags.rate] if wait else [])
         found["JAGS"] = ours.rate / jags.rate
+    best = []
     if case.numpyro and not options.no_numpyro:
-        runs = [run_numpyro(case, counted, seconds, least, dense, small) for dense in case.dense]
-        nuts = max(runs, key=lambda run: run.rate)
+        runs = [run_numpyro(case, cells, seconds, least, dense, small) for dense in case.dense]
+        best.append(nuts := max(runs, key=lambda run: run.rate))
         # NumPyro needs minutes for a first fit of a large case.
         theirs = waits("numpyro", name, nuts.setting == "dense") if wait and small else []
         _row("", "NumPyro", nuts, ours, theirs)
-        found |= {"NumPyro": ours.rate / nuts.rate, "apart": tools.distance(ours.statistics, nuts.statistics)}
         found |= {"sooner": theirs[0] / wait[0]} if theirs else {}
+    if case.numpyro and not options.no_nutpie:
+        best.append(nuts := max(run_nutpie(name, case, cells, seconds, least, small), key=lambda run: run.rate))
+        _row("", "nutpie", nuts, ours, [])
+    if best:
+        fastest = max(best, key=lambda run: run.rate)
+        apart = max(max(run.off, tools.distance(ours.statistics, run.statistics)) for run in best)
+        found |= {NUTS: ours.rate / fastest.rate, "apart": apart, "ess": fastest.ess}
     return found
 
 
@@ -209,24 +257,29 @@ def targets(results: dict[str, dict[str, float]]) -> dict[str, bool]:
     for (group, peer), (mean, least) in GOALS.items():
         if ratios := column(GROUPS[group], peer):
             average = geometric_mean(ratios) if min(ratios) else 0
-            text = f"{group}: {average:.1f}x {peer}'s rate in the geometric mean (target {mean}x)"
+            text = f"{group}: {average:.1f}x the rate of {peer} in the geometric mean (target {mean}x)"
             met[f"{text}, at least {min(ratios):.1f}x (target {least}x)"] = average >= mean and min(ratios) >= least
     if sooner := column(CORE, "sooner"):
         met[f"core: the cold wait is at most {1 / min(sooner):.2f} of NumPyro's (target 1)"] = min(sooner) >= 1
     if apart := max(column(results, "apart"), default=0):
-        met[f"means are within {apart:.1f} standard errors of NumPyro's (target {AGREES:g})"] = apart <= AGREES
+        text = f"the means of NUTS are within {apart:.1f} standard errors of jaxgibbs's and the reference's"
+        met[f"{text} (target {AGREES:g})"] = apart <= AGREES
+    if ess := column(results, "ess"):
+        met[f"the rates of {NUTS} rest on an ESS of {min(ess):,.0f} or more (target {LEAST_ESS})"] = (
+            min(ess) >= LEAST_ESS
+        )
     return met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "names", nargs="*", help="core (the default), field, hard, or cases such as stacks_f, field/cjs"
-    )
+    names_help = "core (the default), field, hard, nuts (all that NumPyro and nutpie have), or cases such as field/cjs"
+    parser.add_argument("names", nargs="*", help=names_help)
     parser.add_argument("--seconds", type=float, help="rough length of each timed run (core: 1.5, others: 10)")
     parser.add_argument("--least", type=int, default=500, help="the peers' warm-up, and their least draws per chain")
     parser.add_argument("--no-jags", action="store_true", help="leave out JAGS")
     parser.add_argument("--no-numpyro", action="store_true", help="leave out NumPyro")
+    parser.add_argument("--no-nutpie", action="store_true", help="leave out nutpie")
     parser.add_argument("--no-waits", action="store_true", help="leave out the waits for a first fit")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
@@ -243,11 +296,14 @@ def main() -> int:
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    print(tools.machine())
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("nutpie", "pymc") if not options.no_nutpie]
+    print(", ".join([tools.machine(), *versions]))
     if not options.no_jags and not tools.has_jags():
         print("JAGS is left out: it needs R with rjags (apt-get install jags r-cran-rjags).")
-    print("ratio: jaxgibbs's rate over the peer's. apart: the largest difference of means, in standard errors.")
-    print(f"{'':34} {'setting':12} {'ESS/s':>12} {'ratio':>9} {'apart':>6} {'cold s':>8} {'cached s':>8}")
+    print("ratio: jaxgibbs's rate over the peer's.")
+    print("apart, off: the largest difference of means from jaxgibbs's and from the reference's, in standard errors.")
+    figures = f"{'ESS/s':>12} {'ESS':>8} {'ratio':>9} {'apart':>6} {'off':>6} {'cold s':>8} {'cached s':>8}"
+    print(f"{'':34} {'setting':12} {figures}")
     return tools.verdict(targets({name: race(name, options) for name in names}), options.check)
 
 
