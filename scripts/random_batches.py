@@ -29,11 +29,11 @@ from jaxgibbs.graph.nodes import Leaf
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from model_generator import generate_batch
+from quick_compilation import QUICK
 from random_models import CHAINS, DRAWS, LONGER, WARMUP, discrepancies
 
 Arrays = dict[str, Any]
 CHECKS = ("gradient", "optimum", "posterior")
-QUICK = {"xla_backend_optimization_level": 0}  # compiling costs more than running here
 
 
 def stacked(datasets: list[Arrays]) -> Arrays:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import scipy.stats
 from geweke_models.tools import awkward
+from quick_compilation import QUICK
 
 from jaxgibbs.backend import lapack
 from jaxgibbs.backend.compile import _lower, precision_scope
@@ -79,7 +80,7 @@ class Experiment:
         with precision_scope("float64"):
             inputs = sweep.keyed(before), sweep.batched, words
             lowered = _lower(jax.jit(jax.vmap(lane)).trace(*inputs), lapack.rules())
-            program = lowered.compile({"xla_backend_optimization_level": 0})
+            program = lowered.compile(QUICK)
             values, faults = jax.device_get(program(*inputs))
         after = sweep.values({"values": values})
         moved = {

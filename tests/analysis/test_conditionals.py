@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
+from quick_compilation import quickly
 from scipy.special import logsumexp
 
 import jaxgibbs as jg
@@ -117,8 +118,8 @@ def test_a_conjugate_conditional_is_proportional_to_the_joint_density(priors, ro
 def moments(elimination, ev, parts, shift):
     """The mean, covariance and log determinant behind a draw, which is affine in its noise."""
     noise = np.r_[np.zeros((1, shift.size)), np.eye(shift.size)]
-    program = jax.jit(jax.vmap(lambda normal: elimination.draw(ev, parts, shift, normal))).lower(noise)
-    x, log_determinant = jax.device_get(program.compile({"xla_backend_optimization_level": 0})(noise))
+    draws = jax.vmap(lambda normal: elimination.draw(ev, parts, shift, normal))
+    x, log_determinant = jax.device_get(quickly(draws, noise))
     return x[0], (x[1:] - x[0]).T @ (x[1:] - x[0]), log_determinant[0]
 
 
@@ -200,7 +201,7 @@ def test_whitening_undoes_colouring(pattern):
         return factors.whiten(factors.unwhiten(normal))
 
     normal = np.random.default_rng(1).normal(size=shift.size)
-    np.testing.assert_allclose(jax.jit(there_and_back)(normal), normal, atol=1e-10)
+    np.testing.assert_allclose(quickly(there_and_back, normal), normal, atol=1e-10)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

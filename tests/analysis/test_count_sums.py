@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from quick_compilation import quickly
 
 import jaxgibbs as jg
 from jaxgibbs.analysis.count_chains import find_chains
@@ -83,8 +84,7 @@ class Listed:
 
 def run(function, *arguments):
     with precision_scope("float64"):
-        program = jax.jit(function).lower(*arguments).compile({"xla_backend_optimization_level": 0})
-        return jax.device_get(program(*arguments))
+        return jax.device_get(quickly(function, *arguments))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_normal_structure import dense_law, plan_of, quickly, some_state, titles
+from quick_compilation import quickly
+from test_normal_structure import dense_law, plan_of, some_state, titles
 
 from jaxgibbs.analysis.covariance_integral import CovarianceIntegral
 from jaxgibbs.analysis.latents import Declined, leaves_of

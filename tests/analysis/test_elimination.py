@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.stats
+from quick_compilation import quickly
 from scipy.special import logsumexp, softmax
 
 import jaxgibbs as jg
@@ -147,10 +148,6 @@ def many_draws(total, terms, leaves, point, count):
 def assert_counts(counts, draws, shares):
     least, most = scipy.stats.binom.interval(1 - 1e-9, draws, shares)
     assert np.all((counts >= least) & (counts <= most))
-
-
-def quickly(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile({"xla_backend_optimization_level": 0})(*arguments)
 
 
 @pytest.mark.parametrize("name", [*MODELS, *NESTED])

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from quick_compilation import quickly
 
 import jaxgibbs as jg
 from jaxgibbs.analysis.effect_choice import choose_effects
@@ -28,10 +29,6 @@ def plan_of(code, **data):
 
 def titles(plan):
     return " | ".join(update.title for update in plan.updates)
-
-
-def quickly(function, *arguments):
-    return jax.jit(function).lower(*arguments).compile({"xla_backend_optimization_level": 0})(*arguments)
 
 
 def some_state(joint, rng):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from diffusion import diffusion
+from quick_compilation import QUICK
 from scipy import integrate, linalg, special, stats
 
 from jaxgibbs.library import car
@@ -36,7 +37,7 @@ def double_precision():
 
 def jit(formula):
     """The formula under JAX. These programs run once, so they are not worth optimising."""
-    return jax.jit(functools.partial(formula, JAX), compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(functools.partial(formula, JAX), compiler_options=QUICK)
 
 
 def finite(weights, values=None):
@@ -209,6 +210,7 @@ def reference_density(law, x):
     return law.logpmf(x) if hasattr(law, "logpmf") else law.logpdf(x)
 
 
+@functools.cache
 def scalar_case(name):
     """The record, one law per parameter set, the sets stacked, and quantiles with one column per set."""
     make, sets = SCALARS[name]

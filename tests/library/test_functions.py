@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 import pytest
+from quick_compilation import QUICK
 from scipy import stats
 
 from jaxgibbs.library.backend import JAX, NUMPY
@@ -27,7 +28,7 @@ def double_precision():
 
 
 def jit(formula):
-    return jax.jit(functools.partial(formula, JAX), compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(functools.partial(formula, JAX), compiler_options=QUICK)
 
 
 CASES = [
