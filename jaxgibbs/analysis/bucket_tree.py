@@ -22,7 +22,7 @@ _WIDEST = 128  # cells of a separator; ordering a clique takes the cube of its s
 
 
 class BucketTree(NamedTuple):
-    """For each cell. A root has the parent -1, and a unit is one tree.
+    """The order of elimination, with an entry for each cell. A root has the parent -1, and a unit is one tree.
 
     A cell and those of its separator all have different slots, so a row with a value for each slot assigns them all.
     """

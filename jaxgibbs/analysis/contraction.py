@@ -24,6 +24,8 @@ _MOST_LOOKUPS = 50_000_000  # in one table, which is held in memory
 
 
 class LinearMap(Protocol):
+    """A matrix times a vector, with the nodes and tables that it `needs` and its `cost` in operations."""
+
     needs: list[Node | Index]
     cost: float
 

@@ -71,11 +71,11 @@ class _Counter:
 
 
 class Summed:
-    """`inside` are the rows that read the latents, each in the unit that `units` gives; `outside` are the others.
+    """The sum of some terms of a density over all values of some discrete latents, with a total for each unit.
 
-    The sum costs about as much as evaluating `table` at each of its `candidates`.
-    Raises `Declined` if the sum is infinite or too long, or if it is a single unit, other than a chain, and is not
-    wanted `as_one`.
+    `inside` are the rows that read the latents, each in the unit that `units` gives; `outside` are the others. The sum
+    costs about as much as evaluating `table` at each of its `candidates`. Raises `Declined` if the sum is infinite or
+    too long, or if it is a single unit, other than a chain, and is not wanted `as_one`.
     """
 
     needs: list[Node | Index]

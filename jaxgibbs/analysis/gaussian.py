@@ -66,7 +66,10 @@ def quadratic(residual: Node, precision: Node, rows: int, moving: frozenset[Leaf
 
 @dataclass(frozen=True)
 class NormalFactor:
-    """In a scale mixture the precision includes the leaf `weights`, given which the factor is normal."""
+    """A factor of the density, with the quadratic form that it has in a normal block.
+
+    In a scale mixture the precision includes the leaf `weights`, given which the factor is normal.
+    """
 
     factor: Factor
     form: Quadratic

@@ -24,7 +24,10 @@ from jaxgibbs.numerics.random_stream import RandomStream
 
 
 class IdleCells:
-    """`in_use` is 0 in the idle cells of each latent. No cell in use has an idle one as a parent."""
+    """The cells of some latents that nothing reads at present, and the draws of them from their priors.
+
+    `in_use` is 0 in the idle cells of each latent. No cell in use has an idle one as a parent.
+    """
 
     def __init__(self, in_use: Mapping[Latent, Node]) -> None:
         self.in_use, self.latents, self._draws = in_use, list(in_use), {}

@@ -25,7 +25,10 @@ _DEPENDENT = 1e-6  # a squared sine of the angle between one sum's weights and t
 
 @dataclass(frozen=True, eq=False)
 class Total:
-    """`leaf` stands for some of the sums in `node`. Their `weights` have a column for each cell of the block."""
+    """Long weighted sums of a normal block's cells, which become further cells of that block.
+
+    `leaf` stands for some of the sums in `node`. Their `weights` have a column for each cell of the block.
+    """
 
     node: Node
     leaf: Leaf

@@ -59,7 +59,10 @@ def _earlier(matrix: sparse.csr_array) -> tuple[sparse.csr_array, int]:
 
 
 class Shear:
-    """For the coordinates from `first` on, with L = diag(`share`) D^-1/2 W D^-1/2 on the earlier neighbours."""
+    """A triangular change of a field's coordinates that takes out the correlations between neighbours.
+
+    It acts on the coordinates from `first` on, with L = diag(`share`) D^-1/2 W D^-1/2 on the earlier neighbours.
+    """
 
     def __init__(self, first: int, weights: sparse.csr_array, diagonal: np.ndarray, share: Node) -> None:
         self.share, self._cells, self._leaf = share, slice(first, first + share.size), Leaf("white", share.size)

@@ -29,7 +29,10 @@ _HOST = Evaluator.on_host({})
 
 
 class Fingerprints(NamedTuple):
-    """`code` holds the bits of the value where that is `known`, and a hash elsewhere."""
+    """A code for each element of a partly evaluated node, by which equal elements are found.
+
+    `code` holds the bits of the value where that is `known`, and a hash elsewhere.
+    """
 
     code: np.ndarray
     known: np.ndarray

@@ -43,7 +43,7 @@ def units_of(rows: sparse.csr_array) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Paths:
-    """Each cell's step and lane. A lane holds whole chains end to end."""
+    """Chains of discrete cells laid side by side: each cell's step and lane. A lane holds whole chains end to end."""
 
     step: np.ndarray
     lane: np.ndarray

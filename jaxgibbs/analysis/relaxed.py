@@ -149,11 +149,12 @@ def _coordinates_of(xp: Backend, values: Array, *ends: Array) -> Array:
 
 
 class RelaxedModel:
-    """`view` is a model in which `moving` are smooth: the coordinates of the `counts`, and then the `reals`.
+    """The model with some counts as real numbers, so that a gradient block can propose moves of them.
 
-    The map from the coordinates `free` to the counts is linear except within a unit of their bounds, so that sums stay
-    sums. A count that is `held` has its element of `values` instead, and its coordinate is standard normal.
-    `exact` and `smooth` are the parts of the two log densities that differ, the second as a function of `values`.
+    `view` is a model in which `moving` are smooth: the coordinates of the `counts`, and then the `reals`. The map from
+    the coordinates `free` to the counts is linear except within a unit of their bounds, so that sums stay sums. A count
+    that is `held` has its element of `values` instead, and its coordinate is standard normal. `exact` and `smooth` are
+    the parts of the two log densities that differ, the second as a function of `values`.
     """
 
     def __init__(self, model: ModelView, counts: Sequence[Latent], reals: Sequence[Latent]) -> None:

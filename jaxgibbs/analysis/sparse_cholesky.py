@@ -29,7 +29,7 @@ _PIECE = 2**15  # entries at a time, so that the temporaries stay in cache
 
 
 class TooDense(Exception):
-    pass
+    """The factor would have too large a dense corner."""
 
 
 class Tables(Protocol):

@@ -29,23 +29,23 @@ _LEAST_EIGENVALUE = 1e-4  # of a measured correlation matrix
 class StandIns(NamedTuple):
     """The normal observation that stands in for the data below each effect."""
 
-    information: Any
-    pull: Any  # the slope of its log density at 0
-    correlations: Any = 0.0  # the information matrix of each vector, scaled to a unit diagonal, less that diagonal
-    effect: Any = 0.0  # a typical value
-    precision: Any = 1.0  # a typical one of the prior
+    information: Array
+    pull: Array  # the slope of its log density at 0
+    correlations: Array = 0.0  # the information matrix of each vector, scaled to a unit diagonal, less that diagonal
+    effect: Array = 0.0  # a typical value
+    precision: Array = 1.0  # a typical one of the prior
 
 
 class Probes(NamedTuple):
     """Sums over a window of warm-up, for each effect, and then for each pair of effects in a vector."""
 
-    effect: Any
-    slope: Any  # of the likelihood
-    curvature: Any
-    log_precision: Any  # of the prior
-    responses: Any  # the fall in one's slope, over the other's step
-    steps: Any  # one's step over the other's
-    probes: Any
+    effect: Array
+    slope: Array  # of the likelihood
+    curvature: Array
+    log_precision: Array  # of the prior
+    responses: Array  # the fall in one's slope, over the other's step
+    steps: Array  # one's step over the other's
+    probes: Array
 
 
 def count_pairs(vectors: Mapping[Latent, np.ndarray]) -> int:
@@ -85,7 +85,7 @@ class StandInTuner:
             ]
         )
 
-    def probe(self, noise: RandomStream, stand_ins: StandIns, clock: Clock) -> tuple[Any, Any]:
+    def probe(self, noise: RandomStream, stand_ins: StandIns, clock: Clock) -> tuple[Array, Array]:
         """Whether to measure the likelihood's curvature in this sweep, and a small step with random signs to do it."""
         signs = jnp.where(noise.uniform((self._size,)) < 0.5, -_PROBE, _PROBE)
         offset = signs / jnp.sqrt(jnp.minimum(stand_ins.information, 1e8) + 1)
@@ -100,7 +100,7 @@ class StandInTuner:
         return jnp.concatenate(ratios)
 
     def observe(
-        self, ev: Evaluator, effect: Any, slopes: tuple[Any, Any], probe: tuple[Any, Any], sums: Probes
+        self, ev: Evaluator, effect: Array, slopes: tuple[Array, Array], probe: tuple[Array, Array], sums: Probes
     ) -> Probes:
         """Adds a sweep's measurements to the sums. `slopes` are the likelihood's, before and after the probe's step.
 
@@ -132,8 +132,8 @@ class StandInTuner:
         return xp.concatenate(parts, axis=1)
 
     def retune(
-        self, xp: Any, stand_ins: StandIns, sums: Probes, climbs: Any, clock: Clock
-    ) -> tuple[StandIns, Probes, Any]:
+        self, xp: Any, stand_ins: StandIns, sums: Probes, climbs: Array, clock: Clock
+    ) -> tuple[StandIns, Probes, Array]:
         """New stand-ins from all chains' sums, emptied sums, and roughly by how much each coordinate is magnified.
 
         `climbs` counts each chain's steep rises.

@@ -192,7 +192,10 @@ class _Normal:
 
 
 class Sides:
-    """`states` are the latents with each normal replaced by its sides."""
+    """Makes discrete states of normal unknowns: each says between which thresholds a normal lies.
+
+    `states` are the latents with each normal replaced by its sides.
+    """
 
     def __init__(self, latents: Sequence[Latent], terms: Sequence[Node]) -> None:
         reals = [latent for latent in latents if not latent.discrete]

@@ -23,11 +23,12 @@ _EDGES = 40  # a wide interval is this many times the length over which its tran
 
 @dataclass(frozen=True)
 class Transform:
-    """`value` and `log_jacobian` (up to a constant) are in terms of the coordinates, and `inverse` of the leaf.
+    """The map between a latent's values and unconstrained coordinates.
 
-    `inside` fails where the value has rounded to an edge of its support, from which it could not come back.
-    `logarithmic` marks the coordinates that are logs or logits, with a leading data-set axis if they differ in a batch.
-    `log_constant` is the constant that `log_jacobian` lacks, for one data set.
+    `value` and `log_jacobian` (up to a constant) are in terms of the coordinates, and `inverse` of the leaf. `inside`
+    fails where the value has rounded to an edge of its support, from which it could not come back. `logarithmic` marks
+    the coordinates that are logs or logits, with a leading data-set axis if they differ in a batch. `log_constant` is
+    the constant that `log_jacobian` lacks, for one data set.
     """
 
     value: Node

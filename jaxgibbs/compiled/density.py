@@ -31,7 +31,7 @@ def leaf_values(latents: list[Latent], values: Mapping[str, Any]) -> dict[Leaf, 
 
 
 class LogDensity:
-    """With every constant. Minus infinity outside the support, and where a parameter is invalid."""
+    """The joint log density, with every constant. It is minus infinity outside the support or at invalid parameters."""
 
     def __init__(self, joint: FactorGraph) -> None:
         self._latents = joint.latents

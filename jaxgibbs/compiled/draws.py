@@ -94,8 +94,9 @@ def read_draws(fit: Fit, arrays: Sequence[Array], purpose: str) -> dict[str, np.
 
 
 class DrawMap:
-    """`function(evaluator, the draw's number, two words of the seed)`, compiled once for any draws and data sets.
+    """Applies a function to every draw of a fit, a few draws at a time.
 
+    It calls `function(evaluator, the draw's number, two words of the seed)`, compiled once for any draws and data sets.
     `work` is what one draw computes. The last `averaged` results are wanted only as their means over the draws.
     """
 

@@ -23,6 +23,8 @@ _STARTS = 64
 
 
 class KernelState(NamedTuple):
+    """One chain between two sweeps."""
+
     values: dict[str, jax.Array]  # whole arrays: data in observed cells, NaN in those that the sweep does not hold
     tuning: dict[str, Any]
     sweeps: jax.Array
@@ -53,7 +55,10 @@ def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Kernel:
-    """Each chain adapts on its own during its first `warmup` steps, and is a fixed Markov kernel afterwards."""
+    """A model's sampler as the pure functions `init`, `step` and `monitor`.
+
+    Each chain adapts on its own during its first `warmup` steps, and is a fixed Markov kernel afterwards.
+    """
 
     def __init__(self, compiled: Compiled, warmup: int, inits: Any, monitor: list[str]) -> None:
         joint, self.warmup = compiled.joint, Settings(1, warmup, 1, 1, 0).warmup

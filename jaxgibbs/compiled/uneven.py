@@ -26,7 +26,10 @@ _MANY_GROUPS = 20
 
 
 class Uneven:
-    """The `batched` arrays of `given` are padded with NA, and `extents_name(name)` has each data set's own shape."""
+    """Groups and compiles the data sets of a batch whose arrays differ in shape.
+
+    The `batched` arrays of `given` are padded with NA, and `extents_name(name)` has each data set's own shape.
+    """
 
     def __init__(
         self, model: Compiled, given: Data, batched: list[str], prepare: Callable[[Compiled], object], pad: bool

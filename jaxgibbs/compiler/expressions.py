@@ -28,6 +28,8 @@ _ARRAY_FUNCTIONS = arrays.ARRAY_FUNCTIONS | r_arrays.R_FUNCTIONS
 
 
 class Names(Protocol):
+    """What an expression needs to know of the variables and functions that it names."""
+
     functions: Mapping[str, Function]
     empty: Mapping[str, Shape]  # the data that has no cells
     dialect: Dialect | None
@@ -78,7 +80,10 @@ def _keeps_axis(subscript: Expression | None) -> bool:
 
 
 class Expressions:
-    """`reads` gathers the fixed selections whose values are used, other than in a subscript."""
+    """Compiles expressions to values of the graph, for all the rows of a scope at once.
+
+    `reads` gathers the fixed selections whose values are used, other than in a subscript.
+    """
 
     def __init__(self, names: Names, scope: Scope, guarded: bool = False) -> None:
         self.names, self.scope, self._guarded = names, scope, guarded

@@ -44,9 +44,10 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Factor:
-    """`mask` is 0 in the data sets of a batch that lack the row. With an `interval`, `x` is integrated over it.
+    """The log density of some rows of a `~` statement, whose values are `x`.
 
-    If it also gives idle unknowns a law (see `masking.py`), `unfilled` is the factor without that law.
+    `mask` is 0 in the data sets of a batch that lack the row. With an `interval`, `x` is integrated over it. If it also
+    gives idle unknowns a law (see `masking.py`), `unfilled` is the factor without that law.
     """
 
     statement: Statement

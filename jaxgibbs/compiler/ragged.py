@@ -37,7 +37,10 @@ from jaxgibbs.language.syntax import (
 
 @dataclass(frozen=True, eq=False)
 class PaddedProgram(Program):
-    """`absent` marks, by variable, the cells that each data set lacks, with the axes (data set, cell)."""
+    """A program whose loops and ranges run as far as in the largest data set of a batch.
+
+    `absent` marks, by variable, the cells that each data set lacks, with the axes (data set, cell).
+    """
 
     absent: dict[str, np.ndarray] = field(kw_only=True)
 

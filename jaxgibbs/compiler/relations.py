@@ -40,6 +40,8 @@ from jaxgibbs.library.records import Distribution, Function, Shape
 
 @dataclass(frozen=True)
 class Library:
+    """The functions and distributions that a model may name."""
+
     functions: Mapping[str, Function]
     distributions: Mapping[str, Distribution]
 

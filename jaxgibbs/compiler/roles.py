@@ -30,10 +30,12 @@ NOWHERE = (-math.inf, math.inf)  # the ends of an interval that says nothing
 
 
 class Role(enum.IntEnum):
+    """How the sampler treats a cell of a `~` statement."""
+
     OBSERVED = 0
     FORWARD = 1  # no observed descendant: simulated for kept draws
     CENSORED = 2  # only known to lie in an interval: integrated out, and simulated for kept draws
-    FREE = 3
+    FREE = 3  # an ordinary unknown of the sweep
     TIED = 4  # a term of an observed sum
     PARTLY = 5  # a vector with some elements observed
 

@@ -29,6 +29,8 @@ _COPIES = frozenset({"c", "t", "rep"})
 
 
 class Kind(enum.Enum):
+    """What a model does with a variable's values, which decides whether they may be the codes of text."""
+
     CODE = enum.auto()  # in a subscript, a loop bound or an equality, or drawn by dcat
     SHOWN = enum.auto()  # only copied to a node that nothing reads
     LITERAL = enum.auto()  # tested for being a certain number

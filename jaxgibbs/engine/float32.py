@@ -19,6 +19,8 @@ _SETTLED = 100  # sweeps of warm-up, after which the chains tell of the posterio
 
 @runtime_checkable
 class Judge(Protocol):
+    """A sampler that can tell whether float32 is precise enough for its posterior."""
+
     def float32_faults(self, values: State, rows: np.ndarray) -> Failures:
         """`values` are those of states, with the leading axes (sweep, data set, chain)."""
 

@@ -38,7 +38,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SavedChains:
-    """`packed` has an array (data set, chain, cell) of each dtype, and `places` says what lies where in those."""
+    """The states of some data sets' chains, as a fit or a checkpoint stores them.
+
+    `packed` has an array (data set, chain, cell) of each dtype, and `places` says what lies where in those.
+    """
 
     numbers: np.ndarray  # the data sets' positions in their batch
     packed: Packed

@@ -21,9 +21,10 @@ _DEFAULT_CAP = 100  # times `draws`
 
 @dataclass(frozen=True)
 class Settings:
-    """`draws` are kept per chain, one in `thin` sweeps. With `until_ess` they are the least that are kept.
+    """The lengths and options of a run.
 
-    The first `warmup` sweeps adapt. Draws are counted from there, or from `burn_in` sweeps if that is later.
+    `draws` are kept per chain, one in `thin` sweeps. With `until_ess` they are the least that are kept. The first
+    `warmup` sweeps adapt. Draws are counted from there, or from `burn_in` sweeps if that is later.
     """
 
     draws: int

@@ -22,7 +22,10 @@ _DAMAGED = "the stored state of the chains is damaged, so the run cannot be cont
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """`metadata` is plain JSON: the run's identity and settings, its `failures`, and how far it got."""
+    """The states of all the chains where a run ended, from which another can go on.
+
+    `metadata` is plain JSON: the run's identity and settings, its `failures`, and how far it got.
+    """
 
     parts: Sequence[SavedChains]
     metadata: dict[str, Any]

@@ -62,6 +62,8 @@ class Evaluation(Protocol):
 
 
 class Node:
+    """An expression whose value is a flat array of `size` floats. Its attributes say what is proved of it."""
+
     children: tuple[Node, ...] = ()
     tables: tuple[Index, ...] = ()
     range: Domain = REAL  # contains every valid value
@@ -190,6 +192,8 @@ class Take(Node):
 
 
 class Concat(Node):
+    """Its children's elements, end to end."""
+
     def __init__(self, parts: tuple[Node, ...]) -> None:
         self.offsets = np.cumsum([0] + [part.size for part in parts])
         super().__init__(int(self.offsets[-1]), *parts)

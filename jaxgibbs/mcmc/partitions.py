@@ -25,6 +25,8 @@ Parameters = Any  # a tree of arrays whose first axis is that of the components
 
 
 class Partition(NamedTuple):
+    """An assignment of a mixture's rows to its components, with those components' sizes and parameters."""
+
     labels: jax.Array  # from 0, or -1 for a row that is left out
     counts: jax.Array
     parameters: Parameters  # those of an empty component mean nothing

@@ -40,6 +40,8 @@ _FEW_VALUES = "the draws of {} would fall on too few values, as they do with a v
 
 
 class Finding(NamedTuple):
+    """One way in which float32's rounding may distort the posterior of some latents."""
+
     latents: Sequence[Latent]
     excess: np.ndarray  # for each data set, the error over what is tolerated
     text: str  # with {} for the latents

@@ -104,10 +104,11 @@ def _parted(x: jax.Array, latents: Sequence[Latent]) -> dict[Leaf, jax.Array]:
 
 
 class Jump(Update):
-    """Each turn moves one unit, or all of them side by side if they are independent.
+    """A Metropolis move between modes, which proposes a switch or a change point with the cells that hang on it.
 
-    In half of the turns the `shared` latents, such as an intercept, move too, and so do the cells `along` of the units'
-    own latents. Tables have the axes (turn, lane, slot). Cells that can be drawn from their prior have the first slots.
+    Each turn moves one unit, or all of them side by side if they are independent. In half of the turns the `shared`
+    latents, such as an intercept, move too, and so do the cells `along` of the units' own latents. Tables have the axes
+    (turn, lane, slot). Cells that can be drawn from their prior have the first slots.
     """
 
     name, version = "jump", 2
