@@ -18,7 +18,6 @@ from jaxgibbs.backend.compile import cast, precision_scope
 from jaxgibbs.backend.target import carried
 from jaxgibbs.engine import chunk
 from jaxgibbs.engine.executable import Executable
-from jaxgibbs.engine.geometry import SIMD_LANES
 from jaxgibbs.engine.sampler import Data, State
 from jaxgibbs.engine.saved import Packed
 from jaxgibbs.engine.settings import Settings
@@ -166,7 +165,7 @@ class Block:
         geometry, share = self.executable.geometry, -(-len(self.lanes) // workers.count)
         size = geometry.width
         if geometry.simd:
-            size = min(size, -(-share // SIMD_LANES) * SIMD_LANES)
+            size = min(size, -(-share // geometry.simd) * geometry.simd)
         elif geometry.threaded:
             size = max(1, min(size, share, geometry.rows // stretch.count))
         most = geometry.pitch if geometry.vmap else geometry.rows // size

@@ -13,7 +13,7 @@ import numpy as np
 from jaxgibbs.backend.compile import Precision, cast, precision_scope
 from jaxgibbs.backend.target import Target, devices, using
 from jaxgibbs.engine import chunk, simd
-from jaxgibbs.engine.geometry import SIMD_LANES, Geometry, for_devices
+from jaxgibbs.engine.geometry import Geometry, for_devices
 from jaxgibbs.engine.packing import Layout
 from jaxgibbs.engine.placement import Placement
 from jaxgibbs.engine.sampler import Data, Sampler
@@ -101,7 +101,9 @@ class Executable:
 def _function(sampler: Sampler, layout: Layout, geometry: Geometry) -> chunk.Chunk:
     """The chunk of one device."""
     if geometry.vmap:
-        across = chunk.in_groups(simd.across_lanes, SIMD_LANES) if geometry.simd else jax.vmap
+        across: chunk.Across = simd.across_lanes if geometry.simd else jax.vmap
+        if 0 < geometry.simd < geometry.width:
+            across = chunk.in_groups(across, geometry.simd)
         return chunk.vmapped(sampler, layout, geometry.pitch, across)
     return chunk.looped(sampler, layout, geometry.rows // len(geometry.devices))
 

@@ -29,6 +29,8 @@ SIMD_LANES = 32  # four vector registers, which hide each other's latency
 _SIMD_ELEMENTS = 2**17  # of those lanes together, that stay in a core's own cache
 _MOST_UNEVEN = 0.5  # those lanes wait for the longest trajectory among them, which takes back all that they gain
 _SIMD_GROUPS, _SIMD_PITCH, _SIMD_SLOTS, _SIMD_BLOCK_BYTES = 8, 64, 2048, 2**28
+# One data set's chains share vector registers too, if there are so many for each processor that none is left idle.
+_SIMD_CHAINS, _SIMD_CHAIN_PITCH = 16, 2**11
 _SEARCH_ELEMENTS = 2**22
 
 _DEVICE_BYTES = 2**30  # where a device does not say
@@ -50,14 +52,14 @@ class Geometry:
     width: int  # lanes per call, over all devices
     rows: int  # draws per call, over all lanes
     slots: int  # data sets whose data are on the device at once
-    simd: bool = False  # whether a CPU's lanes lie across its vector registers, `SIMD_LANES` at a time
+    simd: int = 0  # lanes at a time that lie across a CPU's vector registers; 0 if none do
     search_group: int = 0  # lanes that look for their starts together on the device; 0 leaves that to the host
     scratch: int = 0  # bytes of each device for pooling and summarising; 0 leaves those to the host
 
     @property
     def threaded(self) -> bool:
         """Whether calls run side by side on threads."""
-        return (self.simd or not self.vmap) and len(self.devices) == 1
+        return (self.simd > 0 or not self.vmap) and len(self.devices) == 1
 
     @property
     def resident(self) -> bool:
@@ -83,11 +85,13 @@ def choose(sampler: Sampler, layout: Layout, settings: Settings, devices: list[A
     lanes = sampler.datasets * settings.chains
     large = settings.batch and lanes >= _MANY_LANES and lanes * sampler.work >= _MUCH_WORK
     if style == "loop" and len(devices) == 1:
-        if not large:
-            return _for_threads(sampler, layout, settings, devices[0])
         small = SIMD_LANES * (sampler.work + layout.bytes // 8) <= _SIMD_ELEMENTS
         # Threefry, the generator of float32, does not vectorise on a CPU.
         pays = small and sampler.uneven <= _MOST_UNEVEN and settings.precision == "float64"
+        if not large:
+            # The machine's processors count, and not those in use, so that the threads change no draw.
+            is_crowded = not settings.batch and settings.chains >= _SIMD_CHAINS * (os.cpu_count() or 1)
+            return (_for_many_chains if pays and is_crowded else _for_threads)(sampler, layout, settings, devices[0])
         geometry, block = (_for_simd if pays else _for_threads)(sampler, layout, settings, devices[0])
         return replace(geometry, search_group=_fitting(_SEARCH_ELEMENTS, sampler.work, SIMD_LANES)), block
     alone = len({device.process_index for device in devices}) == 1
@@ -103,7 +107,12 @@ def _for_simd(sampler: Sampler, layout: Layout, settings: Settings, device: Any)
     slots = _fitting(_BLOCK_BYTES, _data_bytes(sampler), _SIMD_SLOTS)
     block = _fitting(_SIMD_BLOCK_BYTES, _held(sampler, layout, settings), slots)
     block = block // SIMD_LANES * SIMD_LANES or block
-    return Geometry((device,), True, width, width * pitch, slots, simd=True), min(block, sampler.datasets)
+    return Geometry((device,), True, width, width * pitch, slots, simd=SIMD_LANES), min(block, sampler.datasets)
+
+
+def _for_many_chains(sampler: Sampler, layout: Layout, settings: Settings, device: Any) -> tuple[Geometry, int]:
+    pitch = _fitting(_CALL_DRAW_BYTES, _SIMD_CHAINS * draw_bytes(sampler, settings), _SIMD_CHAIN_PITCH)
+    return Geometry((device,), True, _SIMD_CHAINS, _SIMD_CHAINS * pitch, 1, simd=_SIMD_CHAINS), 1
 
 
 def resident(
@@ -120,7 +129,7 @@ def resident(
     each = -(-block // len(devices)) * chains
     width, pitch = each * len(devices), _fitting(int(_DRAW_SHARE * memory), each * row, _DEVICE_PITCH)
     sizes = {"search_group": width, "scratch": int(_SCRATCH_SHARE * memory)}
-    return Geometry(tuple(devices), True, width, width * pitch, block, simd=False, **sizes), block
+    return Geometry(tuple(devices), True, width, width * pitch, block, simd=0, **sizes), block
 
 
 def _for_threads(sampler: Sampler, layout: Layout, settings: Settings, device: Any) -> tuple[Geometry, int]:

@@ -60,7 +60,8 @@ def test_draws_have_the_law_of_the_chain_and_independent_streams():
     np.testing.assert_allclose(np.cov(streams), np.eye(16), atol=0.04)
 
 
-def test_one_trace_serves_all_settings_and_the_sampler_can_die():
+def test_one_trace_serves_all_settings_and_the_sampler_can_die(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)  # so that no chains share registers
     sampler = Chain()
     for changes in ({}, {"draws": 3_000, "thin": 2}, {"chains": 70, "warmup": 0}, {"chains": 1, "seed": 10**40}):
         run(sampler, settings(**changes))

@@ -66,6 +66,25 @@ def test_gives_the_results_and_failures_of_a_small_batch(large, summary_only, mo
     assert_same(run(SAMPLER, chosen), found)
 
 
+def test_many_chains_of_one_data_set_share_registers_if_no_processor_is_left_idle(monkeypatch):
+    sampler, chosen = Chain([1.0]), settings(chains=37)
+
+    def on(processors):
+        monkeypatch.setattr("os.cpu_count", lambda: processors)
+        return run(sampler, chosen), any(
+            own.geometry.simd for own in memo(sampler).values() if hasattr(own, "geometry")
+        )
+
+    monkeypatch.setattr(geometry, "_SIMD_CHAIN_PITCH", 8)
+    (expected, on_three), (found, on_two) = on(3), on(2)
+    assert on_two and not on_three
+    for name, array in expected.arrays.items():
+        np.testing.assert_allclose(found.arrays[name], array, atol=1e-9)
+    monkeypatch.setenv("JAXGIBBS_THREADS", "3")
+    monkeypatch.setattr(engine, "STEP_SECONDS", 1e-9)
+    assert_same(run(sampler, chosen), found)
+
+
 def test_an_extension_continues_the_same_run(large):
     large()
     first, whole = (run(SAMPLER, settings(batch=True, draws=draws)) for draws in (45, 50))
