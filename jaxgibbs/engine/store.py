@@ -223,6 +223,10 @@ class Store:
         return np.full(shape, np.nan, self._settings.precision)
 
     def _no_draws(self, rows: int, name: str) -> np.ndarray:
-        """Fresh zeros leave their pages untouched, so that the threads that fill them also pay for them."""
+        """Zeros are needed only where some draws may never be made, as for a data set that fails.
+
+        Otherwise no page is touched here, so that the threads that fill them also pay for them.
+        """
         shape = (rows, self._settings.chains, self.target, math.prod(self.shapes[name]))
-        return np.zeros(shape, self._settings.precision)
+        has_gaps = self._settings.batch or name.startswith(OF_THE_PLAN)
+        return (np.zeros if has_gaps else np.empty)(shape, self._settings.precision)

@@ -147,12 +147,13 @@ def _before_the_default(planned: Callable[[Variant], Plan], trials: Sequence[Tri
     default = planned(DEFAULT)
     if any(own.redraws and own.redraws.couples_states for own in default.selection.chosen):
         return DEFAULT
-    cost, plain = cost_of(default), _plain(default)
+    cost = cost_of(default)
     if trials:
         return None if trials[0].sweeps_per_ess <= MOST_THIN and MARGIN * trials[0].effort < cost else DEFAULT
     least = LEAST_EVALUATIONS * operations(default.joint.terms)  # known without planning the plain updates
     is_dear = cost * sweeps > 2 * COMPILATION and cost > FAR_CHEAPER * least
-    return plain if is_dear and plain and cost > FAR_CHEAPER * cost_of(planned(plain)) else DEFAULT
+    plain = _plain(default) if is_dear else None
+    return plain if plain and cost > FAR_CHEAPER * cost_of(planned(plain)) else DEFAULT
 
 
 def _plain(default: Plan, discrete_only: bool = False) -> Variant | None:

@@ -46,7 +46,12 @@ def monitored_names(groups: Sequence[Compiled], monitor: Names, draws: int = 1) 
 
 
 def initial_values(group: Compiled, inits: GivenInits) -> Inits | None:
-    return None if inits is None else [given_values(group.joint, own) for own in inits]
+    """Chains often share one set, which is checked once."""
+    if inits is None:
+        return None
+    keys = [(_digest([own]), *(own[name].shape for name in sorted(own))) for own in inits]
+    checked = {key: given_values(group.joint, own) for key, own in dict(zip(keys, inits, strict=True)).items()}
+    return [checked[key] for key in keys]
 
 
 class Job:

@@ -23,7 +23,8 @@ from jaxgibbs.engine.snapshot import Snapshot
 from jaxgibbs.errors import SamplingError
 from jaxgibbs.planner import trials as policy
 from jaxgibbs.planner.trials import DEFAULT, Trial, Variant
-from jaxgibbs.results.mixing import rank_diagnostics, screen
+from jaxgibbs.results.mixing import screen
+from jaxgibbs.results.statistics import statistics as statistics_of
 from jaxgibbs.sampling.job import Job
 
 _PILOT_SHARE = 0.3  # of warm-up: the part in which only the steps and lengths of trajectories still change
@@ -196,7 +197,8 @@ def _slowest(draws: Mapping[str, np.ndarray]) -> dict[Cell, float]:
     # The slowest of each variable is added, so that many labels cannot hide the means that they stand for.
     _, leading = np.unique(np.searchsorted(firsts, order, side="right"), return_index=True)
     suspects = order[np.union1d(np.arange(min(_SUSPECTS, order.size)), leading)]
-    sweeps = np.fmax(values.shape[0] * values.shape[1] / rank_diagnostics(values[:, :, suspects])[1], 1)
+    ess = np.fmin(*statistics_of(values[:, :, suspects], ("ess_bulk", "ess_tail")))
+    sweeps = np.fmax(values.shape[0] * values.shape[1] / ess, 1)
     names, found = list(draws), {}
     for cell, k, own in zip(suspects, np.searchsorted(firsts, suspects, side="right") - 1, sweeps, strict=True):
         found[names[k], np.unravel_index(cell - firsts[k], draws[names[k]].shape[2:])] = float(own)
