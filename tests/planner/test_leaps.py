@@ -102,7 +102,19 @@ def mixture(rng, lanes):
     return {"y": y, "w": [0.4, 0.6]}, values, {}
 
 
+def outliers(rng, lanes):
+    """The small component takes either outlier. It may not be empty, as it often would be."""
+    y, b = np.r_[-3.5, 3.5, 2 * X - 1], rng.normal(0, [2, 0.3], (100_000, 2))
+    parts = np.array([0.03, 0.97]) * np.exp(-0.5 * (y[:, None] - b[:, None]) ** 2)
+    z = choose(rng, parts)
+    chances = parts.sum(axis=2).prod(axis=1) * (z == 1).any(axis=1)
+    values = _accepted(rng, lanes, {"b": b, "z": z}, chances / chances.max())
+    return {"y": y, "w": [0.03, 0.97], "one": 1}, values, {}
+
+
 CODE = {
+    outliers: """b[1] ~ dnorm(0, 0.25); b[2] ~ dnorm(0, 1 / 0.09); one ~ dbern(step(27 - sum(z)))
+      for (i in 1:14) { z[i] ~ dcat(w); y[i] ~ dnorm(b[z[i]], 1) }""",
     change_point: """b ~ dnorm(0.5, 0.25); r ~ dgamma(8, 8); k ~ dcat(w)
       for (i in 1:3) { y[i] ~ dpois(r * (1 + b * b * step(i - k))) }""",
     mixture: "for (j in 1:2) { b[j] ~ dnorm(0, 0.25) }  for (i in 1:12) { z[i] ~ dcat(w); y[i] ~ dnorm(b[z[i]], 1) }",
@@ -153,4 +165,10 @@ def test_a_learned_leap_keeps_the_posterior_whatever_it_has_learned():
 def test_a_planted_error_in_a_leap_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     outcome = experiment(change_point).run(only="leaps")
+    assert outcome.z > outcome.limit
+
+
+def test_a_leap_that_ignores_its_constraint_is_caught(monkeypatch):
+    wrap(leaps.ConstrainedLeap, "_gain", lambda *_: 0.0)(monkeypatch)
+    outcome = experiment(outliers).run(only="accepted by the constraints on z")
     assert outcome.z > outcome.limit

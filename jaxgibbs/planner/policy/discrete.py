@@ -20,6 +20,7 @@ from jaxgibbs.analysis.thresholds import SideSum, Thresholds, is_plain_normal
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Node
 from jaxgibbs.graph.ranges import is_binary
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.fallback import COUPLING_ROWS, MANY_COLOURS, is_enumerable
@@ -61,22 +62,22 @@ def _cost(model: ModelView, candidate: Candidate) -> float:
     return total.cost(tables) + operations(tables.rest)
 
 
-def _is_slack(model: ModelView, latents: Sequence[Latent]) -> bool:
-    """Whether the cells are independent but for a few constraints that hardly any joint value breaks."""
+def slack_constraints(model: ModelView, latents: Sequence[Latent]) -> list[Node]:
+    """A few terms that hardly any joint value breaks, if the cells are independent but for those."""
     terms = model.terms(latents)
     coupling = [term for term in terms if term.size <= COUPLING_ROWS]
     widths = [np.diff(matrix.indptr).max() for matrix in reads(coupling, latents)]
     coupling = [term for term, width in zip(coupling, widths, strict=True) if width > MANY_COLOURS]
     if not coupling or any(not term.leaves <= leaves_of(latents) for term in coupling):
-        return False
+        return []
     if any(np.diff(own.indptr).max() > 1 for own in reads([term for term in terms if term not in coupling], latents)):
-        return False
+        return []
     rng = np.random.default_rng(0)
     probes = {
         p.leaf: p.leaf.range.lower + np.floor(states(p) * rng.random((SLACK_PROBES, 1, p.leaf.size))) for p in latents
     }
     weights = map(Evaluator.on_host(probes), coupling)
-    return all(np.isfinite(own).all() and (own == own[0]).all() for own in weights)
+    return coupling if all(np.isfinite(own).all() and (own == own[0]).all() for own in weights) else []
 
 
 def _objection(model: ModelView, candidate: Candidate) -> str | None:
@@ -87,7 +88,7 @@ def _objection(model: ModelView, candidate: Candidate) -> str | None:
         if cost > max(CHEAP_SUM, MOST_EVALUATIONS * density):
             return "it has too many joint values"
         is_dear = cost > MOST_EVALUATIONS_IF_SLACK * density and total is candidate.redraws
-        return "its cells are cheaper to draw than to sum" if is_dear and _is_slack(model, latents) else None
+        return "its cells are cheaper to draw than to sum" if is_dear and slack_constraints(model, latents) else None
     few = isinstance(candidate.redraws, SideSum) or is_enumerable(model, latents)
     if isinstance(total, CountSum):
         if few:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Iterator, Sequence
 
@@ -10,6 +11,7 @@ import numpy as np
 from jaxgibbs.analysis.hills import Scan
 from jaxgibbs.analysis.landscape import Landscape
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
+from jaxgibbs.analysis.restated import with_factors
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.transforms import dimension
 from jaxgibbs.compiler.latent import Latent
@@ -19,10 +21,12 @@ from jaxgibbs.initialize.survey import cost_of_a_start, survey
 from jaxgibbs.mcmc.mixture import Fitted
 from jaxgibbs.mcmc.peaks import Peaks
 from jaxgibbs.planner.candidate import Candidate
+from jaxgibbs.planner.policy.discrete import slack_constraints, sum_out
+from jaxgibbs.planner.policy.fallback import is_enumerable
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.gradient import GradientBlock
 from jaxgibbs.planner.rules.hops import Hops
-from jaxgibbs.planner.rules.leaps import LearnedLeaps, SurveyedLeaps, UnitLeaps
+from jaxgibbs.planner.rules.leaps import ConstrainedLeaps, LearnedLeaps, SurveyedLeaps, UnitLeaps
 
 MOST_COORDINATES = 10  # beyond which a fitted mixture seldom proposes well, and a few dozen starts cover little
 SURVEY = 1e8  # operations on the host, which take a small part of the time of a compilation
@@ -42,6 +46,8 @@ def leap(selection: Selection) -> None:
     """A small model is surveyed before any draw is made. In another, leaps wait until warm-up finds chains apart."""
     first = len(selection.chosen)
     _surveyed_leaps(selection)
+    if not selection.chosen:
+        _constrained_leaps(selection)
     if len(selection.chosen) > first:
         return
     top = [p for p in selection.free if 0 < dimension(p) <= MOST_COORDINATES and p.prior.leaves <= {p.leaf}]
@@ -120,6 +126,32 @@ def _surveyed_leaps(selection: Selection) -> None:
     rate = 1 if trouble or land.blur.any() else SELDOM  # they also help discrete unknowns to change
     mirrors = np.flatnonzero(np.abs(modes.heights - modes.heights[0]) < MIRRORED)
     selection.take(selection.ask(SurveyedLeaps(land, fitted.mixture, mirrors, TRIES, rate), latents, model))
+
+
+def _constrained_leaps(selection: Selection) -> None:
+    """Labels that a slack constraint has kept from being summed out, as when no component may be empty.
+
+    Given them, the parameters leave a tail in which the components overlap only by a long random walk. So the model is
+    surveyed without the constraint.
+    """
+    model, labels = selection.model, [latent for latent in selection.free if latent.discrete]
+    size = sum(dimension(latent) for latent in selection.free if not latent.discrete)
+    if not (labels and 0 < size <= MOST_COORDINATES and all(is_enumerable(model, [latent]) for latent in labels)):
+        return
+    slack = slack_constraints(model, labels)
+    factors = [factor for factor in model.factors(labels) if any(term in slack for term in factor.terms)]
+    if not factors or not all(factor.observed and factor.leaves <= leaves_of(labels) for factor in factors):
+        return
+    relaxed = copy.copy(selection)  # it shares the reasons, and what is kept out of the gradient block
+    relaxed.model = with_factors(model, [own for own in model.joint.sampled if own not in factors], model.joint.latents)
+    relaxed.chosen = []
+    sum_out(relaxed)
+    if redraws := list(relaxed.chosen):
+        _surveyed_leaps(relaxed)
+    for found in relaxed.chosen[len(redraws) :]:
+        rule = ConstrainedLeaps(found, redraws, [term for factor in factors for term in factor.terms])
+        selection.take(selection.ask(rule, [latent for own in (found, *redraws) for latent in own.writes]))
+        _without_gradient(selection, found.writes, "its scale changes as the labels do")
 
 
 def _trouble(land: Landscape, modes: Peaks, fitted: Fitted) -> str:

@@ -19,12 +19,14 @@ from jax import lax
 from jaxgibbs.analysis.components import Components
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.landscape import Landscape
+from jaxgibbs.analysis.latents import leaves_of
 from jaxgibbs.analysis.transforms import Coordinates, dimension
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
-from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.mcmc import schedule
 from jaxgibbs.mcmc.mixture import Mixture
 from jaxgibbs.mcmc.schedule import Clock
@@ -126,6 +128,43 @@ class SurveyedLeap(Leap):
         else:
             values = leap()
         return Move(dict(zip(self._values, values, strict=True)))
+
+
+class ConstrainedLeap(Update):
+    """A leap that sums over discrete unknowns as if some `constraints` did not join them, and the `redraws` of those.
+
+    Together these are reversible for the model without the constraints, which then only accept or reject the whole.
+    """
+
+    name, method, crosses_modes = "constrained_leap", Leap.method, True
+
+    def __init__(self, leap: Update, redraws: Sequence[Update], constraints: Sequence[Node]) -> None:
+        self._leap, self._redraws, parts = leap, redraws, [leap, *redraws]
+        self.latents = [latent for part in parts for latent in part.latents]
+        self._weight = linear.varying_sum(constraints, leaves_of(self.latents))
+        self.needs = [self._weight, *(need for part in parts for need in part.needs)]
+        summed = ", ".join(dict.fromkeys(latent.name for redraw in redraws for latent in redraw.latents))
+        self.title = f"{leap.title}, accepted by the constraints on {summed}"
+
+    @property
+    def cost(self) -> float:
+        return self._leap.cost + sum(redraw.cost for redraw in self._redraws) + 2 * operations([self._weight])
+
+    def initial_tuning(self) -> Tuning:
+        return self._leap.initial_tuning()
+
+    def from_inits(self, tuning: Tuning) -> Tuning:
+        return self._leap.from_inits(tuning)
+
+    def step(self, ev: Evaluator, tuning: Tuning, noise: RandomStream, clock: Clock) -> Move:
+        values = self._leap.step(ev, tuning, noise.split(), clock).values
+        for redraw in self._redraws:
+            values = values | redraw.step(ev.given(values), UNTUNED, noise.split(), clock).values
+        taken = -noise.exponential() < self._gain(ev, ev.given(values))
+        return Move({leaf: jnp.where(taken, x, ev(leaf)) for leaf, x in values.items()})
+
+    def _gain(self, here: Evaluator, there: Evaluator) -> jax.Array:
+        return jnp.asarray(there(self._weight) - here(self._weight))[0]
 
 
 class Moments(NamedTuple):
@@ -270,6 +309,22 @@ class SurveyedLeaps:
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         build = functools.partial(SurveyedLeap, self.land, self.mixture, self.mirrors, self.tries, self.rate)
         yield Candidate(self.land.latents, build, self.land.sums, assists=self.land.latents)
+
+
+@dataclass(frozen=True)
+class ConstrainedLeaps:
+    """Proposes a leap and its redraws, which were made for the model without some constraints, as one update."""
+
+    leap: Candidate
+    redraws: Sequence[Candidate]
+    constraints: Sequence[Node]
+    name = "leap"
+
+    def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
+        def build() -> Update:
+            return ConstrainedLeap(self.leap.update, [own.update for own in self.redraws], self.constraints)
+
+        yield Candidate(free, build, assists=free)
 
 
 @dataclass(frozen=True)
