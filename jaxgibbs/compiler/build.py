@@ -66,7 +66,6 @@ def compile_joint(
     data, batched = _with_data_block(program, data, batched, library, numbers if batched else None, seed)
     defined = {relation.target.name for relation, _ in walk.relations(program.model)}
     covariates = {name: data[name].reshape(len(numbers), -1) for name in batched if name not in defined}
-    has_padding = any(np.isnan(data[name]).any() for name in batched if name in defined)
     refused = np.zeros(len(numbers), bool)  # the data sets whose zeros may be padding that fails a check, as a divisor
     while True:
         doubtful = {name: np.isnan(x) | ((x == 0) & refused[:, None]) for name, x in covariates.items()}
@@ -76,6 +75,7 @@ def compile_joint(
             raise
         except ModelError as error:
             errors = error.errors if isinstance(error, BadDatasets) else dict.fromkeys(range(len(numbers)), error)
+            has_padding = any(np.isnan(data[name]).any() for name in batched if name in defined)
             if not has_padding or refused[list(errors)].all():
                 raise
             refused[list(errors)] = True

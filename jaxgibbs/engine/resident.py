@@ -38,21 +38,29 @@ class ResidentBlock(Block):
         # A lane that is spare or has failed stands in for a real one, so that no rejection loop runs to its bound.
         self._sources = np.full(geometry.width, self.lanes[0] if len(self.lanes) else 0)
         self._sources[self.lanes] = self.lanes
+        self._activate(self.lanes)
         if fresh is None:
             self._packed = {dtype: cells[self._sources] for dtype, cells in self._lane_states.items()}
         else:
-            own, alike = {}, {}
-            for name, x in self._layout.named(fresh).items():
-                if any(x.strides[:2]) or name == "fault":
-                    own[name] = cast(x.reshape(len(self._table), *x.shape[2:])[self._sources])
-                else:
-                    alike[name] = cast(x[0, 0])
+            own = {
+                name: cast(x.reshape(len(self._table), *x.shape[2:])[self._sources])
+                for name, x in self._layout.named(fresh).items()
+                if any(x.strides[:2]) or name == "fault"
+            }
+            alike = self._layout.pack(jax.tree.map(lambda x: x[:1, :1], fresh))
             self._packed = self._run("pack", functools.partial(_packed, self._layout), own, alike, split=[0])
         if self.settings.summary_only and (drawn := store.drawn(int(store.sweeps[self._first]))):
             held = np.zeros((geometry.width, store.target + geometry.pitch, self._cells), self.settings.precision)
             for name, at in self._columns.items():
                 held[: len(self._table), :drawn, at] = self._draws[name][:, :drawn]
             self._held = self.executable.placement.put(held, split=True)
+
+    def _activate(self, lanes: np.ndarray) -> None:
+        """Tells the device which lanes move. That holds until one of them fails."""
+        table = self._table[self._sources]
+        table[:, chunk.ACTIVE] = 0
+        table[lanes, chunk.ACTIVE] = 1
+        self._moving = self.executable.placement.put(table, split=True)
 
     @functools.cached_property
     def _columns(self) -> dict[str, slice]:
@@ -79,12 +87,9 @@ class ResidentBlock(Block):
 
     def _move(self, stretch: Stretch, workers: Workers) -> list[Fault]:
         geometry, faults = self.executable.geometry, list[Fault]()
-        table = self._table[self._sources]
-        table[:, chunk.ACTIVE] = 0
-        table[self.lanes, chunk.ACTIVE] = 1
         for done in range(0, stretch.count, geometry.pitch):
             order = self._order(stretch, done, min(geometry.pitch, stretch.count - done), geometry.pitch)
-            self._packed, outcomes, draws = self.executable.launch(order, table, self._packed, self._data)
+            self._packed, outcomes, draws = self.executable.launch(order, self._moving, self._packed, self._data)
             self._do_chores()
             if stretch.draw is not None:
                 self._keep(draws, stretch.draw + done, order.count)
@@ -95,8 +100,7 @@ class ResidentBlock(Block):
                 for dtype, cells in self._packed.items():
                     self._lane_states[dtype][lane] = cells[lane]
             if bad.size:
-                table = table.copy()  # the device may still be reading it
-                table[bad, chunk.ACTIVE] = 0
+                self._activate(np.setdiff1d(self.lanes, [lane for _, lane, _ in faults]))
         return faults
 
     def advance(self, stretch: Stretch, workers: Workers) -> None:
@@ -104,6 +108,7 @@ class ResidentBlock(Block):
         super().advance(stretch, workers)
         if 0 < len(self.lanes) < before:
             self._sources[~np.isin(np.arange(len(self._sources)), self.lanes)] = self.lanes[0]
+            self._activate(self.lanes)
             model = {dtype: np.asarray(cells[self.lanes[0]]) for dtype, cells in self._packed.items()}
             spare = self._sources != np.arange(len(self._sources))
             self._packed = self._run("replace", _replaced, self._packed, spare, model, split=[0, 1], donate=(0,))
@@ -175,8 +180,10 @@ def _in_pieces(function: Callable[[Any], Any], arrays: Any, most: int) -> Any:
     return lax.fori_loop(np.int32(0), np.int32(count), fill, blank)
 
 
-def _packed(layout: Layout, own: dict[str, Any], alike: dict[str, Any]) -> Packed:
-    return jax.vmap(lambda own: layout.pack_traced(layout.conform(layout.from_named(own | alike))))(own)
+def _packed(layout: Layout, own: dict[str, Any], alike: Packed) -> Packed:
+    """Each lane has the state of the one chain in `alike`, but for the arrays that are its `own`."""
+    rest = layout.named(layout.unpack({dtype: cells[0, 0] for dtype, cells in alike.items()}))
+    return jax.vmap(lambda own: layout.pack_traced(layout.conform(layout.from_named(rest | own))))(own)
 
 
 def _replaced(packed: Packed, spare: Any, model: Packed) -> Packed:

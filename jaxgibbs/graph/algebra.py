@@ -34,10 +34,9 @@ from jaxgibbs.graph.nodes import (
     Take,
     ordered,
 )
-from jaxgibbs.graph.postponed import postponed
+from jaxgibbs.graph.postponed import Postponed, holds_throughout, postponed, selected
 from jaxgibbs.library.operators import BY_NAME
 from jaxgibbs.library.records import Function
-from jaxgibbs.numerics.blocks import take_columns
 
 _made: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 
@@ -137,8 +136,10 @@ def _take(node: Node, index: Index) -> Node:
     positions = index.array
     if isinstance(node, Take):
         return take(node.source, node.index.array[positions])
+    if isinstance(node, Postponed) and index.stride != 0:
+        return apply(node.function, *(take(x, index) if x.size > 1 else x for x in node.terms), size=index.size)
     if isinstance(node, Constant) and index.stride != 0:
-        return Constant(take_columns(node.value, positions))
+        return selected(node, positions)
     used, where = distinct(positions, node.size)
     if used.size < positions.size:
         inner = take(node, used)
@@ -203,6 +204,8 @@ def _apply(function: Function, nodes: list[Node]) -> Node:
     if not any(node.leaves for node in nodes):
         if function is BY_NAME["*"] and 1 in (factors := list(map(literal_value, nodes))):
             return nodes[1 - factors.index(1)]  # a batch's data may be too large to copy lightly
+        if BY_NAME.get(function.name) is function and holds_throughout(function.name, nodes):
+            return literal(1, size)
         if function.name == "/" and (value_of(nodes[1]) == 0).any():
             nodes = [nodes[0], Constant(np.where(value_of(nodes[1]) == 0, np.nan, value_of(nodes[1])))]
         return _folded(Apply(function, tuple(nodes)))

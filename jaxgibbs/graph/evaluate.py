@@ -16,6 +16,7 @@ from jaxgibbs.backend.target import Load
 from jaxgibbs.graph import lowering
 from jaxgibbs.graph.index import Index, gather, scatter_add
 from jaxgibbs.graph.nodes import Constant, Leaf, Node, Recurrence, frontier, ordered
+from jaxgibbs.graph.postponed import Postponed, SmallCounts, held
 from jaxgibbs.graph.stepwise import run_levels, tables_of
 from jaxgibbs.library.backend import JAX, NUMPY, Backend
 from jaxgibbs.library.records import Array
@@ -35,8 +36,8 @@ class Arguments:
         for node in ordered(roots, lambda node: node.inputs):
             self.work += node.footprint
             self.operations += node.levels * len(node.children) if isinstance(node, Recurrence) else 1
-            if isinstance(node, Constant) and not node.literal:
-                self._add(node, node.value)
+            if isinstance(node, Constant):
+                self._add_data(node)
             needs += tables_of(node) if isinstance(node, Recurrence) else node.tables
         for need in needs:
             if isinstance(need, Index) and need.is_stored:
@@ -45,8 +46,17 @@ class Arguments:
     def load(self, lanes: int) -> Load:
         return Load(lanes, self.work, self.operations)
 
+    def _add_data(self, node: Constant) -> None:
+        if isinstance(node, Postponed) and node.is_exact:
+            for term in node.terms:
+                self._add_data(term)
+        elif not node.literal:
+            self._add(node, held(node))
+
     def _add(self, owner: Constant | Index, array: np.ndarray) -> None:
         name = self.names.setdefault(owner, f"{len(self.names):05}")
+        if array.ndim > 1 and len(array) > 1 and not array.strides[0]:  # all data sets have the one row
+            array = array[0]
         (self.batched if array.ndim > 1 else self.shared)[name] = array
 
 
@@ -138,7 +148,12 @@ class Evaluator:
 
     def constant(self, node: Constant) -> Array:
         if node in self._names:
-            return jnp.asarray(self._data[self._names[node]])
+            given = jnp.asarray(self._data[self._names[node]])
+            return self.as_float(given) if isinstance(node, SmallCounts) else given
+        if isinstance(node, Postponed) and node.is_exact:
+            return node.function.compute(self.xp, *map(self.constant, node.terms))
+        if isinstance(node, SmallCounts):
+            return self.as_float(node.cells[self._datasets])
         value = node.value[self._datasets] if node.value.ndim > 1 else node.value
         if self.xp.is_jax and node.literal:
             return lax.full((1,), value[0], self.dtype)

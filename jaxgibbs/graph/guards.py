@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxgibbs.graph import ranges
 from jaxgibbs.graph.nodes import Apply, Constant, Node, Pick, Recurrence, Take, ordered
+from jaxgibbs.graph.postponed import shape_of
 
 
 def with_guards(node: Node) -> Node:
@@ -71,7 +72,7 @@ def _has_switch(node: Node) -> bool:
 def is_mask(node: Node) -> bool:
     """Whether a node is data of a batch with some zeros, which is how a data set leaves out a row."""
     data = node.source if isinstance(node, Take) else node
-    return isinstance(data, Constant) and data.value.ndim > 1 and data.has_zero
+    return isinstance(data, Constant) and len(shape_of(data)) > 1 and data.has_zero
 
 
 def _masks(factor: Node, other: Node) -> bool:

@@ -18,11 +18,16 @@ _LARGEST_EXPONENT = 88  # whose exp is finite in float32
 
 
 def of_values(values: np.ndarray) -> Domain:
-    if not values.size or np.isnan(lowest := values.min()):
+    if not values.size:
         return REAL
-    table = np.atleast_1d(values)
-    whole = all((table[rows] == np.round(table[rows])).all() for rows in row_blocks(table))
-    return Domain(float(lowest), float(values.max()), whole=whole)
+    table, lowest, highest, whole = np.atleast_1d(values), math.inf, -math.inf, True
+    for rows in row_blocks(table):
+        block = table[rows]
+        if math.isnan(least := float(block.min())):
+            return REAL
+        lowest, highest = min(lowest, least), max(highest, float(block.max()))
+        whole = whole and bool((block == np.round(block)).all())
+    return Domain(lowest, highest, whole=whole)
 
 
 def _ends(d: Domain) -> tuple[_End, _End]:

@@ -13,8 +13,9 @@ import numpy as np
 from jaxgibbs.analysis.landscape import Landscape
 from jaxgibbs.analysis.latents import Declined
 from jaxgibbs.analysis.priors import has_quantiles, prior_quantile
-from jaxgibbs.graph.evaluate import Arguments, Evaluator
-from jaxgibbs.graph.nodes import dependants
+from jaxgibbs.graph.evaluate import Evaluator
+from jaxgibbs.graph.nodes import Constant, dependants, ordered
+from jaxgibbs.graph.postponed import shape_of
 from jaxgibbs.initialize.dispersal import is_slow
 from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.mcmc import mixture, peaks
@@ -32,7 +33,8 @@ def cost_of_a_start(land: Landscape) -> float:
     """The operations that each start adds to a survey. Raises `Declined` if the host cannot make one."""
     if not land.density.leaves <= {land.coordinates.leaf}:
         raise Declined("other unknowns stay outside the search")
-    if Arguments([land.density]).batched:
+    below = ordered([land.density], lambda node: node.inputs)
+    if any(isinstance(node, Constant) and len(shape_of(node)) > 1 for node in below):
         raise Declined("each data set of a batch would need a search of its own")
     if any(map(is_slow, dependants([land.density], land.density.leaves))):
         raise Declined("a recursion or a user's function is too slow to search")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxgibbs.numerics.blocks import row_blocks
 from jaxgibbs.results.fit import Draws, Fit, as_tree, data_of, from_tree, group_names, make_fit, model_name
 
 if TYPE_CHECKING:
@@ -29,10 +30,14 @@ def as_counts(relations: Relations, name: str, values: np.ndarray) -> np.ndarray
     nodes = [relations.leaves.get(s) or relations.values[s] for s in array.statements] if array else []
     if not any(node.leaves for node in nodes) or not all(node.range.whole for node in nodes):
         return values
-    with np.errstate(invalid="ignore"):
-        counts = values.astype(np.int64)
+    counts = np.empty(values.shape, np.int64)
+    for rows in row_blocks(values) if values.ndim else [...]:
+        with np.errstate(invalid="ignore"):
+            counts[rows] = values[rows]
+        if not np.array_equal(counts[rows], values[rows]):
+            return values
     counts.flags.writeable = values.flags.writeable
-    return counts if np.array_equal(counts, values) else values
+    return counts
 
 
 def only_cells(variable: xr.DataArray, kept: np.ndarray) -> xr.DataArray:

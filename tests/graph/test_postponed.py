@@ -2,10 +2,13 @@
 
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
+from jaxgibbs.backend.compile import cast, precision_scope
 from jaxgibbs.graph import algebra as g
+from jaxgibbs.graph.evaluate import Arguments, Evaluator
 from jaxgibbs.graph.nodes import Constant
 
 SHAPE = 500, 1000
@@ -36,3 +39,37 @@ def test_values_and_their_properties_are_those_of_the_stored_array(last):
         assert (node.range, node.finite) == (stored.range, stored.finite)
         assert (node.reads_infinity, node.has_zero) == (stored.reads_infinity, stored.has_zero)
         np.testing.assert_array_equal(node.value, expected)
+
+
+@pytest.mark.parametrize("last", [3.0, 200.0, 0.5, 2.0**24 + 1, np.nan, np.inf])
+def test_selections_and_sums_reach_a_device_as_if_they_were_stored(last):
+    rng = np.random.default_rng(1)
+    data, at = rng.integers(0, 9, SHAPE).astype(float), rng.permutation(SHAPE[1])
+    data[-1, -1] = last
+    y = Constant(data)
+    rest = g.apply("-", 2.0**24, y)  # float32 gets it wrong if it first rounds the largest y
+    nodes = [g.take(y, at), rest, g.take(rest, at), g.apply("+", y, g.apply("-", 1, y))]
+    values = [data[:, at], 2.0**24 - data, 2.0**24 - data[:, at]]
+    with np.errstate(invalid="ignore"):
+        values.append(data + (1 - data))
+    arguments = Arguments(nodes)
+    with precision_scope("float32"):
+        own = jax.tree.map(cast, arguments.shared | {name: x[-1] for name, x in arguments.batched.items()})
+        traced = list(map(Evaluator.traced({}, arguments, own), nodes))
+    for node, expected, found in zip(nodes, values, traced, strict=True):
+        stored = Constant(expected)
+        assert (node.range, node.finite, node.has_zero) == (stored.range, stored.finite, stored.has_zero)
+        np.testing.assert_array_equal(Evaluator.on_host({}, [0, -1])(node), expected[[0, -1]], strict=True)
+        np.testing.assert_array_equal(found, expected[-1].astype(np.float32), strict=True)
+    if last == 3:
+        assert sum(x.nbytes for x in arguments.batched.values()) == data.nbytes + data.size
+
+
+@pytest.mark.parametrize("last", [1.0, 2.0, -1.0, 0.5, np.nan, np.inf, -np.inf])
+def test_one_odd_cell_fails_the_checks_that_it_should(last):
+    data = np.random.default_rng(1).integers(0, 2, SHAPE).astype(float)
+    data[-1, -1] = last
+    tests = [(">=", 0), (">", 0), ("<=", 1), ("<", np.inf), (">", -np.inf), (">=", -np.inf), ("is_whole",)]
+    for name, *bound in tests:
+        found, expected = (g.value_of(g.apply(name, Constant(x), *bound)) for x in (data, data[-2:]))
+        np.testing.assert_array_equal(np.broadcast_to(found, SHAPE)[-2:], expected)
