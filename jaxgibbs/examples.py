@@ -13,6 +13,7 @@ import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.errors import ModelError, closest
 from jaxgibbs.io.atomic import atomic, make_folder
 from jaxgibbs.io.text import FilePath
@@ -50,7 +51,8 @@ def describe(name: str) -> str:
 def load(name: str) -> Model:
     """An example compiled with its data."""
     model, data = files(name)
-    from jaxgibbs.model import Model  # listing the examples must not wait for JAX
+    with quick_imports():
+        from jaxgibbs.model import Model  # listing the examples must not wait for JAX
 
     own = script(name)
     return Model.from_file(model, data=[*data], functions=_functions(name, own) if own else None)

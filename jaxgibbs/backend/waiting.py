@@ -43,7 +43,7 @@ def for_compiler() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Importing and tracing make many lasting objects, and each search for garbage would go through all of JAX's."""
+    """Tracing makes many lasting objects, and each search for garbage would go through all of JAX's."""
     if was_on := gc.isenabled():  # or else another thread may turn it on meanwhile, and it would stay off for good
         gc.disable()
     try:
