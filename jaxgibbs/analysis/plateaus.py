@@ -34,11 +34,10 @@ def ordinary(latent: Latent, coordinate: float = ORDINARY) -> np.ndarray:
     return np.asarray(Evaluator.on_host({own.leaf: np.full(own.leaf.size, coordinate)}, 0)(own.values[latent.leaf]))
 
 
-def _quantiles(latent: Latent, shares: tuple[float, float]) -> list[np.ndarray]:
+def _quantiles(latent: Latent) -> np.ndarray:
     """Of the prior within its bounds. Those that underflow stay far apart, so as not to pass for a level stretch."""
     lower = Evaluator.on_host({}, 0)(latent.lower)
-    pairs = zip(shares, (1e-200, 1e-100), strict=True)
-    return [np.maximum(prior_quantile(latent, share), lower + least) for share, least in pairs]
+    return np.maximum(prior_quantile(latent, np.array(_TAILS)[..., None]), lower + np.array([[1e-200], [1e-100]]))
 
 
 def find_plateaus(model: ModelView, latents: Sequence[Latent]) -> list[Latent]:
@@ -61,8 +60,7 @@ def _has_plateau(model: ModelView, ev: Evaluator, latent: Latent) -> bool:
         return np.asarray(ev.given({latent.leaf: x})(rows)[usable])
 
     transform = Coordinates([latent]).inverse
-    for shares in _TAILS:
-        ends = _quantiles(latent, shares)
+    for ends in _quantiles(latent):
         far, nearer = map(at, ends)
         if np.abs(far - nearer).sum() < _LEVEL:
             # Weak data are level too. A plateau is long, or else there is a clear peak above it.
