@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from jaxgibbs.compiler.unfolding import unfold
 from jaxgibbs.graph import algebra as g
-from jaxgibbs.graph import depends, linear, recursion
+from jaxgibbs.graph import depends, linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.nodes import Leaf, Node
+from jaxgibbs.numerics import connected
 from jaxgibbs.numerics.random_stream import RandomStream
 
 
@@ -25,9 +25,9 @@ def _labels(coordinates: Leaf, roots: Sequence[Node]) -> dict[Node, np.ndarray]:
     definitions = [(coordinates, coordinates), *states.items(), *zip(map(marks.get, roots), opened, strict=True)]
     graph, first = depends.element_graph([(leaf, np.arange(leaf.size), node) for leaf, node in definitions if leaf])
     # A constant that several components read does not tie them together.
-    moves = recursion.reachable(graph.T.tocsr(), first[coordinates] + np.arange(coordinates.size))
+    moves = connected.reachable(graph.T.tocsr(), first[coordinates] + np.arange(coordinates.size))
     labels = np.full(moves.size, -1)
-    labels[moves] = connected_components(graph[moves][:, moves], directed=False)[1]
+    labels[moves] = connected.components(graph[moves][:, moves])[1]
     return {root: labels[first[mark] :][: mark.size] for root, mark in (marks | {coordinates: coordinates}).items()}
 
 

@@ -19,6 +19,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.nodes import Apply, Concat, Leaf, Node, Reduce, Take, dependants
+from jaxgibbs.numerics import connected
 
 _NO_CHAIN = "its counts do not form chains in which each step reads only the total of the step before"
 
@@ -83,13 +84,11 @@ def sums_of_cells(terms: Sequence[Node], cells: dict[Leaf, np.ndarray], count: i
 
 def _groups(sums: sparse.csr_array) -> np.ndarray:
     """The group of each cell, from all the sums that are read."""
-    from scipy.sparse.csgraph import connected_components
-
     totals = sums[np.diff(sums.indptr) > 1]
     lengths, firsts = np.diff(totals.indptr), totals.indices[totals.indptr[:-1]]
     pairs = np.repeat(firsts, lengths), totals.indices
     graph = sparse.csr_array((np.ones(totals.nnz), pairs), shape=(sums.shape[1],) * 2)
-    group = connected_components(graph, directed=False)[1]
+    group = connected.components(graph)[1]
     if (totals.data != 1).any() or (np.bincount(group)[group[firsts]] != lengths).any():
         raise Declined("its counts are added up in several ways, as in a model with stages")
     return group.astype(int)

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
+import scipy
 import scipy.sparse as sparse
-from scipy.sparse.csgraph import connected_components
 
 from jaxgibbs.analysis.gaussian import Quadratic, quadratic
 from jaxgibbs.graph import algebra as g
@@ -21,6 +20,7 @@ from jaxgibbs.graph import linear
 from jaxgibbs.graph.index import elements_of, ranks_within
 from jaxgibbs.graph.linear import Part
 from jaxgibbs.graph.nodes import Apply, Concat, Constant, Leaf, Node, Reduce, Take, ordered
+from jaxgibbs.numerics import connected
 from jaxgibbs.numerics.random_stream import host_uniform
 
 _MOST_CLASSES = 4  # each is compiled apart
@@ -85,7 +85,7 @@ class _Components:
         ]
         row, cell = (np.concatenate([own[k] for own in slopes]) for k in (0, 1))
         links = sparse.coo_array((np.ones(row.size, bool), (row, rows + cell)), shape=(rows + ends[-1],) * 2)
-        self.count, component = connected_components(links, directed=False)
+        self.count, component = connected.components(links)
         self._of_row, self._of_cell = component[:rows], component[rows:]
 
         kinds, place = np.zeros(rows, np.uint64), ranks_within(self._of_cell)

@@ -13,7 +13,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxgibbs.analysis.conjugacy import conditional
 from jaxgibbs.analysis.latents import Declined

@@ -9,12 +9,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive, primitives
 from jax.interpreters import mlir
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
 
 
 def _one_at_a_time(primitive: Primitive, context: Any, *operands: Any, **parameters: Any) -> Any:
@@ -35,5 +37,7 @@ def _one_at_a_time(primitive: Primitive, context: Any, *operands: Any, **paramet
 
 
 def rules() -> tuple[tuple[Primitive, Any], ...]:
+    from jax.extend.core import primitives  # slow to import, and a cached program is never lowered
+
     called = (getattr(primitives, f"{name}_p") for name in ("cholesky", "triangular_solve", "lu", "qr", "eigh"))
     return tuple((own, functools.partial(_one_at_a_time, own)) for own in called)

@@ -89,14 +89,18 @@ class Store:
         return found and _digest(found, self._target, source_digest())
 
     def linked(self, structure: str | None) -> str | None:
-        """The key of the program that such a function was last traced to."""
-        key = structure and self._folder and self._folder.get(structure)
-        return key.decode() if key else None
+        """The key of the program that such a function was last traced to. It can then be loaded with no import."""
+        if not (stored := structure and self._folder and self._folder.get(structure)):
+            return None
+        key, uses_lapack = pickle.loads(stored)
+        if uses_lapack:
+            _find_lapack()
+        return key
 
     def link(self, structure: str | None, key: str | None) -> None:
-        if structure and key and self._folder:
+        if structure and key and self._folder and (program := self.get(key)):
             self._folder.touch(key)
-            self._folder.put(structure, key.encode())
+            self._folder.put(structure, pickle.dumps((key, program.uses_lapack)))
 
     def key(self, lowered: Any, text: str) -> str | None:
         # The text leaves out which Python functions are called back, and the values of arrays that a function closes
@@ -126,8 +130,6 @@ class Store:
             return None
         try:
             (code, given, made), used, has_witness, uses_lapack = pickle.loads(stored)
-            if uses_lapack:  # JAX finds the library's routines only when it lowers a call of one
-                jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2))
             by_id = {device.id: device for device in self._client.devices()}
             devices = [by_id[k] for k in used]
             executable = serialize_executable.deserialize_and_load(code, given, made, self._client, devices)
@@ -136,6 +138,12 @@ class Store:
         program = Program(executable, has_witness, uses_lapack)
         recent.put(key, program)
         return program
+
+
+@functools.cache
+def _find_lapack() -> None:
+    """JAX imports the library's routines from SciPy only when it lowers a call of one."""
+    jax.jit(jax.lax.linalg.cholesky).lower(np.eye(2))
 
 
 def _digest(*parts: object) -> str:
@@ -165,6 +173,7 @@ def _target(target: Target) -> list[object]:
 def source_digest() -> str:
     """Of the package's files, which covers the modules that are imported only while a function is traced."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, _, names in sorted(os.walk(Path(__file__).parent.parent)):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()

@@ -12,6 +12,7 @@ from jaxgibbs.compiler.subscripts import Selection
 from jaxgibbs.errors import ModelError
 from jaxgibbs.language import walk
 from jaxgibbs.language.syntax import Deterministic, Relation, Stochastic
+from jaxgibbs.numerics import connected
 
 
 def cycle_error(cells: Sequence[tuple[Statement, int]]) -> ModelError:
@@ -34,11 +35,7 @@ def names_read(relation: Relation) -> Iterator[str]:
 
 def on_cycles(tails: np.ndarray, heads: np.ndarray, count: int) -> np.ndarray:
     """Each vertex's strong component if it is on a cycle, and else -1."""
-    from scipy.sparse.csgraph import connected_components
-
-    graph = sparse.csr_array((np.ones(tails.size, bool), (tails, heads)), shape=(count, count))
-    labels = connected_components(graph, connection="strong")[1]
-    return np.where((np.bincount(labels)[labels] > 1) | graph.diagonal(), labels, -1)
+    return connected.on_cycles(sparse.csr_array((np.ones(tails.size, bool), (tails, heads)), shape=(count, count)))
 
 
 class ObservedCycles:

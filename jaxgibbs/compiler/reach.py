@@ -16,8 +16,8 @@ import scipy.sparse as sparse
 from jaxgibbs.graph import depends
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Apply, Leaf, Node, Pick, Recurrence, Take, ordered
-from jaxgibbs.graph.recursion import reachable
 from jaxgibbs.graph.rewrites import PRODUCTS, parts_of
+from jaxgibbs.numerics.connected import reachable
 
 _ALL = np.ones((1, 1), bool)
 

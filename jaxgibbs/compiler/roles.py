@@ -25,6 +25,7 @@ from jaxgibbs.graph.index import elements_of
 from jaxgibbs.graph.nodes import Concat, Leaf, Node, Recurrence, Take, dependants
 from jaxgibbs.graph.symbolic import Value, opaque
 from jaxgibbs.library.records import Array, Distribution, Formula, weakly_cached
+from jaxgibbs.numerics import connected
 
 NOWHERE = (-math.inf, math.inf)  # the ends of an interval that says nothing
 
@@ -225,7 +226,7 @@ class Roles:
             cells = [(leaf, np.flatnonzero(mask)) for leaf, mask in depends.upstream(marks, self._leaves).items()]
             cells += [(site.leaf, site.elements[~site.given]) for site in sites]
             sources = [first[leaf] + own for leaf, own in cells if leaf in first]
-            found = recursion.reachable(graph, np.concatenate([np.zeros(0, int), *sources]))
+            found = connected.reachable(graph, np.concatenate([np.zeros(0, int), *sources]))
             return {leaf: found[None, start : start + leaf.size] for leaf, start in first.items()}
 
         return search

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
@@ -102,7 +102,7 @@ def _inside(node: Node, u: np.ndarray) -> np.ndarray:
         weights = np.exp(u).reshape(len(u), node.simplex, -1)
         return (weights / weights.sum(axis=1, keepdims=True)).reshape(u.shape)
     if np.isfinite(upper - lower):
-        x = lower + (upper - lower) * expit(u)
+        x = lower + (upper - lower) * scipy.special.expit(u)
     else:
         x = lower + np.exp(u) if np.isfinite(lower) else upper - np.exp(u) if np.isfinite(upper) else np.sinh(u)
     return np.round(x) if node.range.whole else x

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sparse
 
 from jaxgibbs.graph.nodes import Apply, Leaf, Link, Node, Pick, Recurrence, Rowwise, dependants, ordered
+from jaxgibbs.numerics import connected
 
 _MOST_PAIRS = 20_000_000
 _series: weakref.WeakKeyDictionary[Recurrence, list[Link]] = weakref.WeakKeyDictionary()
@@ -40,7 +41,7 @@ def _series_links(node: Recurrence) -> list[Link]:
     if any(body.leaves.isdisjoint(node.heads) for body in node.children):
         return node.links()
     graph, first = wiring(node)
-    count, series = _components(graph)
+    count, series = connected.components(graph)
     readers: dict[Node, list[tuple[Node, Link]]] = {}
     for reader in first:
         for link in reader.links():
@@ -57,7 +58,7 @@ def _series_links(node: Recurrence) -> list[Link]:
             edges.append((series[first[reader] + own], end + (own if link.own_group is None else link.own_group)))
             edges.append((count + elements, end + (below if link.child_group is None else link.child_group)))
             end += link.groups
-        groups, group = _components(_graph(edges, end))
+        groups, group = connected.components(_graph(edges, end))
         links.append(Link(child, groups, group[count : count + child.size], group[cells]))
     return _series.setdefault(node, links)
 
@@ -65,12 +66,6 @@ def _series_links(node: Recurrence) -> list[Link]:
 def _graph(edges: Sequence[tuple[np.ndarray, np.ndarray]], count: int) -> sparse.csr_array:
     tails, ends = (np.concatenate([np.zeros(0, int), *(edge[side] for edge in edges)]) for side in (0, 1))
     return sparse.csr_array((np.ones(tails.size, bool), (tails, ends)), shape=(count, count))
-
-
-def _components(graph: sparse.csr_array) -> tuple[int, np.ndarray]:
-    from scipy.sparse.csgraph import connected_components
-
-    return connected_components(graph, directed=False)
 
 
 def reads(roots: Sequence[Node], units: Mapping[Leaf, np.ndarray], count: int) -> list[sparse.csr_array]:

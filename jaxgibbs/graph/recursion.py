@@ -26,6 +26,7 @@ from jaxgibbs.graph.nodes import (
 )
 from jaxgibbs.graph.ranges import within
 from jaxgibbs.library.records import NONNEGATIVE, POSITIVE, REAL
+from jaxgibbs.numerics import connected
 
 # Nodes that an unrolled recursion may take. Unrolled, it shows exactly which cells each element reads, which is worth
 # more when the unknowns are discrete and move one colour at a time.
@@ -42,31 +43,15 @@ class Cycle(Exception):
 
 
 def check_acyclic(graph: sparse.csr_array, first: Mapping[Leaf, int]) -> None:
-    from scipy.sparse.csgraph import connected_components
-
-    _, labels = connected_components(graph, connection="strong")
-    cyclic = (np.bincount(labels)[labels] > 1) | (graph.diagonal() != 0)
-    if cyclic.any():
+    labels = connected.on_cycles(graph)
+    if (cyclic := labels >= 0).any():
         inside = labels == labels[cyclic.argmax()]
         found = {leaf: np.flatnonzero(inside[start : start + leaf.size]) for leaf, start in first.items()}
         raise Cycle([(leaf, int(cell)) for leaf, cells in found.items() for cell in cells[:3]])
 
 
-def reachable(graph: sparse.csr_array, sources: np.ndarray) -> np.ndarray:
-    from scipy.sparse.csgraph import breadth_first_order
-
-    count = graph.shape[0]
-    indices, starts = np.append(graph.indices, sources), np.r_[graph.indptr, graph.nnz + sources.size]
-    rooted = sparse.csr_array((np.ones(indices.size), indices, starts), shape=(count + 1, count + 1))
-    found = np.zeros(count + 1, bool)
-    found[breadth_first_order(rooted, count, return_predecessors=False)] = True
-    return found[:-1]
-
-
 def levels_of(definitions: Sequence[tuple[Leaf, Node]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each cell of each leaf, the length of the longest chain of such cells below it, and of any linked to it."""
-    from scipy.sparse.csgraph import connected_components
-
     graph, first = element_graph([(leaf, np.arange(leaf.size), body) for leaf, body in definitions])
     check_acyclic(graph, first)
     is_cell = np.zeros(graph.shape[0], int)
@@ -83,7 +68,7 @@ def levels_of(definitions: Sequence[tuple[Leaf, Node]]) -> tuple[list[np.ndarray
             waiting[reader] -= 1
             if not waiting[reader]:
                 ready.append(reader)
-    count, series = connected_components(graph, directed=False)
+    count, series = connected.components(graph)
     levels, lengths = np.array(level), np.zeros(count, int)
     np.maximum.at(lengths, series, levels)
     cells = [slice(first[leaf], first[leaf] + leaf.size) for leaf, _ in definitions]
@@ -253,14 +238,12 @@ def _unroll(
 
 def resolve(definitions: Mapping[Leaf, Node]) -> dict[Leaf, Node]:
     """As `solve`, for definitions of which only some read each other in a circle. The rest are substituted in turn."""
-    from scipy.sparse.csgraph import connected_components
-
     leaves = list(definitions)
     number = {leaf: k for k, leaf in enumerate(leaves)}
     parents = [sorted(number[leaf] for leaf in body.leaves if leaf in number) for body in definitions.values()]
     starts, flat = np.cumsum([0, *map(len, parents)]), np.array([k for own in parents for k in own], np.int32)
     graph = sparse.csr_array((np.ones(flat.size), flat, starts), shape=(len(leaves), len(leaves)))
-    labels = connected_components(graph, connection="strong")[1] if leaves else flat
+    labels = sparse.csgraph.connected_components(graph, connection="strong")[1] if leaves else flat
     members = g.groups(labels)
     values: dict[Leaf, Node] = {}
     for label in ordered(members, lambda label: [int(labels[p]) for k in members[label] for p in parents[k]]):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse as sparse
-from scipy.sparse.csgraph import connected_components
+
+from jaxgibbs.numerics import connected
 
 MOST_CONNECTED = 6000  # areas in one component of a proper CAR prior, whose eigenvalues take cubic time
 _ROUNDED = 2e-3  # the relative gap between two mirrored weights that were each printed with three digits
@@ -50,7 +51,7 @@ class Map:
 
     def components(self) -> np.ndarray:
         """For each area, the number of the connected part that it is in."""
-        return connected_components(self.matrix(), directed=False)[1]
+        return connected.components(self.matrix())[1]
 
 
 def _refuse(bad: np.ndarray, cases: list[str], problem: str, remedy: str) -> None:
@@ -132,7 +133,7 @@ def eigenvalues(areas: Map, m: np.ndarray) -> np.ndarray:
 def _eigenvalues(*parts: bytes) -> np.ndarray:
     data, columns, starts = map(np.frombuffer, parts)
     matrix = sparse.csr_array((data, columns.astype(int), starts.astype(int)), shape=(starts.size - 1,) * 2)
-    labels = connected_components(matrix, directed=False)[1]
+    labels = connected.components(matrix)[1]
     sizes = np.bincount(labels)
     if sizes.max() > MOST_CONNECTED:
         problem = f"{sizes.max()} areas are connected, and a proper CAR prior takes at most {MOST_CONNECTED}"

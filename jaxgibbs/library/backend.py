@@ -9,25 +9,31 @@ and `v[..., table]` selects from one.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
-import scipy.special
+import scipy
 from jax import lax
 
 from jaxgibbs.backend.materialize import stored
 from jaxgibbs.library.records import ROUNDING, Array
 from jaxgibbs.numerics import dense, elementary, vectorised
 
+_LGAMMA_OVERFLOWS = 1e305
+
 
 class Backend:
-    def __init__(self, module: Any, special: Any) -> None:
-        self._module, self.special = module, special
-        self.is_jax = module is jnp
+    def __init__(self, module: Any) -> None:
+        self._module, self.is_jax = module, module is jnp
+
+    @property
+    def special(self) -> Any:
+        """Both libraries import it on first use, which takes longer than sampling a small model."""
+        return jax.scipy.special if self.is_jax else scipy.special
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -67,7 +73,14 @@ class Backend:
         return self.log(1.0 - x)
 
     def lgamma(self, x: Array) -> Array:
-        return vectorised.log_gamma(jnp.asarray(x, float)) if self.is_jax else self.special.gammaln(x)
+        if self.is_jax:
+            return vectorised.log_gamma(jnp.asarray(x, float))
+        x = np.asarray(x)
+        # The constant of a scalar's prior is all that many models need. Only the last axis decides, so that the
+        # rounding does not depend on the number of lanes.
+        if x.dtype == np.float64 and x.shape[-1:] in ((), (1,)) and np.all((x > 0) & (x < _LGAMMA_OVERFLOWS)):
+            return np.reshape([*map(math.lgamma, x.ravel().tolist())], x.shape)[()]
+        return self.special.gammaln(x)
 
     def softplus(self, x: Array) -> Array:
         """log(1 + exp(x))."""
@@ -160,5 +173,5 @@ def _times(a: Array, b: Array) -> Array:
 _times.defjvps(lambda da, _, a, b: da * _finite_or_zero(b), lambda db, _, a, b: db * _finite_or_zero(a))
 
 
-NUMPY = Backend(np, scipy.special)
-JAX = Backend(jnp, jax.scipy.special)
+NUMPY = Backend(np)
+JAX = Backend(jnp)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax.scipy.sparse.linalg
+import jax
 import numpy as np
 import scipy.sparse as sparse
 

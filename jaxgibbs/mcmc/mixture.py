@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 Array = Any  # of NumPy or of JAX
 LogDensity = Callable[[np.ndarray], np.ndarray]  # of points on the last axis; minus infinity where there is none
@@ -64,8 +64,8 @@ def fit(log_density: LogDensity, mixture: Mixture, draws: int, rng: np.random.Ge
         terms = mixture.log_terms(np, white)
         if not np.isfinite(heights).any():
             return Fitted(mixture, mixture.weights, 0.0, 0.0, 1.0)
-        weights = special.softmax(heights - special.logsumexp(terms, axis=1))
-        shares = weights[:, None] * special.softmax(terms, axis=1)
+        weights = scipy.special.softmax(heights - scipy.special.logsumexp(terms, axis=1))
+        shares = weights[:, None] * scipy.special.softmax(terms, axis=1)
         masses = shares.sum(axis=0)
         own = np.nan_to_num(shares / masses)
         effective = np.nan_to_num(1 / np.sum(own * own, axis=0), posinf=0.0) * (np.arange(count) < count - 1)

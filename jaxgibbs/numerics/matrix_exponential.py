@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.special
+import scipy
 from jax import lax
 from jax.custom_batching import custom_vmap
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jax import lax
 
 from jaxgibbs.numerics.elementary import exp, log, log1p, polynomial

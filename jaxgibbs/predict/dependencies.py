@@ -15,8 +15,8 @@ from jaxgibbs.compiler.expressions import Expressions, by_shape
 from jaxgibbs.compiler.layout import Statement
 from jaxgibbs.compiler.relations import Relations
 from jaxgibbs.compiler.scope import Scope
-from jaxgibbs.graph.recursion import reachable
 from jaxgibbs.language.syntax import Variable
+from jaxgibbs.numerics.connected import reachable
 from jaxgibbs.predict.rewriting import right_side, value_reads
 
 Cells = Mapping[str, np.ndarray]  # a flat mask for each of some variables

@@ -1,13 +1,16 @@
-"""The policy for counts that are tied to each other: by a sum, or in a chain."""
+"""The policy for counts that are tied to each other: by a sum, or in a chain.
+
+Most models have no such counts, so each rule for them is imported where it is first asked.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgibbs.analysis.count_sums import ChainSum
 from jaxgibbs.analysis.discrete import states
 from jaxgibbs.analysis.latents import by_variable, leaves_of
 from jaxgibbs.analysis.switches import can_switch, find_switched, is_plain_real
@@ -25,13 +28,11 @@ from jaxgibbs.planner.policy.fallback import FEW_VALUES, is_enumerable
 from jaxgibbs.planner.policy.modes import MOST_JUMPING_CELLS, MOST_SWITCHES
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.exchange import Exchanges
-from jaxgibbs.planner.rules.filtering import Filtering
 from jaxgibbs.planner.rules.gradient import GradientBlock
-from jaxgibbs.planner.rules.regeneration import Regeneration
-from jaxgibbs.planner.rules.relaxation import RelaxedCounts
 from jaxgibbs.planner.rules.slicing import OccasionalSlicing
-from jaxgibbs.planner.rules.thinning import Thinning
-from jaxgibbs.planner.rules.walking import Walking
+
+if TYPE_CHECKING:
+    from jaxgibbs.analysis.count_sums import ChainSum
 
 LARGE_COUNT = 30  # an observation of this size suggests counts so large that rounding them hardly changes the density
 TINY_COUNT = 2  # counts that are never seen above it have a curvature of about 1 or more, as those near 0 do
@@ -149,6 +150,9 @@ def _keep_neighbours_apart(selection: Selection, taken: Candidate, rule: str) ->
 
 def _closed_form(selection: Selection, counts: Sequence[Latent], flags: Sequence[Latent]) -> bool:
     """Takes the sum over all values of these unknowns, if they are as in an N-mixture. Most counts are not."""
+    from jaxgibbs.planner.rules.filtering import Filtering
+    from jaxgibbs.planner.rules.thinning import Thinning
+
     rule = Thinning(flags, MOST_MEAN_DEGREE, MOST_DEGREE, MOST_SERIES_ENTRIES)
     for candidate in rule.propose(selection.model, counts):
         if isinstance(candidate, Candidate):
@@ -160,6 +164,9 @@ def _closed_form(selection: Selection, counts: Sequence[Latent], flags: Sequence
 
 def _filter(selection: Selection, counts: Sequence[Latent], flags: Sequence[Latent]) -> bool:
     """Takes the sum over these unknowns, if there is one that is worth its cost."""
+    from jaxgibbs.analysis.count_sums import ChainSum
+    from jaxgibbs.planner.rules.filtering import Filtering
+
     model = selection.model
     rule = Filtering(flags, _window(model, counts), FLAGGED_BLOCK, MOST_TERMS, SLICES_PER_EDGE, LONGEST_PERIOD)
     for candidate in selection.ask(rule, counts):
@@ -216,6 +223,8 @@ def _relaxed(selection: Selection, counts: Sequence[Latent]) -> tuple[list[Candi
 
     The rates beside the counts go along. So do the parameters of their priors, by which year effects are non-centred.
     """
+    from jaxgibbs.planner.rules.relaxation import RelaxedCounts
+
     model = selection.model
     others = {
         p.leaf: p for p in model.joint.latents if not p.discrete and _is_single(p) and p.name not in selection.plain
@@ -232,6 +241,8 @@ def _relaxed(selection: Selection, counts: Sequence[Latent]) -> tuple[list[Candi
 
 def _move_chains(selection: Selection, counts: Sequence[Latent]) -> None:
     """A relaxed move with random steps in its aid, or those alone for many counts that the data show to be tiny."""
+    from jaxgibbs.planner.rules.walking import Walking
+
     relaxed, steps_are_due = _relaxed(selection, counts)
     is_rough = sum(p.leaf.size for p in counts) > MOST_ROUGHNESS and _largest(selection.model, counts) <= TINY_COUNT
     if is_rough and all(map(_is_single, counts)) and (steps := [*selection.ask(Walking(LONGEST_LOCAL_SUM), counts)]):
@@ -273,4 +284,6 @@ def free_flags(selection: Selection) -> None:
     for variable in by_variable(flags):
         below = {p for p in counts if p.prior.leaves & leaves_of(variable)}
         if below and not any(own >= below.union(variable) for own in sums):
+            from jaxgibbs.planner.rules.regeneration import Regeneration
+
             selection.take(selection.ask(Regeneration(variable, MOST_FLAG_ROUNDS), counts))

@@ -1,4 +1,7 @@
-"""The policy for moves between modes: switches, change points and plateaus."""
+"""The policy for moves between modes: switches, change points and plateaus.
+
+Most models have none, so the rules for them are imported where they are first asked.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,8 @@ from jaxgibbs.analysis.switches import Units, can_switch, find_switched, is_plai
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.planner.policy.continuous import exact_updates
 from jaxgibbs.planner.policy.fallback import FEW_VALUES
-from jaxgibbs.planner.policy.mixtures import keep_labels
-from jaxgibbs.planner.policy.regression import select_variables
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.gradient import GradientBlock
-from jaxgibbs.planner.rules.jumps import Budget, Jumps
 from jaxgibbs.planner.rules.summing import Summing
 
 MOST_SWITCHES = 3  # with few values, on which one cell may hang; a cell below more is seldom left without data
@@ -40,7 +40,10 @@ TURNS_OF_A_CHANGE_POINT = 4  # a sweep at most; other units get one
 def keep_switches(selection: Selection) -> None:
     """Finds the discrete unknowns that decide whether continuous ones meet any data, and keeps them out of sums."""
     _switches(selection)
-    keep_labels(selection)
+    if any(latent.discrete for latent in selection.free):
+        from jaxgibbs.planner.policy.mixtures import keep_labels
+
+        keep_labels(selection)
 
 
 def _switches(selection: Selection) -> None:
@@ -52,6 +55,8 @@ def _switches(selection: Selection) -> None:
     model, free = selection.model, selection.free
     if not (switches := [latent for latent in free if can_switch(model, latent)]):
         return
+    from jaxgibbs.planner.policy.regression import select_variables
+
     reals = [latent for latent in free if is_plain_real(model, latent)]
     few = [latent for latent in switches if latent.discrete and states(latent) <= FEW_VALUES]
     many = [latent for latent in switches if latent not in few and latent.leaf.size <= MOST_CHANGE_POINTS]
@@ -132,7 +137,11 @@ def _shared(selection: Selection, units: Units) -> tuple[list[Latent], np.ndarra
 
 
 def jump(selection: Selection) -> None:
-    rest = sum(candidate.cost for candidate in selection.chosen) if selection.jumping else 0.0
+    if not selection.jumping:
+        return
+    from jaxgibbs.planner.rules.jumps import Budget, Jumps
+
+    rest = sum(candidate.cost for candidate in selection.chosen)
     for units, effort in selection.jumping:
         is_change_point, spend = effort == CHANGE_POINT_EFFORT, max(rest, SHORT_SWEEP)
         least, turns = (effort, TURNS_OF_A_CHANGE_POINT) if is_change_point else (SAFETY_EFFORT, 1)
