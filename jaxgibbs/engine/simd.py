@@ -136,6 +136,8 @@ class _Lanes(NamedTuple):
         """What differs between the lanes that are still in a loop, and whether they leave it at different turns."""
         tests, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = given[first:]
+        if params["cond_jaxpr"].out_avals[0].shape:  # a loop under `vmap`, whose parts have a test each
+            return (True,) * len(carry), True
         while (more := _either(carry, self.varying(params["body_jaxpr"], given[tests:first] + carry))) != carry:
             carry = more
         return carry, self.varying(params["cond_jaxpr"], given[:tests] + carry)[0]
@@ -215,7 +217,8 @@ class _Lanes(NamedTuple):
         flags, ragged = self._carried(params, _flags(operands))
 
         def test(carry: list[jax.Array]) -> jax.Array:
-            return self.run(params["cond_jaxpr"], [*operands[:tests], *map(_Value, carry, flags)])[0].array
+            (going,) = self.run(params["cond_jaxpr"], [*operands[:tests], *map(_Value, carry, flags)])
+            return self.spread(going) if ragged else going.array
 
         def turn(lanes: _Lanes, carry: list[jax.Array]) -> list[jax.Array]:
             new = lanes.run(params["body_jaxpr"], [*operands[tests:first], *map(_Value, carry, flags)])
@@ -228,11 +231,10 @@ class _Lanes(NamedTuple):
         def masked(state: Any) -> Any:
             """A lane keeps the values with which it left. A shared value goes on, beside each lane's last copy."""
             active, shared, kept = state
-            new = turn(
-                self._replace(active=active), [x if own is None else own for x, own in zip(kept, shared, strict=True)]
-            )
+            inside = self._replace(active=jnp.any(active, axis=range(active.ndim - 1)))
+            new = turn(inside, [x if own is None else own for x, own in zip(kept, shared, strict=True)])
             kept = [
-                jnp.where(active, self.spread(_Value(x, flag)), old)
+                jnp.where(_stretched(_Value(active, True), old.shape), self.spread(_Value(x, flag)), old)
                 for x, flag, old in zip(new, flags, kept, strict=True)
             ]
             shared = [None if flag else x for x, flag in zip(new, flags, strict=True)]

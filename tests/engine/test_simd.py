@@ -33,7 +33,9 @@ def loops(x, n):
     scanned = lax.scan(lambda c, own: ((c[1], c[0] + own), c[0]), (0.0, 1.0), x, reverse=True)
     # This loop would never end in the lanes that do not take its branch.
     guarded = lax.cond(n > 2, lambda: lax.while_loop(lambda k: k != 2, lambda k: k - 1, n.astype(float)), lambda: 7.0)
-    return ragged, scanned, guarded, lax.switch(n, [lambda: x, lambda: -x, lambda: jnp.zeros(12)])
+    # Under `vmap`, each part of a lane leaves the loop at its own turn.
+    parts = jax.vmap(lambda z: lax.while_loop(lambda z: z @ z > 0.1, lambda z: z / 2, z))(x.reshape(3, 4))
+    return ragged, scanned, guarded, parts, lax.switch(n, [lambda: x, lambda: -x, lambda: jnp.zeros(12)])
 
 
 @pytest.mark.parametrize("function", [arrays, loops])
