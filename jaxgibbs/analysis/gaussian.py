@@ -90,8 +90,14 @@ class ScaleMixtures:
         self.needs = [node for _, _, nodes in self._draws for node in nodes]
 
     def weighted(self, ev: Evaluator, noise: RandomStream) -> Evaluator:
-        """With fresh weights."""
-        return ev.given({leaf: draw(JAX, noise, *map(ev, nodes)) for leaf, draw, nodes in self._draws})
+        """With fresh weights. A parameter that is written as a number is passed as one, which may simplify the draw."""
+
+        def value(node: Node) -> Array:
+            return g.literal_value(node) or ev(node)
+
+        return ev.given(
+            {leaf: draw(JAX, noise, ev(nodes[0]), *map(value, nodes[1:])) for leaf, draw, nodes in self._draws}
+        )
 
 
 def pins_of(latents: Sequence[Latent]) -> dict[Latent, Pinned]:

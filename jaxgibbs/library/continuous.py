@@ -58,8 +58,13 @@ def t_scale(xp: Any, noise: RandomStream, k: Array) -> Array:
     return xp.sqrt(k / 2) / xp.sqrt(variates.gamma(noise, k / 2))
 
 
+_FEW_DEGREES = range(1, 16)  # for which a chi-square costs less than a gamma draw
+
+
 def _t_mixing(xp: Any, noise: RandomStream, residual: Array, m: Array, t: Array, k: Array) -> Array:
     rate = 0.5 * (k + t * xp.square(residual))
+    if isinstance(k, float) and k in _FEW_DEGREES:
+        return 0.5 * variates.chi_square(noise, int(k) + 1, rate.shape) / rate
     return variates.gamma(noise, xp.broadcast_to(0.5 * (k + 1), rate.shape)) / rate
 
 

@@ -90,6 +90,12 @@ def gamma(noise: RandomStream, shape: Any, *, at_least_one: bool = False) -> jax
     return clamp(jnp, draw * exp(log_factor), _tiny(shape))
 
 
+def chi_square(noise: RandomStream, freedom: int, shape: tuple[int, ...]) -> jax.Array:
+    """For a few degrees of freedom, with no rejection: each pair is -2 log(u), and an odd one is a normal's square."""
+    pairs = -2 * log(math.prod((noise.uniform(shape) for _ in range(freedom // 2)), start=jnp.ones(shape)))
+    return pairs + noise.normal(shape) ** 2 if freedom % 2 else pairs
+
+
 def log_gamma(noise: RandomStream, shape: Any) -> jax.Array:
     """Logarithms of unit-rate gamma draws, which do not underflow at small shapes."""
     draw, log_factor = _boosted_gamma(noise, *_floats(shape))

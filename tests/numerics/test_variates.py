@@ -55,6 +55,12 @@ def test_gamma_from_shape_one_up():
     assert fits(x[:, 0], stats.gamma(1)) and fits(x[:, 1], stats.gamma(7)) and np.isnan(x[:, 2]).all()
 
 
+@pytest.mark.parametrize("freedom", [2, 5])
+def test_chi_square(precision, freedom):
+    x = sample(lambda noise, zeros: variates.chi_square(noise, freedom, zeros.shape), [0])[:, 0]
+    assert fits(x, stats.chi2(freedom)) and not fits(x, stats.chi2(freedom + 0.3))
+
+
 def test_log_gamma_does_not_underflow():
     x = sample(variates.log_gamma, [1e-6, 3])
     # As the shape a falls, -a log(x) tends to a unit exponential.
