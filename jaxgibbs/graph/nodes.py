@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Protocol, TypeGuard, TypeVar
 
 import numpy as np
@@ -213,6 +213,10 @@ class Concat(Node):
         return [Link(part, self.size, child_group=offset + np.arange(part.size)) for part, offset in pairs]
 
 
+# On small arrays, NumPy takes longer over this than over the arithmetic.
+_broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
+
+
 class Apply(Node):
     """An elementwise function. An argument of size 1 spreads."""
 
@@ -233,7 +237,7 @@ class Apply(Node):
 
     def _value(self, ev: Evaluation, *inputs: Array) -> Array:
         value = self.function.compute(ev.xp, *inputs)
-        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        shape = _broadcast_shapes(*[x.shape for x in inputs])
         return ev.as_float(value if np.shape(value) == shape else ev.xp.broadcast_to(value, shape))
 
     def links(self) -> list[Link]:
@@ -448,15 +452,19 @@ def ordered(roots: Iterable[_T], below: Callable[[_T], Iterable[_T]]) -> list[_T
     """The roots and all that `below` reaches from them, each after what is below it unless they form a cycle."""
     done: list[_T] = []
     seen: set[_T] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            done.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(list(below(node))))
+    path: list[_T] = []
+    unvisited = [iter(list(roots))]  # the other roots, and then what is left below each node of the path
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                unvisited.append(iter(list(below(node))))
+                break
+        else:
+            unvisited.pop()
+            if path:
+                done.append(path.pop())
     return done
 
 

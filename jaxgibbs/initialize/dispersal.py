@@ -21,6 +21,7 @@ from jaxgibbs.compiler.factors import Factor
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
+from jaxgibbs.graph.convexity import are_concave
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Apply, Leaf, Node, Recurrence, Rowwise, dependants
 from jaxgibbs.initialize import lines
@@ -61,6 +62,7 @@ class _Move:
     stands_for: np.ndarray
     keys: np.ndarray
     work: int
+    has_one_summit: bool  # proved, as the density is concave in the latent
 
     @property
     def is_joint(self) -> bool:
@@ -97,11 +99,12 @@ def _moves(latent: Latent, readers: Sequence[Factor]) -> Iterator[_Move]:
     density = g.concat([g.take(factor.checked, at) for factor, at in chosen.items()])
     shares = [np.full(at.size, (f is not latent.prior) * f.rows.size / at.size) for f, at in chosen.items()]
     stands_for, keys = np.concatenate(shares), np.concatenate([f.rows[at] for f, at in chosen.items()])
+    is_concave = are_concave([factor.checked for factor in readers], frozenset([latent.leaf]))
 
     def move(cells: np.ndarray, rows: np.ndarray, line: np.ndarray) -> Iterator[_Move]:
         own = g.take(density, rows)
         if (work := size + sum(node.work for node in dependants([own], frozenset([latent.leaf])))) <= _MOST_WORK:
-            yield _Move(cells, own, line, stands_for[rows], keys[rows], work)
+            yield _Move(cells, own, line, stands_for[rows], keys[rows], work, is_concave)
 
     try:
         (reads,) = depends.reads([density], {latent.leaf: np.arange(size)}, size)
@@ -157,7 +160,8 @@ class Dispersal:
             self._make(lanes, chosen, latent, move, _Stage.FIT)
         for latent, move in self._moves:
             if not (move.is_joint or is_effect(latent)):
-                self._make(lanes, chosen, latent, move, _Stage.SHARE)
+                if not move.has_one_summit:
+                    self._make(lanes, chosen, latent, move, _Stage.SHARE)
                 self._make(lanes, chosen, latent, move, _Stage.SHAKE)
 
     def _make(self, lanes: Lanes, chosen: np.ndarray, latent: Latent, move: _Move, stage: _Stage) -> None:

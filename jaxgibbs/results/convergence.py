@@ -76,8 +76,9 @@ def note_frozen(fit: Fit, groups: Iterable[tuple[FactorGraph, np.ndarray, Mappin
         for spread in () if summarised else collapsing_spreads(joint):
             if shapes.get(spread.name) == spread.statement.array.shape:
                 (values, start), cell = held[spread.name], spread.cells[0]
-                own = values[:, :, numbers, cell].astype(float)
-                collapsed[numbers, start + cell] = has_collapsed(joint, spread, own.min((0, 1)), own.max((0, 1)))
+                own = values[:, :, numbers if len(numbers) < len(bad) else slice(None), cell]  # no copy of them all
+                ends = own.min((0, 1)).astype(float), own.max((0, 1)).astype(float)
+                collapsed[numbers, start + cell] = has_collapsed(joint, spread, *ends)
         states = {} if summarised else {p: x.swapaxes(0, 1)[:STATES].astype(float) for p, x in last.items()}
         still = {}
         for latent in (latent for latent in joint.latents if shapes.get(latent.name) == latent.statement.array.shape):
