@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast, get_args
 import typer
 
 from jaxgibbs import limits
+from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.errors import DataError
 from jaxgibbs.io.text import read_text
 from jaxgibbs.language import syntax, walk
@@ -79,9 +80,10 @@ def load_model(
 ) -> Model:
     """With `by`, it is the model of one data set. `defaults` gives values for the data that the options do not."""
     sources: list[Any] = sources_of(data, given)
-    from jaxgibbs.io.data import merge, read_parts
-    from jaxgibbs.io.datasets import first_dataset
-    from jaxgibbs.model import Model
+    with quick_imports():
+        from jaxgibbs.io.data import merge, read_parts
+        from jaxgibbs.io.datasets import first_dataset
+        from jaxgibbs.model import Model
 
     if by is not None or defaults:
         program = parse(read_text(path, limits.MODEL_BYTES), path.name, dialect_of(dialect))

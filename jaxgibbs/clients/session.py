@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxgibbs.backend.importing import quick_imports
 from jaxgibbs.clients import seeds
 from jaxgibbs.clients.seeds import Values
 from jaxgibbs.errors import ConvergenceWarning, DataError, ModelError, closest, warn
@@ -68,8 +69,9 @@ class Session:
 
     def compile(self, data: object, chains: int = 1, seed: int | None = None) -> None:
         """`data` is what `Model` takes. `seed` is for `~` in a data block, and by default a fresh one."""
-        from jaxgibbs.engine.settings import whole_number
-        from jaxgibbs.model import Model
+        with quick_imports():
+            from jaxgibbs.engine.settings import whole_number
+            from jaxgibbs.model import Model
 
         source, chains = self.program.source, whole_number("the number of chains", chains, 1)
         seed = seeds.seed_of([]) if seed is None else seed
