@@ -80,6 +80,12 @@ def _distances(points: np.ndarray, peaks: Peaks) -> np.ndarray:
     return np.asarray(np.linalg.norm((points - peaks.points[:, None]) @ whiteners, axis=-1))
 
 
+def owners(peaks: Peaks, centres: np.ndarray) -> np.ndarray:
+    """For a point that set out from each peak, the one whose approximation is highest there: that or an earlier one."""
+    heights = peaks.heights[:, None] - 0.5 * _distances(centres, peaks) ** 2
+    return np.asarray(np.where(np.tri(len(centres), dtype=bool).T, heights, -np.inf).argmax(axis=0))
+
+
 def climb(log_density: LogDensity, starts: np.ndarray, widths: np.ndarray, found: Peaks | None = None) -> Peaks:
     """The peaks above some starts, after those `found` before. `widths` are each start's first differences.
 

@@ -12,6 +12,7 @@ from scipy import stats
 import jaxgibbs as jg
 from jaxgibbs.analysis.landscape import Landscape
 from jaxgibbs.mcmc.mixture import Mixture
+from jaxgibbs.mcmc.peaks import Peaks, owners
 from jaxgibbs.planner.rules import leaps
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model does not use")
@@ -40,6 +41,12 @@ def test_only_several_modes_or_a_touched_wall_call_for_leaps(priors, row, y, lea
 
 def test_a_plateau_alone_gets_no_step_size_to_diverge_with():
     assert "hmc" not in names("y ~ dpois(10 + k); k ~ dgamma(0.001, 0.001)", y=24)
+
+
+def test_a_component_that_drifts_onto_a_heavier_mode_counts_for_that_one():
+    peaks = Peaks(np.array([[0.0], [-30.0], [9.0]]), np.array([0.0, -20.0, -2.0]), np.array([[[1.0]], [[50]], [[1]]]))
+    assert owners(peaks, np.array([[0.1], [-1.0], [8.0]])).tolist() == [0, 0, 2]
+    assert owners(peaks, np.array([[9.0], [-20.0], [8.0]])).tolist() == [0, 1, 2]
 
 
 def test_a_narrow_mode_far_from_the_prior_gets_its_mass():

@@ -19,7 +19,7 @@ from jaxgibbs.graph.convexity import are_concave
 from jaxgibbs.initialize.starts import Starter
 from jaxgibbs.initialize.survey import cost_of_a_start, survey
 from jaxgibbs.mcmc.mixture import Fitted
-from jaxgibbs.mcmc.peaks import Peaks
+from jaxgibbs.mcmc.peaks import Peaks, owners
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.discrete import slack_constraints, sum_out
 from jaxgibbs.planner.policy.fallback import is_enumerable
@@ -156,7 +156,9 @@ def _constrained_leaps(selection: Selection) -> None:
 
 def _trouble(land: Landscape, modes: Peaks, fitted: Fitted) -> str:
     """What local moves would miss or mix slowly in. The values of discrete unknowns are left to their own updates."""
-    if land.rivals(modes.points[fitted.masses[:-1] > REAL_MASS]):
+    # The component of a mode that has no mass may drift onto another, and take a share of that one's.
+    masses = np.bincount(owners(modes, fitted.mixture.centres[:-1]), fitted.masses[:-1], modes.heights.size)
+    if land.rivals(modes.points[masses > REAL_MASS]):
         return "has several modes"
     if land.blur.any():
         return ""
