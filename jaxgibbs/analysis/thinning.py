@@ -12,7 +12,6 @@ Here n + m is the number of different animals that were seen, and the others are
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +19,17 @@ import numpy as np
 
 from jaxgibbs.analysis.cost import operations
 from jaxgibbs.analysis.discrete import states
-from jaxgibbs.analysis.latents import Declined, bounds_of, cell_numbers, leaves_of, where
+from jaxgibbs.analysis.latents import bounds_of, cell_numbers, leaves_of
 from jaxgibbs.analysis.marginalization import Marginalization, Tables
 from jaxgibbs.analysis.paths import cells_read
-from jaxgibbs.analysis.priors import prior_draw
-from jaxgibbs.compiler.factors import Factor
+from jaxgibbs.analysis.sightings import Design, Sightings, all_missed, extents, last_repeated_root, table_node
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import linear
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.index import Index
 from jaxgibbs.graph.linear import Part
-from jaxgibbs.graph.nodes import Constant, Leaf, Node
-from jaxgibbs.graph.rewrites import parts_of
-from jaxgibbs.library.discrete import BINOMIAL, POISSON
+from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.library.records import Array
 from jaxgibbs.numerics import forward, variates
 from jaxgibbs.numerics.elementary import exp, log
@@ -42,77 +38,6 @@ from jaxgibbs.numerics.random_stream import RandomStream
 _TERM, _COUNT, _VARIATE = 14, 60, 300  # operations for a term of a series, for the rest of a count, and for its draw
 _BAND = 400  # terms that a further band of series must save, as each is compiled on its own
 _NOTHING = -1e4  # a log mean whose powers all vanish, and whose product with 0 is still 0
-
-
-class Sightings(NamedTuple):
-    """The rows of one statement that observes counts."""
-
-    cell: np.ndarray  # the count that each reads
-    seen: np.ndarray  # (data set, row)
-    log_missed: Node  # the log of the chance that one animal adds nothing to the observation
-    is_binomial: bool
-
-
-def _multiples(node: Node, cells: dict[Leaf, np.ndarray]) -> tuple[np.ndarray, Node] | None:
-    """The cell of which each element is a multiple, and the factors."""
-    parts, rest = linear.split([Part.whole(node, np.arange(node.size))], frozenset(cells), thorough=True)
-    cell, chosen = np.full(node.size, -1), [linear.selection(part) for part in parts]
-    if rest or any(leaf not in cells for leaf, _ in chosen) or sum(part.target.size for part in parts) != node.size:
-        return None
-    for part, (leaf, elements) in zip(parts, chosen, strict=True):
-        assert isinstance(leaf, Leaf)
-        cell[part.target] = cells[leaf][elements]
-    return (cell, g.merge([(part.weight, part.target) for part in parts])) if cell.min() >= 0 else None
-
-
-def _sightings(factor: Factor, counts: Sequence[Latent]) -> Sightings:
-    cells = cell_numbers(counts)
-    law, rows, objection = factor.law, factor.rows.size, f"{where(factor)} does not see each animal independently"
-    if law.distribution not in (BINOMIAL, POISSON) or law.lower or law.upper or not factor.x or factor.x.node.leaves:
-        raise Declined(objection)
-    *chance, size = (value.flat(rows) for value in law.parameters)
-    if any(own.leaves & cells.keys() for own in chance):
-        raise Declined(objection)
-    # Where a count is itself observed, its rows are ordinary densities.
-    read = np.flatnonzero(cells_read([size], counts, 1)[0][0] >= 0)
-    if not read.size:
-        raise Declined(objection)
-    *chance, size, x, mask = (
-        g.take(node, read) for node in (*chance, size, factor.x.flat(rows), g.spread(factor.mask or g.literal(1), rows))
-    )
-    if (multiples := _multiples(size, cells)) is None:
-        raise Declined(objection)
-    cell, multiple = multiples
-    if not chance:
-        log_missed = g.apply("neg", multiple)
-    elif g.literal_value(multiple) != 1:
-        raise Declined(objection)
-    elif parts_of(g.single(log_missed := g.apply("log1m", *chance)), "log1m"):
-        log_missed = g.apply("log1p", g.apply("neg", *chance))  # a huge mean multiplies it where the chance is tiny
-    seen = np.round(g.value_of(g.apply("*", mask, x))).astype(np.int64)
-    return Sightings(cell, np.atleast_2d(seen), g.apply("*", mask, log_missed, size=read.size), bool(chance))
-
-
-def find_sightings(factors: Sequence[Factor], counts: Sequence[Latent]) -> list[Sightings]:
-    """From all the factors that read some counts. Raises `Declined` unless they are as this module describes."""
-    for latent in counts:
-        law = latent.prior.law
-        if law.distribution is not POISSON or law.lower or law.upper or not prior_draw(latent):
-            raise Declined("it is not a Poisson count")
-        if law.parameters[0].flat(latent.rows).leaves & leaves_of(counts):
-            raise Declined("its mean reads a count")
-    priors = {latent.prior for latent in counts}
-    return [_sightings(factor, counts) for factor in factors if factor not in priors]
-
-
-def extents(sightings: Sequence[Sightings], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The least value of each count, and the degree of its series. Both have the axes (data set, cell)."""
-    sets = max((len(own.seen) for own in sightings), default=1)
-    least, total = np.zeros((2, sets, size), np.int64)
-    for cell, seen, _, is_binomial in sightings:
-        np.maximum.at(least.T, cell, (seen if is_binomial else np.minimum(seen, 1)).T)
-        np.add.at(total.T, cell, seen.T)
-    return least, total - least
 
 
 def _log_coefficients(least: np.ndarray, roots: np.ndarray) -> np.ndarray:
@@ -134,13 +59,15 @@ def _log_coefficients(least: np.ndarray, roots: np.ndarray) -> np.ndarray:
 def _series(sightings: Sequence[Sightings], least: np.ndarray, width: int) -> np.ndarray:
     """The log coefficients, with the axes (data set, power, cell)."""
     sets, size = least.shape
-    # How often each number is a root: y of a binomial brings 0 to y - 1, and y of a Poisson brings 0 y times.
-    # None above the degree comes twice, as the second largest observation is part of the degree.
-    times, numbers = np.zeros((sets, size, width), np.int64), np.arange(width)
-    for cell, seen, _, is_binomial in sightings:
-        by_row = seen.T[..., None]
-        np.add.at(times.swapaxes(0, 1), cell, by_row > numbers if is_binomial else by_row * (numbers == 0))
-    keys = np.c_[least.ravel(), np.maximum(times - 1, 0).reshape(-1, width)]
+    # How often each number is a root: y of a binomial brings y numbers from those removed on, and y of a Poisson
+    # brings 0 y times.
+    numbers = np.arange(last_repeated_root(sightings, width - 1) + 1)
+    times = np.zeros((sets, size, numbers.size), np.int64)
+    for cell, seen, removed, _, is_binomial in sightings:
+        by_row, beyond = seen.T[..., None], numbers - removed.T[..., None]
+        roots = (beyond >= 0) & (beyond < by_row) if is_binomial else by_row * (numbers == 0)
+        np.add.at(times.swapaxes(0, 1), cell, roots)
+    keys = np.c_[least.ravel(), np.maximum(times - 1, 0).reshape(-1, numbers.size)]
     keys, which = np.unique(keys, axis=0, return_inverse=True)
     roots = np.full((width - 1, len(keys)), -1)
     for k, own in enumerate(keys[:, 1:]):
@@ -177,38 +104,35 @@ def _log_series_slope(primals: tuple[Array, Array], tangents: tuple[Array, Array
     return top + log(total), tangents[1] * (jnp.sum(powers * terms, axis=0) / total)
 
 
-def _data(table: np.ndarray) -> Node:
-    """From a table whose first axis is that of the data sets."""
-    flat = table.reshape(len(table), -1).astype(float)
-    return Constant(flat if len(flat) > 1 else flat[0])
-
-
 class ThinnedSum(Marginalization):
     """Sums over all values of the counts, and of some flags of which each density and each count reads one at most.
 
     For each value of the flags the tables hold the log weights of the flags, and L, log L and log Q of each count.
     """
 
-    def __init__(self, counts: Sequence[Latent], flags: Sequence[Latent], sightings: Sequence[Sightings]) -> None:
-        self.latents, self._counts, self._flags = [*counts, *flags], counts, flags
+    def __init__(self, design: Design, flags: Sequence[Latent]) -> None:
+        counts, self._subsets, sightings = design
+        self._counts, self._flags = counts, flags
+        self.latents = [*counts, *flags, *(own.latent for own in self._subsets)]
         self.words = f"exact draw of {'each flag, and of ' * bool(flags)}the numbers seen and unseen"
         self.couples_states, self._size = bool(flags), sum(latent.leaf.size for latent in counts)
         least, degrees = extents(sightings, self._size)
-        self._least, widths = _data(least), degrees.max(axis=0) + 1
+        self._least, widths = table_node(least), degrees.max(axis=0) + 1
         order = np.argsort(-widths, kind="stable")
         self._order, self._back = Index.of(order), Index.of(np.argsort(order))
         series, self._ends = _series(sightings, least, int(widths.max())), _bands(widths[order])
-        self._logs = [_data(series[:, : widths[own[0]], own]) for own in np.split(order, self._ends[:-1])]
+        self._logs = [table_node(series[:, : widths[own[0]], own]) for own in np.split(order, self._ends[:-1])]
 
         means = [latent.prior.law.parameters[0].flat(latent.rows) for latent in counts]
         at_least = {leaf: g.take(self._least, at) for leaf, at in cell_numbers(counts).items()}
-        self._at_least = g.Substitution(at_least)
+        self._at_least = g.Substitution(at_least | {own.latent.leaf: own.seen for own in self._subsets})
         # A prior's -L is left out here. With L Q it makes L (Q - 1), which does not cancel when L is huge.
         self._priors = {
             p.prior.density: g.apply("*", at_least[p.leaf], g.apply("log", mean))
             for p, mean in zip(counts, means, strict=True)
         }
-        log_missed = linear.add_up([Part.whole(own.log_missed, own.cell) for own in sightings], self._size)
+        self._priors |= {own.latent.prior.density: self._at_least(own.prior) for own in self._subsets}
+        log_missed = all_missed(sightings, self._size)
         self._rates = g.concat(means), g.concat([g.apply("log", mean) for mean in means]), log_missed
 
         self._lowest, self._places = flags[0].leaf.range.lower if flags else 0, sum(p.leaf.size for p in flags) + 1
@@ -218,6 +142,7 @@ class ThinnedSum(Marginalization):
         ]
         self._flag_of_count = Index.of(self._flag_of(g.apply("+", self._rates[0], log_missed)) % self._places)
         self.needs = [self._least, *self._logs, self._order, self._back, self._flag_of_count]
+        self.needs += [node for own in self._subsets for node in (own.size, own.seen, own.chance)]
 
     def _flag_of(self, node: Node) -> np.ndarray:
         """The flag that each element reads, or -1."""
@@ -276,7 +201,8 @@ class ThinnedSum(Marginalization):
         return operations(tables.nodes) + series * sum(g.literal_value(own[1]) != 0 for own in self._by_value(tables))
 
     def draw_cost(self, tables: Tables) -> float:
-        return (1 + bool(self._flags)) * self.cost(tables) + _VARIATE * self._size
+        cells = self._size + sum(own.latent.leaf.size for own in self._subsets)
+        return (1 + bool(self._flags)) * self.cost(tables) + _VARIATE * cells
 
     def draw(self, ev: Evaluator, tables: Tables, noise: RandomStream) -> dict[Leaf, Array]:
         """A flag whose weights have all rounded to nothing keeps its value, and so do the counts below it."""
@@ -290,5 +216,10 @@ class ThinnedSum(Marginalization):
         counts = ev(self._least) + ev.take(jnp.concatenate(more), self._back) + variates.poisson(noise, exp(log_mean))
         new = jnp.concatenate([counts, ev.as_float(flags[:-1]) + self._lowest])
         drawn = jnp.concatenate([ev.take(possible, self._flag_of_count) & jnp.isfinite(counts), possible[:-1]])
-        places = {leaf: slice(at[0], at[-1] + 1) for leaf, at in cell_numbers(self.latents).items()}
-        return {leaf: jnp.where(drawn[at], new[at], ev(leaf)) for leaf, at in places.items()}
+        places = {leaf: slice(at[0], at[-1] + 1) for leaf, at in cell_numbers([*self._counts, *self._flags]).items()}
+        values = {leaf: jnp.where(drawn[at], new[at], ev(leaf)) for leaf, at in places.items()}
+        for latent, size, seen, chance, _ in self._subsets:
+            now = ev.given(dict(values))
+            inside = now(seen) + variates.binomial(noise, now(size) - now(seen), jnp.minimum(now(chance), 1))
+            values[latent.leaf] = jnp.where(jnp.isfinite(inside), inside, ev(latent.leaf))
+        return values

@@ -81,3 +81,57 @@ def test_a_huge_mean_with_a_tiny_detection_tends_to_the_poisson_limit():
 )
 def test_other_laws_have_no_closed_form(change):
     assert not closed_form(np.ones((2, 3)), np.ones(2), **change)[1]
+
+
+def design_of(rows, **data):
+    code = f"model {{ rate ~ dgamma(1, 0.1); p ~ dbeta(1, 1); a ~ dbeta(1, 1)\n for (i in 1:3) {{ {rows} }} }}"
+    selection = jg.Model(code, data).plan().selection
+    return selection.model, [own for own in selection.marginal.sums if isinstance(own, ThinnedSum)]
+
+
+POINTS = [(6, 0.5, 0.7), (60, 0.05, 0.2), (0.5, 0.95, 0.99)]
+Y, W = np.array([[5, 2, 0], [0, 0, 0], [0, 3, 4]]), np.array([2, 0, 5])
+
+
+def test_removals_shift_the_roots_and_may_be_followed_by_a_count():
+    rows = """N[i, 1] ~ dpois(rate); w[i] ~ dbin(a, N[i, 3])
+        for (j in 1:3) { y[i, j] ~ dbin(p, N[i, j]); N[i, j + 1] <- N[i, j] - y[i, j] }"""
+    model, (total,) = design_of(rows, y=Y, w=W)
+
+    def direct(rate, p, a):
+        n = np.arange(400)[:, None]
+        left = np.maximum(n[..., None] - (Y.cumsum(axis=1) - Y), 0)
+        seen = stats.binom.logpmf(Y, left, p).sum(axis=-1) + stats.binom.logpmf(W, left[..., 2], a)
+        return special.logsumexp(stats.poisson.logpmf(n, rate) + seen, axis=0).sum()
+
+    assert np.ptp([marginal(model, total, rate=r, p=p, a=a) - direct(r, p, a) for r, p, a in POINTS]) < 1e-8
+
+
+def test_subsets_of_subsets_are_summed_out():
+    rows = """M[i] ~ dpois(rate); w[i] ~ dbin(p / 2, M[i])
+        for (j in 1:3) { N[i, j] ~ dbin(a / j, M[i]); A[i, j] ~ dbin(0.8, N[i, j]); y[i, j] ~ dbin(p, A[i, j]) }"""
+    model, (total,) = design_of(rows, y=Y, w=W)
+
+    def direct(rate, p, a):
+        m = np.arange(400)[:, None]
+        seen = stats.binom.pmf(Y, m[..., None], 0.8 * p * a / np.arange(1, 4)).prod(axis=-1)
+        return np.log((stats.poisson.pmf(m, rate) * seen * stats.binom.pmf(W, m, p / 2)).sum(axis=0)).sum()
+
+    assert np.ptp([marginal(model, total, rate=r, p=p, a=a) - direct(r, p, a) for r, p, a in POINTS]) < 1e-8
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "y[i, 1] ~ dbin(p, M[i] - 2)",
+        "y[i, 1] ~ dpois(p * (M[i] - 1))",
+        "N[i] ~ dbin(a, M[i]); for (j in 1:3) { y[i, j] ~ dbin(p, N[i]) }",
+        "N[i] ~ dbin(a, M[i]); y[i, 1] ~ dbin(p, M[i] - N[i])",
+        "N[i] ~ dbin(a / (1 + M[i]), M[i]); y[i, 1] ~ dbin(p, N[i])",
+        "N[i] ~ dbin(a, M[i]) T(1, ); y[i, 1] ~ dbin(p, N[i])",
+        "N[i] ~ dbin(a, 20); y[i, 1] ~ dbin(p, N[i]); y[i, 2] ~ dbin(p, N[i] + M[i])",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:line 2")
+def test_other_removals_and_subsets_have_no_closed_form(rows):
+    assert not design_of(f"M[i] ~ dpois(rate); {rows}", y=Y)[1]

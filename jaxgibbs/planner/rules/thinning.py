@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from jaxgibbs.analysis.latents import Declined
 from jaxgibbs.analysis.paths import cells_read
-from jaxgibbs.analysis.thinning import ThinnedSum, extents, find_sightings
+from jaxgibbs.analysis.sightings import extents, find_design, last_repeated_root
+from jaxgibbs.analysis.thinning import ThinnedSum
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.planner.candidate import Candidate, Proposals
@@ -37,16 +38,16 @@ class Thinning:
     name = "closed-form sum"
 
     def _sum(self, model: ModelView, counts: Sequence[Latent]) -> ThinnedSum:
-        sightings = find_sightings(model.factors(counts), counts)
-        degrees = extents(sightings, sum(latent.leaf.size for latent in counts))[1]
+        design = find_design(model.factors(counts), counts)
+        degrees = extents(design.sightings, sum(latent.leaf.size for latent in design.counts))[1]
         is_dear = degrees.max(axis=0).mean() > self.most_mean_degree or degrees.max() > self.most_degree
-        if is_dear or degrees.size * (degrees.max() + 1) > self.most_entries:
+        if is_dear or degrees.size * (last_repeated_root(design.sightings, degrees.max()) + 1) > self.most_entries:
             raise Declined("too many animals were seen")
         if self.flags:
             if len({p.leaf.range for p in self.flags}) > 1 or any(p.shape or p.tied for p in self.flags):
                 raise Declined("the states above it take different values")
             cells_read(model.terms(self.flags), self.flags, 1)
-        return ThinnedSum(counts, self.flags, sightings)
+        return ThinnedSum(design, self.flags)
 
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         try:
