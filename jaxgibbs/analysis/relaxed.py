@@ -25,13 +25,14 @@ from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends, linear
 from jaxgibbs.graph.nodes import Leaf, Node, dependants
 from jaxgibbs.graph.rewrites import parts_of
-from jaxgibbs.graph.symbolic import Value, opaque
+from jaxgibbs.graph.symbolic import SYMBOLIC, Value, opaque
 from jaxgibbs.library.backend import Backend
 from jaxgibbs.library.discrete import POISSON
 from jaxgibbs.library.records import BINARY, Array, Domain, Function
 from jaxgibbs.numerics.elementary import log
 
 _LEAST_IN_A_LOG, _LEAST_LOG_RATE = 0.25, -8.0
+_EXCESS_MASS = 0.024  # times (log m)^2 is about the log mass of a smoothed Poisson law, for log m from -8 to 0
 _FAR = 1e30  # stands for an infinite bound
 
 
@@ -89,6 +90,22 @@ def _mapped(factor: Factor, change: Callable[[Node], Node]) -> Factor:
     return replace(factor, law=factor.law.mapped(change), x=x, density=change(factor.density))
 
 
+def _normalised(prior: Factor) -> Factor:
+    """The prior of a count, changed so that a smoothed Poisson law keeps a mass of about 1 however small its mean m.
+
+    Between -1/2 and 0 the factor m^x grows without limit as m falls. Trajectories would run off towards m = 0 and all
+    be rejected, just where counts of 0 and a small rate hold each other fast.
+    """
+    law, x = prior.law, prior.x
+    if law.distribution is not POISSON or law.truncated or x is None or prior.unfilled:
+        return prior
+    (mean,) = law.parameters
+    log_mean = SYMBOLIC.maximum(SYMBOLIC.log(mean), _LEAST_LOG_RATE)
+    log_mass = _EXCESS_MASS * SYMBOLIC.square(SYMBOLIC.minimum(log_mean, 0.0))
+    density = (x * log_mean - mean - SYMBOLIC.lgamma(x + 1.0) - log_mass).flat(prior.rows.size)
+    return replace(prior, density=g.apply("*", prior.mask or 1, density))
+
+
 def _unbounded(latent: Latent, leaf: Leaf) -> Latent:
     lower, upper = g.literal(-math.inf, leaf.size), g.literal(math.inf, leaf.size)
     return replace(
@@ -115,7 +132,8 @@ def _smoothed(model: ModelView, counts: Sequence[Latent], reals: Sequence[Latent
     smoothing, owners = _Smoothing(loose, leaves_of([*counts, *reals])), {p.prior: p.leaf for p in counts}
     factors: dict[Factor, Factor] = {}
     for factor in model.factors([*counts, *reals]):
-        new, leaf = _mapped(factor, smoothing), owners.get(factor)
+        leaf = owners.get(factor)
+        new = _mapped(_normalised(factor) if leaf else factor, smoothing)
         if leaf and leaf.range.upper < math.inf and depends.jumps([new.density], loose[leaf].leaves):
             new = replace(new, density=g.literal(0, leaf.size))  # a table of probabilities is left to the exact density
         # A bound that smoothing would move is left to the exact density, so that every state has coordinates.
