@@ -49,6 +49,19 @@ def test_a_component_that_drifts_onto_a_heavier_mode_counts_for_that_one():
     assert owners(peaks, np.array([[9.0], [-20.0], [8.0]])).tolist() == [0, 1, 2]
 
 
+def test_leaps_take_over_from_the_jumps_of_a_continuous_change_point():
+    """The step has several modes. Its height is integrated out for the exact answer."""
+    y, grid = np.sin(6 * X + 1.5) + np.abs(X - 0.5), np.linspace(0, 1, 2001)[:, None]
+    code = """model { k ~ dunif(0, 1); b ~ dnorm(0, 1); late <- step(k - 0.5)
+      for (i in 1:12) { y[i] ~ dnorm(b * step(x[i] - k) + 0.2, 4) } }"""
+    after = (grid <= X).astype(float)
+    precision = 1 + 4 * after.sum(axis=1)
+    mass = np.exp(0.5 * (4 * after @ (y - 0.2)) ** 2 / precision) / np.sqrt(precision)
+    costs = {own.name: own.cost for own in jg.Model(code, {"x": X, "y": y}).plan().updates}
+    assert costs["jump"] < costs["leap"]
+    assert_posterior_mean(code, {"x": X, "y": y}, "late", mass[1000:].sum() / mass.sum())
+
+
 def test_a_narrow_mode_far_from_the_prior_gets_its_mass():
     """The prior and the likelihood are Cauchy peaks of scales 0.01 and 0.03, whose masses go as 0.03 to 0.01."""
     code = "model { a ~ dt(0, 1.0E4, 1)  y ~ dt(a, pow(0.03, -2), 1)  far <- step(a - 10) }"

@@ -13,7 +13,9 @@ from jaxgibbs.analysis.landscape import Landscape
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.restated import with_factors
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
+from jaxgibbs.analysis.switches import Units
 from jaxgibbs.analysis.transforms import dimension
+from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.convexity import are_concave
 from jaxgibbs.initialize.starts import Starter
@@ -126,6 +128,12 @@ def _surveyed_leaps(selection: Selection) -> None:
     rate = 1 if trouble or land.blur.any() else SELDOM  # they also help discrete unknowns to change
     mirrors = np.flatnonzero(np.abs(modes.heights - modes.heights[0]) < MIRRORED)
     selection.take(selection.ask(SurveyedLeaps(land, fitted.mixture, mirrors, TRIES, rate), latents, model))
+    selection.jumping = [(units, effort * _needs_jumps(model, units)) for units, effort in selection.jumping]
+
+
+def _needs_jumps(model: ModelView, units: Units) -> bool:
+    """Beside leaps. Those reach no edge, and only some values of a discrete switch. Else the fewest jumps do."""
+    return any(latent.discrete or model.off_edge(latent).leaves for latent in (*units.switches, *units.reals))
 
 
 def _constrained_leaps(selection: Selection) -> None:

@@ -144,7 +144,7 @@ def jump(selection: Selection) -> None:
     rest = sum(candidate.cost for candidate in selection.chosen)
     for units, effort in selection.jumping:
         is_change_point, spend = effort == CHANGE_POINT_EFFORT, max(rest, SHORT_SWEEP)
-        least, turns = (effort, TURNS_OF_A_CHANGE_POINT) if is_change_point else (SAFETY_EFFORT, 1)
+        least, turns = (effort, TURNS_OF_A_CHANGE_POINT) if is_change_point else (min(effort, SAFETY_EFFORT), 1)
         budget = Budget(least * spend, effort * spend, SELDOM_SWITCHED, FEWEST_TURNS, turns)
         shared, along = _shared(selection, units)
         selection.take(selection.ask(Jumps(units, along, budget), [*units.reals, *shared]))
