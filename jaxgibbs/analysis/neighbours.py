@@ -7,6 +7,7 @@ unit diagonal, so its Jacobian is 1 whatever L is, and L may depend on the varia
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -65,7 +66,7 @@ class Shear:
     """
 
     def __init__(self, first: int, weights: sparse.csr_array, diagonal: np.ndarray, share: Node) -> None:
-        self.share, self._cells, self._leaf = share, slice(first, first + share.size), Leaf("white", share.size)
+        self.share, self._ends, self._leaf = share, (first, first + share.size), Leaf("white", share.size)
         lower, self._depth = _earlier(weights)
         white, root = Value(self._leaf, (share.size,)), diagonal**-0.5
         self.needs = [
@@ -76,16 +77,19 @@ class Shear:
     def _times(self, ev: Evaluator, x: Array, transposed: bool = False) -> Array:
         return ev.given({self._leaf: x})(self.needs[transposed])
 
-    def _placed(self, x: Array, own: Array) -> Array:
-        return jax.numpy.concatenate([x[: self._cells.start], own, x[self._cells.stop :]])
+    def _changed(self, x: Array, change: Callable[[Array], Array]) -> Array:
+        """With the field's cells changed. The gradient of a split is one copy, where slices would each be padded."""
+        before, own, after = jax.numpy.split(x, self._ends)
+        return jax.numpy.concatenate([before, change(own), after])
 
     def apply(self, ev: Evaluator, share: Array, x: Array) -> Array:
         """The gradient is looked up in the transposed table, where reverse mode would scatter."""
         times = jax.custom_vjp(lambda z: self._times(ev, z))
         times.defvjp(lambda z: (self._times(ev, z), None), lambda _, slope: (self._times(ev, slope, True),))
-        return self._placed(x, x[self._cells] + share * times(x[self._cells]))
+        return self._changed(x, lambda own: own + share * times(own))
 
     def undo(self, ev: Evaluator, share: Array, x: Array) -> Array:
         """Each round makes the cells one step further along the paths exact."""
-        own = x[self._cells]
-        return self._placed(x, jax.lax.fori_loop(0, self._depth, lambda _, z: own - share * self._times(ev, z), own))
+        return self._changed(
+            x, lambda own: jax.lax.fori_loop(0, self._depth, lambda _, z: own - share * self._times(ev, z), own)
+        )

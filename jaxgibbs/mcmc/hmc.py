@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
     point: Point
     accepted: jax.Array
     diagnostics: Diagnostics
-    evidence: Evidence
+    evidence: Callable[[], Evidence]  # computed only where warm-up asks for it
 
 
 class _Approach(NamedTuple):
@@ -111,16 +111,11 @@ def _shared(needs: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.max(needs), _ABOVE_MOST * jnp.mean(needs**3) ** (1 / 3))
 
 
-class _Flight(NamedTuple):
-    """One run of the integrator."""
+class _Landing(NamedTuple):
+    """How a run of the integrator ended."""
 
-    probed: Any
-    start: Point
     end: Point
-    momentum: jax.Array  # at the end, as are the next two
     velocity: jax.Array
-    kinetic: jax.Array
-    strides: climb.Strides
     gain: jax.Array  # the log of the Metropolis ratio
     met: jax.Array  # whether it met a wall
     before: jax.Array  # the gain up to the wall if it did, and else the whole
@@ -130,6 +125,17 @@ class _Flight(NamedTuple):
     def failed(self) -> jax.Array:
         """Whether its steps were too long for it, as the energy error shows."""
         return (self.gain < -_UNSTABLE) & (self.before < -_UNSTABLE)
+
+
+class _Flight(NamedTuple):
+    """One run of the integrator, with what the transition has found out about its `start`."""
+
+    probed: Any
+    start: Point
+    strides: climb.Strides
+    momentum: jax.Array  # at the end, as is the next
+    kinetic: jax.Array
+    landing: _Landing
 
 
 @dataclass(frozen=True)
@@ -176,31 +182,31 @@ class _Integrator:
             *points, strides = lax.cond(special, with_bookkeeping, lambda: (probed, first, point, strides))
             return turn + 1, *points, momentum, strides, approach
 
-        start, never = previous.end, jnp.zeros(climbing.shape, bool)
-        approach = _Approach(never, previous.kinetic - start.log_density) if self.walls else None
-        state = first_turn, start.notes, start, start, previous.momentum, previous.strides, approach
+        last, never = previous.landing.end, jnp.zeros(climbing.shape, bool)
+        approach = _Approach(never, previous.kinetic - last.log_density) if self.walls else None
+        state = first_turn, previous.probed, previous.start, last, previous.momentum, previous.strides, approach
         with jax.named_scope("leapfrog"):  # for profiles, and for counting a step's kernels
             state = lax.while_loop(lambda own: own[0] <= steps, leap, state)
         _, probed, start, end, momentum, strides, approach = state
         momentum = momentum + 0.5 * push * end.gradient
         velocity = shape.velocity(momentum)
         kinetic = 0.5 * _dot(momentum, velocity)
-        gain = end.log_density - start.log_density - (kinetic - previous.kinetic)
+        height = jnp.where(first_turn > 0, last.log_density, start.log_density)
+        gain = end.log_density - height - (kinetic - previous.kinetic)
         gain, possible = jnp.where(climbing, 0.0, gain), jnp.isfinite(end.log_density) & self.allowed(end)
         before = gain = jnp.where((gain < jnp.inf) & possible, gain, -jnp.inf)
         if approach is not None:
-            before = jnp.where(approach.met, previous.kinetic - start.log_density - approach.energy, gain)
+            before = jnp.where(approach.met, previous.kinetic - height - approach.energy, gain)
         met = never if approach is None else approach.met
-        return _Flight(probed, start, end, momentum, velocity, kinetic, strides, gain, met, before, possible)
+        return _Flight(probed, start, strides, momentum, kinetic, _Landing(end, velocity, gain, met, before, possible))
 
 
 class _Attempts(NamedTuple):
     """The flights of one transition: the usual one, perhaps a retry with finer steps, and then that one's check."""
 
     done: jax.Array
-    origin: _Flight  # from whose end the next starts
-    first: _Flight
-    retried: Point
+    flight: _Flight  # from whose end the next starts; in the end, with the landing that was set aside
+    aside: _Landing  # the first flight's, but for the end of a retry that may be accepted
     diverged: jax.Array  # whether the last flight from the start did
     hopeful: jax.Array  # whether the next is wanted; in the end, whether the retry is accepted
 
@@ -214,25 +220,34 @@ def _attempts(
     retry's end, with the momentum reversed, the usual steps must fail too.
     """
 
+    if may_retry is False:
+        flight = integrator.fly(origin, jnp.int32(first_turn), size, steps)
+        return _Attempts(jnp.int32(1), flight, flight.landing, flight.landing.before < -_DIVERGENCE, origin.landing.met)
+
     def attempt(own: _Attempts) -> _Attempts:
         is_first, is_retry = own.done == 0, own.done == 1
         finer, turn = jnp.where(is_retry, _FINER, 1).astype(jnp.int32), jnp.where(is_first, first_turn, 1)
-        flight = integrator.fly(own.origin, turn.astype(jnp.int32), size / finer, steps * finer)
-        again = own.origin._replace(end=flight.start)
-        hopeful = own.hopeful & jnp.where(is_retry, flight.gain > level, flight.failed)
-        judged = is_first | (is_retry & own.hopeful)
-        return _Attempts(
-            own.done + 1,
-            _either(is_first, again, flight._replace(momentum=-flight.momentum)),
-            _either(is_first, flight, own.first),
-            _either(is_retry, flight.end, own.retried),
-            jnp.where(judged, flight.before < -_DIVERGENCE, own.diverged),
-            hopeful & jnp.where(is_first, jnp.isfinite(flight.start.log_density), True),
-        )
+        flight = integrator.fly(own.flight, turn.astype(jnp.int32), size / finer, steps * finer)
+        landing, sound = flight.landing, jnp.isfinite(flight.start.log_density)
+        hopeful = own.hopeful & sound & jnp.where(is_retry, landing.gain > level, landing.failed)
 
-    start = _Attempts(jnp.int32(0), origin, origin, origin.end, origin.met, origin.met | may_retry)
-    if may_retry is False:
-        return attempt(start)
+        def turned() -> tuple[_Flight, _Landing]:
+            """Back at the start after the first flight, and after a retry at its end, facing the way that it came."""
+            aside = own.aside._replace(end=_either(is_retry & hopeful, landing.end, own.aside.end))
+            aside = _either(is_first, landing, aside)
+            return flight._replace(
+                momentum=jnp.where(is_first, origin.momentum, -flight.momentum),
+                kinetic=jnp.where(is_first, origin.kinetic, flight.kinetic),
+                landing=aside._replace(end=_either(is_first, flight.start, aside.end)),
+            ), aside
+
+        # Most transitions end with their first flight, and so copy nothing.
+        onward, aside = lax.cond(is_first & ~jnp.any(hopeful), lambda: (flight, own.aside), turned)
+        diverged = jnp.where(is_first | (is_retry & own.hopeful), landing.before < -_DIVERGENCE, own.diverged)
+        return _Attempts(own.done + 1, onward, aside, diverged, hopeful)
+
+    never = origin.landing.met
+    start = _Attempts(jnp.int32(0), origin, origin.landing, never, never | may_retry)
     return lax.while_loop(lambda own: (own.done == 0) | ((own.done < 3) & jnp.any(own.hopeful)), attempt, start)
 
 
@@ -274,14 +289,13 @@ def transition(
     normal, levels = noise.normal(start.position.shape), -noise.exponential((2, *never.shape))
     strides = ascent.strides._replace(size=jnp.where(clock.number == 0, 0.1 * shape.scale, ascent.strides.size))
     kinetic = 0.5 * _dot(normal, normal)
-    origin = _Flight(
-        start.notes, start, start, shape.momentum(normal), normal, kinetic, strides, kinetic, never, kinetic, never
-    )
+    landing = _Landing(start, normal, kinetic, never, kinetic, never)
+    origin = _Flight(start.notes, start, strides, shape.momentum(normal), kinetic, landing)
     # A retry counts only if any failed first flight would be rejected, which has the same chance from either end.
     may_retry, level = retries and ~early & movable, jnp.where(levels[0] > -_UNSTABLE, levels[1], jnp.inf)
     integrator = _Integrator(evaluate, allowed, shape, walls, climbing, early | careful)
     attempts = _attempts(integrator, origin, first_turn, size, steps, may_retry, level)
-    probed, start, end, _, velocity, _, strides, gain, met, before, possible = attempts.first
+    probed, start, strides, _, _, (end, velocity, gain, met, before, possible) = attempts.flight
 
     # No trajectory at equilibrium rises this far, as its kinetic energy changes by about the root of the dimension.
     far = end.log_density - start.log_density > 10 + 3 * math.sqrt(len(normal))
@@ -289,26 +303,29 @@ def transition(
     # A start whose density has rounded to nothing is left for any point that has some, and teaches nothing.
     sound = jnp.isfinite(start.log_density) & movable
     accepted = movable & jnp.where(sound, (levels[0] < gain) & (rising | ~climbing), possible)
-    blocked, informative = met & ~accepted & ~climbing, sound & ~climbing
-    gain = jnp.where(blocked, before, gain)
-    # The rounding of a large density rejects moves however small the step, which must not shrink for that.
-    chance = jnp.exp(jnp.minimum(gain + 2 * np.finfo(dtype).eps * jnp.abs(start.log_density), 0.0))
-    evidence = Evidence(
-        chance=jnp.where(sound & (accepted | ~climbing), chance, 0.0),
-        informative=informative,
-        blocked=blocked,
-        diverged=(gain < -_DIVERGENCE) & informative,
-        unstable=(gain < -_UNSTABLE) & informative,
-        careful=careful,
-        jump=end.position - start.position,
-        velocity=velocity,
-        step=size,
-        time=size * steps,
-        far=far & accepted & ~climbing,
-        ascent=climb.Ascent(climbing & rising, strides),
-    )
-    point = _either(accepted, end, start)
-    point = _either(attempts.hopeful, attempts.retried, point) if retries else point
+    informative = sound & ~climbing
+
+    def evidence() -> Evidence:
+        blocked = met & ~accepted & ~climbing
+        fair = jnp.where(blocked, before, gain)
+        # The rounding of a large density rejects moves however small the step, which must not shrink for that.
+        chance = jnp.exp(jnp.minimum(fair + 2 * np.finfo(dtype).eps * jnp.abs(start.log_density), 0.0))
+        return Evidence(
+            chance=jnp.where(sound & (accepted | ~climbing), chance, 0.0),
+            informative=informative,
+            blocked=blocked,
+            diverged=(fair < -_DIVERGENCE) & informative,
+            unstable=(fair < -_UNSTABLE) & informative,
+            careful=careful,
+            jump=end.position - start.position,
+            velocity=velocity,
+            step=size,
+            time=size * steps,
+            far=far & accepted & ~climbing,
+            ascent=climb.Ascent(climbing & rising, strides),
+        )
+
+    point = _either(accepted | attempts.hopeful, end, start)
     spent = steps * (attempts.done + jnp.where(attempts.done > 1, _FINER - 1, 0))
     diagnostics = Diagnostics(jnp.any(attempts.diverged & informative & ~accepted), spent.astype(jnp.int32))
     return Outcome(start, probed, point, accepted | attempts.hopeful, diagnostics, evidence)

@@ -101,9 +101,30 @@ def start(scale: np.ndarray, leaders: int = 0) -> tuple[Parameters, Adaptation]:
 def observe(
     parameters: Parameters, adaptation: Adaptation, outcome: hmc.Outcome, clock: Clock
 ) -> tuple[Parameters, Adaptation]:
-    """Moves the log step by (chance - aim), with a gain that falls through the window (Robbins and Monro 1951)."""
-    seen, diverged, window = outcome.evidence, outcome.evidence.diverged, adaptation.window
-    early = hmc.is_early(clock)
+    """Learns from one trajectory. After warm-up it does no arithmetic.
+
+    The rings stay outside the branch, as under `vmap` a choice between two of them would copy them whole.
+    """
+    before = parameters.log_step, parameters.metric.scale, adaptation._replace(draws=None, slopes=None)
+    log_step, scale, sums = lax.cond(
+        clock.adapting, lambda: _learned(parameters, before[2], outcome, clock), lambda: before
+    )
+    slot = clock.number % len(adaptation.draws)
+    return parameters._replace(log_step=log_step, metric=parameters.metric._replace(scale=scale)), sums._replace(
+        draws=lax.dynamic_update_index_in_dim(adaptation.draws, outcome.point.position, slot, 0),
+        slopes=lax.dynamic_update_index_in_dim(adaptation.slopes, outcome.point.gradient, slot, 0),
+    )
+
+
+def _learned(
+    parameters: Parameters, adaptation: Adaptation, outcome: hmc.Outcome, clock: Clock
+) -> tuple[jax.Array, jax.Array, Adaptation]:
+    """The log step, the scales of the coordinates, and the sums with one more trajectory.
+
+    The log step moves by (chance - aim), with a gain that falls through the window (Robbins and Monro 1951).
+    """
+    seen, point, window = outcome.evidence(), outcome.point, adaptation.window
+    early, diverged = hmc.is_early(clock), seen.diverged
     aim = jnp.where(early, _EARLY_REJECTION, parameters.rejection)
     delay = jnp.where(early, 3, _CALM) if parameters.log_step.ndim else 3
     rate = jnp.where(seen.careful & ~diverged, 0.0, 0.7 * aim**-0.5 * (window.sweeps + delay) ** -0.6)
@@ -121,11 +142,11 @@ def observe(
 
     chance = jnp.where(seen.blocked, 0.0, seen.chance)
     jump, velocity = (jnp.where(chance > 0, x, 0.0) for x in (seen.jump, seen.velocity))
-    slot, weight = clock.number % len(adaptation.draws), jnp.where(seen.careful, 0.0, chance)
+    weight = jnp.where(seen.careful, 0.0, chance)
     terms = Window(
         sweeps=1,
         log_steps=parameters.log_step,
-        log_densities=outcome.point.log_density,
+        log_densities=point.log_density,
         divergences=diverged,
         failures=seen.unstable,
         refusals=~outcome.accepted,
@@ -134,13 +155,10 @@ def observe(
         jump=weight * jump * jump,
         growth=weight * jump * velocity * seen.time,
     )
-    return parameters._replace(log_step=log_step, metric=parameters.metric._replace(scale=scale)), Adaptation(
-        jax.tree.map(jnp.add, window, terms),
-        climb.Ascent(goes_on, strides),
-        lax.dynamic_update_index_in_dim(adaptation.draws, outcome.point.position, slot, 0),
-        lax.dynamic_update_index_in_dim(adaptation.slopes, outcome.point.gradient, slot, 0),
-        adaptation.responses and adaptation.responses.added(outcome.point.position, outcome.point.gradient, scale),
-    )
+    ascent = climb.Ascent(goes_on, strides)
+    responses = adaptation.responses and adaptation.responses.added(point.position, point.gradient, scale)
+    sums = adaptation._replace(window=jax.tree.map(jnp.add, window, terms), ascent=ascent, responses=responses)
+    return log_step, scale, sums
 
 
 def struggles(parameters: Parameters, clock: Clock) -> jax.Array:
