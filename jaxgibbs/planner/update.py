@@ -55,6 +55,7 @@ class Update:
     method = ""  # what its kind of update is, for a reader who knows JAGS
     is_exact = False  # draws from the conditional itself, so that no reason for lacking a faster update is shown
     crosses_modes = False  # chains without it may agree and all be wrong, so warm-up never trades it for plain updates
+    is_uneven = False  # its loops are much longer in some chains than in others, so they are best run singly
     draws_tails = False  # its values may lie closer to an edge than floats can, so no other update may move them
     latents: Sequence[Latent]
     needs: Sequence[Node | Index]  # every node and table that `step` evaluates

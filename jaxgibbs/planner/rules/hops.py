@@ -48,7 +48,7 @@ class Hop(Update):
     """Hops of all cells, one colour at a time: in every sweep if warm-up sees them cross, and else `seldom`."""
 
     name = "hop"
-    crosses_modes = True
+    crosses_modes = is_uneven = True
     pools = (schedule.SHAPE, schedule.METRIC)
     method = "A hop is a Metropolis step of one cell, proposed around the mode that a climb finds after a long stride."
 

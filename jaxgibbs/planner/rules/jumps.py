@@ -112,7 +112,7 @@ class Jump(Update):
     """
 
     name, version = "jump", 2
-    crosses_modes = True
+    crosses_modes = is_uneven = True
     pools = (schedule.SHAPE, schedule.METRIC)
     method = (
         "A jump is a Metropolis step between modes, proposed from the prior and from a normal approximation of the "
