@@ -101,8 +101,9 @@ class Sweep:
 
     @property
     def uneven(self) -> float:
-        """The updates that count their steps are those that choose how many to take."""
+        """An update that counts its steps chooses how many to take, and so is uneven too."""
         counting = {key for key, name in self._statistics.values() if name == "n_steps"}
+        counting |= {key for update, key in self._updates.items() if update.is_uneven}
         costs = {key: update.cost for update, key in self._updates.items()}
         return sum(costs[key] for key in counting) / max(sum(costs.values()), 1)
 
