@@ -15,11 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sparse
-from scipy.sparse.csgraph import connected_components
 
 from jaxgibbs.backend.materialize import stored
 from jaxgibbs.graph.index import Index, ranges
-from jaxgibbs.numerics import dense
+from jaxgibbs.numerics import connected, dense
 from jaxgibbs.numerics.elementary import log
 
 MOST_DENSE = 1000
@@ -131,7 +130,7 @@ class SparseCholesky:
         self.rounds: list[Round] = []
         self.cliques: list[tuple[int, int]] = []  # a width, and how many have it
         self._eliminated = cells = np.arange(self.sparse.size)
-        if low.size and self._plan_cliques(connected_components(upper, directed=False)[1]):
+        if low.size and self._plan_cliques(connected.components(upper)[1]):
             return cells[:0]
         eliminated = [cells[:0]]
         while cells.size:

@@ -10,16 +10,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jaxgibbs.backend.materialize import unfused
 from jaxgibbs.numerics import elementary
+
+if TYPE_CHECKING:
+    from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 _UNROLLED = 8  # terms of a sum
 _CHEAP_BRANCH = 30  # operations, which cost less than asking whether any lane takes the branch
@@ -103,7 +105,7 @@ class _Lanes(NamedTuple):
             found = {var for var, flag in zip(jaxpr.jaxpr.invars, given, strict=True) if flag}
 
             def read(atoms: Sequence[Any]) -> Flags:
-                return tuple(not isinstance(atom, Literal) and atom in found for atom in atoms)
+                return tuple(not _is_literal(atom) and atom in found for atom in atoms)
 
             for eqn in jaxpr.jaxpr.eqns:
                 if any(flags := read(eqn.invars)):
@@ -147,7 +149,7 @@ class _Lanes(NamedTuple):
         values.update(zip(jaxpr.jaxpr.invars, arguments, strict=True))
 
         def read(atoms: Sequence[Any]) -> list[_Value]:
-            return [_literal(atom) if isinstance(atom, Literal) else values[atom] for atom in atoms]
+            return [_literal(atom) if _is_literal(atom) else values[atom] for atom in atoms]
 
         for eqn in jaxpr.jaxpr.eqns:
             with eqn.ctx.manager:
@@ -280,6 +282,11 @@ class _Lanes(NamedTuple):
             else:
                 results = lax.cond(jnp.any(chosen), merge, lambda others: others, results)
         return [_Value(x, True) for x in results or ()]
+
+
+def _is_literal(atom: Any) -> bool:
+    """Its class is in `jax.extend`, which takes long to import."""
+    return hasattr(atom, "val")
 
 
 def _literal(atom: Any) -> _Value:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
