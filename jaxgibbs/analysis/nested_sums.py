@@ -55,7 +55,7 @@ def _uniform(node: Node) -> Node:
     return g.literal(node.range.lower, node.size) if is_uniform else node
 
 
-def _either(a: Node, b: Node) -> Node:
+def either(a: Node, b: Node) -> Node:
     """The log of the sum of two weights, from their logs."""
     possible = [x for x in (a, b) if not _is_impossible(x)] or [a]
     return g.apply(_LOG_ADD, a, b) if len(possible) == 2 else g.spread(possible[0], max(a.size, b.size))
@@ -64,7 +64,7 @@ def _either(a: Node, b: Node) -> Node:
 def _rebuilt(node: Node, children: list[Node]) -> Node:
     """Knows that minus infinity absorbs a sum."""
     if isinstance(node, Apply) and node.function is _LOG_ADD:
-        return _either(*children)
+        return either(*children)
     added = children if parts_of(node, "+") else children[:1] if parts_of(node, "-") else []
     return g.literal(-np.inf, node.size) if any(map(_is_impossible, added)) else _uniform(g.rebuild(node, children))
 
@@ -104,7 +104,7 @@ class _Layer:
         self.weights = [
             _total(list(map(linear.Part.whole, at_value(inside, leaves, value), cells)), self.size) for value in values
         ]
-        self.marginal = functools.reduce(_either, self.weights)
+        self.marginal = functools.reduce(either, self.weights)
 
 
 class NestedSum(Marginalization):
@@ -127,6 +127,10 @@ class NestedSum(Marginalization):
         self.couples_states = len(variables) > 1
         self.words = f"exact draw among {len(self._layers[0].weights)} values"
         self.words += ", after the flags above it" * self.couples_states
+
+    def top_weights(self) -> tuple[list[Node], list[Node]]:
+        """For each value of the last variable, its cells' log weights with the others summed out; and all the rest."""
+        return self._layers[-1].weights, self._layers[-1].rest
 
     def tables(self, terms: Sequence[Node], moving: frozenset[Leaf]) -> Tables:
         """The terms that read its latents must be those from which it was made."""

@@ -59,6 +59,11 @@ def _rank(size: int) -> int:
     return size if size <= _DENSE else _RANK
 
 
+def is_dense(size: int) -> bool:
+    """Whether all the correlations of so many coordinates are learned."""
+    return size <= _DENSE
+
+
 def can_follow(leaders: int, size: int) -> bool:
     """Whether so many coordinates and the directions that follow them fit in place of the searched directions."""
     return size > _DENSE and 0 < 2 * leaders <= _RANK
@@ -106,22 +111,47 @@ def _along_responses(xp: Any, draws: Any, slopes: Any, responses: Any, count: An
     return Stretch(xp.where(count >= 4 * frame.shape[-1], few, 1.0), turn @ _transposed(xp, frame))
 
 
+def centred(xp: Any, x: Any, used: Any) -> Any:
+    """The `used` slots of a history, less each chain's mean, with the axes (data set, draw, coordinate)."""
+    if xp is np and used.any():  # on the host the unused slots can be dropped
+        x, used = x[:, :, used], used[used]
+    used = used[:, None]
+    x = xp.where(used & xp.isfinite(x), x, 0.0)
+    x = x - xp.sum(x, axis=2, keepdims=True) / xp.maximum(xp.sum(used), 1).astype(x.dtype)
+    return xp.clip(xp.where(used, x, 0.0), -_huge(x), _huge(x)).reshape(len(x), -1, x.shape[-1])
+
+
+def correlation_roots(xp: Any, draws: Any, slopes: Any, count: Any) -> tuple[Any, Any]:
+    """A matrix that gives a few uncorrelated coordinates the correlations of the estimate, and its inverse.
+
+    Both are less the identity, and leave the coordinates their units. One that has not moved is left alone. The draws
+    and slopes are centred, and their last axes are (draw, coordinate).
+    """
+    size = draws.shape[-1]
+    unit = xp.eye(size, dtype=draws.dtype)
+    spread_q, spread_g = (xp.sqrt(xp.sum(x * x, axis=-2, keepdims=True)) for x in (draws, slopes))
+    moved = (spread_q > 0) & (spread_g > 0) & (count >= 4 * size)
+    scale = xp.sqrt(xp.where(moved, spread_q, 1.0) / xp.where(moved, spread_g, 1.0))
+    level = xp.sqrt(xp.max(xp.where(moved, spread_q * spread_g, 0.0), axis=-1, keepdims=True))
+    own = (xp.where(moved, x / xp.where(level > 0, level, 1.0), 0.0) for x in (draws / scale, slopes * scale))
+    stretch, basis = _geometric_mean(xp, *own, count)
+    covariance = _transposed(xp, basis * stretch[..., None]) @ basis
+    deviation = xp.sqrt(xp.sum(covariance * unit, axis=-2, keepdims=True))
+    pairs = xp.where(moved & _transposed(xp, moved), 1 - unit, 0.0)
+    kept = xp.maximum(count, 1.0) / (xp.maximum(count, 1.0) + size)  # of correlations that few draws show
+    values, vectors = xp.linalg.eigh(unit + kept * pairs * covariance / deviation / _transposed(xp, deviation))
+    ratios = _transposed(xp, scale * deviation) / (scale * deviation) * xp.where(moved & _transposed(xp, moved), 1, 0)
+    root, inverse = (vectors * values[..., None, :] ** power @ _transposed(xp, vectors) for power in (0.5, -0.5))
+    return ratios * (root - unit), ratios * (inverse - unit)
+
+
 def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, responses: Any = None) -> Metric:
     """From histories with the axes (data set, chain, slot, coordinate), of which the `recent` youngest slots count.
 
     Given `responses`, the covariances of the first few coordinates with all, it stretches only in the span of those.
     """
     datasets, chains, _, size = draws.shape
-
-    def centred(x: Any, used: Any) -> Any:
-        if xp is np and used.any():  # on the host the unused slots can be dropped
-            x, used = x[:, :, used], used[used]
-        used = used[:, None]
-        x = xp.where(used & xp.isfinite(x), x, 0.0)
-        x = x - xp.sum(x, axis=2, keepdims=True) / xp.maximum(xp.sum(used), 1).astype(x.dtype)
-        return xp.clip(xp.where(used, x, 0.0), -_huge(x), _huge(x)).reshape(datasets, -1, size)
-
-    q, g = centred(draws, age < recent), centred(slopes, age < recent)
+    q, g = centred(xp, draws, age < recent), centred(xp, slopes, age < recent)
     spread_q, spread_g = (xp.sqrt(xp.sum(x * x, axis=1)) for x in (q, g))
     moved = (spread_q > 0) & (spread_g > 0)
     # Far out on a slope the gradient hardly varies, which would suggest any scale at all.
@@ -144,7 +174,9 @@ def learn(xp: Any, old: Metric, draws: Any, slopes: Any, age: Any, recent: Any, 
         tied = Stretch(xp.where(count >= 2 * _RANK, few, 1.0), turn @ rows)
 
     def whitened(used: Any) -> tuple[Any, Any]:
-        return tied.applied(xp, centred(draws, used) / s, -0.5), tied.applied(xp, centred(slopes, used) * s, 0.5)
+        return tied.applied(xp, centred(xp, draws, used) / s, -0.5), tied.applied(
+            xp, centred(xp, slopes, used) * s, 0.5
+        )
 
     if size > _RANK and (xp is not np or (not full and count >= 4 * _RANK)):
         # Directions come from one half of the history and their stretch from the other, or noise would pass for both.

@@ -11,6 +11,7 @@ from jaxgibbs.analysis import dependent_bounds, guidance, transforms
 from jaxgibbs.analysis.components import Components
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor
 from jaxgibbs.analysis.stand_ins import StandIns
+from jaxgibbs.analysis.unit_blocks import Blocks
 from jaxgibbs.compiler import factors
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.mcmc import hmc
@@ -34,6 +35,13 @@ def _(own: StandIns, rng):
         rng.normal(size=(2, own.pull.size)),
     )
     return StandIns(information, pull, rng.uniform(-0.3, 0.3, own.correlations.size), effect, precision)
+
+
+@awkward.register
+def _(own: Blocks, rng):
+    forward = [rng.uniform(-0.3, 0.3, x.shape) for x in own.forward]
+    backward = [(np.linalg.inv(np.eye(len(x)) + x.T) - np.eye(len(x))).T for x in forward]
+    return Blocks(tuple(forward), tuple(backward))
 
 
 @model(

@@ -4,12 +4,15 @@ import numpy as np
 
 from geweke_models.tools import awkward, choose, model, pick, planted, wrap
 from jaxgibbs.analysis import discrete, elimination, nested_sums, partial_evaluation, thresholds
+from jaxgibbs.analysis.unseen_units import UnseenUnits
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph import depends
+from jaxgibbs.mcmc import metric
 from jaxgibbs.numerics import forward
 from jaxgibbs.planner.policy import discrete as policy
+from jaxgibbs.planner.policy import parents
 from jaxgibbs.planner.redraw import Redraw
-from jaxgibbs.planner.rules import enumeration
+from jaxgibbs.planner.rules import enumeration, gradient
 from jaxgibbs.planner.update import Move
 
 
@@ -109,6 +112,27 @@ def community(rng, n):
 
 
 @model(
+    """exists ~ dbeta(3, 2); m ~ dnorm(0, 2)
+    for (k in 1:8) {
+      w[k] ~ dbern(exists); a[k] ~ dnorm(m, 0.25); b[k] ~ dnorm(a[k] / 2, 1)
+      for (i in 1:2) { z[k, i] ~ dbern(w[k] * ilogit(a[k])); y[k, i] ~ dbin(z[k, i] * ilogit(b[k]), 3) }
+    }""",
+    ["with a matrix for each of 8 units", "with a, b of the unseen units nearly integrated out"],
+    patches=(
+        (parents, "MOST_CANDIDATE_WORK", np.inf),
+        (gradient, "_MOST_FOR_BLOCKS", np.inf),
+        (metric, "is_dense", lambda size: False),
+    ),
+)
+def unseen_species(rng, n):
+    exists, m = rng.beta(3, 2, (n, 1)), rng.normal(0, 2**-0.5, (n, 1))
+    w, a = rng.binomial(1, exists, (n, 8)), rng.normal(m, 2, (n, 8))
+    b, z = rng.normal(a / 2), rng.binomial(1, (w / (1 + np.exp(-a)))[..., None], (n, 8, 2))
+    truth = {"exists": exists, "m": m, "w": w, "a": a, "b": b, "z": z}
+    return {}, truth, {"y": rng.binomial(3, z / (1 + np.exp(-b))[..., None])}
+
+
+@model(
     """m ~ dnorm(0, 1); tau ~ dgamma(4, 4); p ~ dbeta(3, 2)
     for (i in 1:4) {
       u[i, 1] ~ dnorm(m, tau); u[i, 2] ~ dnorm(m + 2 * (u[i, 1] > cut[i]) - 1, 1)
@@ -186,6 +210,10 @@ def coloured(rng, n):
     return {"size": size}, {"z": z}, {"y": rng.normal(z[:, :4] + z[:, 1:5] - z[:, 2:], 2**-0.5)}
 
 
+def _blind_pick(redraw, units, ev, noise):
+    return redraw(units, ev.given({units._each: 0 * ev(units._each)}), noise)
+
+
 def _stale_states(step, self, ev, tuning, *_):
     return Move({}, True, tuning)
 
@@ -202,6 +230,7 @@ planted("draw of states", "occupancy", "among 2", wrap(forward, "draw_states", l
 planted("draw of paths", "chains", "filtering", wrap(forward, "draw_chains", lambda f, noise, t: f(noise, 0.5 * t)))
 planted("partial sums", "groups", "Hamiltonian", wrap(elimination, "_log_sum", lambda f, table: f(0.6 * table)))
 planted("nested sums", "community", "Hamiltonian", wrap(nested_sums, "_log_add", lambda f, xp, a, b: f(xp, a - 1, b)))
+planted("candidates picked blindly", "unseen_species", "unseen", wrap(UnseenUnits, "redraw", _blind_pick))
 planted("unlike data shared", "memory", "Hamiltonian", wrap(partial_evaluation, "hash_columns", lambda f, t: f(0 * t)))
 planted("normal tail", "thresholded", "truncated", wrap(thresholds, "normal_inverse", lambda f, *a: 0.7 * f(*a)))
 planted("interval mass", "dates", "truncated", wrap(thresholds, "_log_mass", lambda f, a, b: f(a, g.apply("+", b, 9))))

@@ -1,5 +1,6 @@
 """The tables of models and of planted errors, and what their entries share."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,19 +26,24 @@ class Case(NamedTuple):
     plain: tuple[str, ...]
     alone: str | None  # if the test is of the updates with these words in their title, and not of the whole sweep
     leaping: tuple[str, ...]  # the variables that get leaps for each subject, which otherwise only warm-up brings in
+    patches: tuple  # of an owner, a name and a value, which let a small model have what only large ones get
 
+    @contextlib.contextmanager
     def planning(self):
         """The context in which to make its plans."""
 
         def leap(selection):
             selection.take(unit_leaps(selection, self.leaping))
 
-        return mock.patch.object(policy, "STAGES", (*policy.STAGES, leap))
+        with contextlib.ExitStack() as stack:
+            for patch in ((policy, "STAGES", (*policy.STAGES, leap)), *self.patches):
+                stack.enter_context(mock.patch.object(*patch))
+            yield
 
 
-def model(code, updates, plain=(), alone=None, leaping=()):
+def model(code, updates, plain=(), alone=None, leaping=(), patches=()):
     def register(simulate):
-        MODELS[simulate.__name__] = Case(f"model {{ {code} }}", simulate, updates, plain, alone, leaping)
+        MODELS[simulate.__name__] = Case(f"model {{ {code} }}", simulate, updates, plain, alone, leaping, patches)
         return simulate
 
     return register

@@ -15,6 +15,7 @@ from jaxgibbs.planner.policy.discrete import sum_out
 from jaxgibbs.planner.policy.fallback import enumerate_values, slice_the_rest
 from jaxgibbs.planner.policy.leaps import hop, leap
 from jaxgibbs.planner.policy.modes import jump, keep_switches, note_plateaus
+from jaxgibbs.planner.policy.parents import free_inclusion_rates
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.enumeration import Enumerate
 from jaxgibbs.planner.rules.exchange import Exchange
@@ -30,6 +31,7 @@ STAGES: tuple[Callable[[Selection], None], ...] = (
     sum_out,
     leap,
     gradient_block,
+    free_inclusion_rates,
     gaussian_blocks,
     conjugate,
     relax_counts,

@@ -23,6 +23,7 @@ from jaxgibbs.analysis.marginalization import Tables
 from jaxgibbs.analysis.roughness import with_quick_slopes
 from jaxgibbs.analysis.smoothness import differentiable, has_walls
 from jaxgibbs.analysis.stand_ins import FIRST_INFORMATION, Probes, StandIns
+from jaxgibbs.analysis.unit_blocks import Blocks, UnitBlocks, find_units
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.backend.target import for_cpu
 from jaxgibbs.compiler.latent import Latent
@@ -31,7 +32,7 @@ from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.fusion import fuse_predictors
 from jaxgibbs.graph.grids import total_in_grids
 from jaxgibbs.graph.nodes import Leaf, Node
-from jaxgibbs.mcmc import hmc, hmc_adaptation, schedule
+from jaxgibbs.mcmc import hmc, hmc_adaptation, metric, schedule
 from jaxgibbs.mcmc.schedule import Clock
 from jaxgibbs.mcmc.warps import Warp
 from jaxgibbs.numerics.random_stream import RandomStream
@@ -40,6 +41,7 @@ from jaxgibbs.planner.update import Move, Tuning, Update
 
 _TYPICAL_STEPS = 6
 _RETRIES_OVERHEAD = 10_000  # operations that it adds to every sweep to be able to retry a trajectory
+_MOST_FOR_BLOCKS = 0.2  # of the cost of the density, that a matrix for each unit may add
 _MOST_LOST = 200  # sweeps in a row at a state with no density, after which rounding is not its cause
 _NEGLIGIBLE = 30  # a log ratio of masses
 _NEGLIGIBLE_PART = 5  # the same for a component, from its mean log density in a window, before the margin for its size
@@ -56,6 +58,7 @@ class Parameters(NamedTuple):
     trajectory: hmc.Parameters
     effects: StandIns | None
     warp: Warp | None = None  # of the ordinary coordinates
+    blocks: Blocks | None = None
 
 
 class Cache(NamedTuple):
@@ -86,7 +89,7 @@ class Gradient(Update):
     block falls into independent components, it is a table with a column for each.
     """
 
-    name, version = "hmc", 5
+    name, version = "hmc", 6
     method = (
         "Hamiltonian Monte Carlo moves a whole block along its gradient. Rescaled random effects are non-centred as "
         "far as their data call for."
@@ -144,6 +147,12 @@ class Gradient(Update):
         self._roots += [root for root in self._system if root]
         self._powers = effects.scale_powers(own, parts[0].leaf) if effects else None
         self._warp = None if self._powers is None else Warp(*(Leaf(name, self._powers.size) for name in Warp._fields))
+        self._blocks = None
+        if components.count == 1 and not metric.is_dense(size) and not (effects and effects.is_cell_by_cell):
+            firsts = zip(parts, (0, parts[0].leaf.size), strict=False)
+            places = {p: first + at for part, first in firsts for p, at in part.places.items() if p not in guided}
+            blocks = UnitBlocks(find_units(places, hidden, model.terms([*latents, *hidden])))
+            self._blocks = blocks if 0 < blocks.cost <= _MOST_FOR_BLOCKS * self._density_cost else None
         self._inverses = [part.inverse for part in parts if part.latents]
         self._inside = g.all_of([components.all_hold(inside), own(self._off_edge)])
         self._walls, self._is_guided = has_walls(model, latents), bool(guide)
@@ -158,11 +167,13 @@ class Gradient(Update):
             *self._values.values(),
             *self._taken.values(),
             *components.needs,
+            *(self._blocks.needs if self._blocks else []),
             *(effects.needs if effects else []),
             *(need for total in sums for need in total.needs),
         ]
         self.title = f"Hamiltonian Monte Carlo on {size} coordinate{'s' * (size > 1)}"
         self.title += f" in {components.count} independent parts" * (components.count > 1)
+        self.title += f", with a matrix for each of {self._blocks.count} units" if self._blocks else ""
         groups = {own.verb: [p for total in sums if total.verb == own.verb for p in total.latents] for own in sums}
         for words, group in (groups | {"rescaled": effects.latents if effects else [], "guided": guided}).items():
             self.title += f", with {', '.join(dict.fromkeys(latent.name for latent in group))} {words}" * bool(group)
@@ -171,11 +182,14 @@ class Gradient(Update):
     def cost(self) -> float:
         return self.measured_cost({"n_steps": _TYPICAL_STEPS})
 
-    def measured_cost(self, diagnostics: Mapping[str, float]) -> float:
+    @property
+    def _density_cost(self) -> float:
         sums = sum(total.cost(tables) for total, tables in zip(self._sums, self._tables, strict=True))
-        return operations(self.needs) + diagnostics["n_steps"] * GRADIENT * (
-            operations(self._roots, self._moving) + sums
-        )
+        return operations(self._roots, self._moving) + sums
+
+    def measured_cost(self, diagnostics: Mapping[str, float]) -> float:
+        step = GRADIENT * (self._density_cost + (self._blocks.cost if self._blocks else 0))
+        return operations(self.needs) + diagnostics["n_steps"] * step
 
     def initial_tuning(self) -> GradientTuning:
         scale = np.where(np.arange(self._size) < self._parts[0].leaf.size, 1.0, FIRST_INFORMATION**0.5)
@@ -184,8 +198,9 @@ class Gradient(Update):
         trajectory, history = hmc_adaptation.start(scale if self._effects else np.ones(shape), leaders)
         stand_ins, probes = self._effects.tuner.start() if self._effects else (None, None)
         no, zero, zeros = np.array(False), np.zeros(()), np.zeros(shape)
+        warp, blocks = self._warp and Warp.none(self._parts[0].leaf.size), self._blocks and self._blocks.start()
         return Tuning(
-            Parameters(trajectory, stand_ins, self._warp and Warp.none(self._parts[0].leaf.size)),
+            Parameters(trajectory, stand_ins, warp, blocks),
             Cache(no, np.zeros(self._size), zeros, zeros[0], zeros, zero, np.zeros(shape[1:], bool)),
             hmc.Diagnostics(no, np.zeros((), np.int32)),
             Adaptation(history, probes, zero),
@@ -198,7 +213,16 @@ class Gradient(Update):
             self._signals.is_refused: hmc_adaptation.is_refused(own),
         }
         values |= zip(self._warp or (), parameters.warp or (), strict=True)
+        values |= self._blocks.leaf_values(parameters.blocks) if self._blocks and parameters.blocks else {}
         return values | (self._effects.leaf_values(parameters.effects) if self._effects and parameters.effects else {})
+
+    def _vector(self, ev: Evaluator, position: jax.Array) -> jax.Array:
+        """The ordinary coordinates, still warped, and then the whitened ones of the effects."""
+        return self._blocks.correlated(ev, position) if self._blocks else self._components.vector(ev, position)
+
+    def _position(self, ev: Evaluator, vector: jax.Array, noise: RandomStream) -> jax.Array:
+        """Undoes `_vector`."""
+        return self._blocks.decorrelated(ev, vector) if self._blocks else self._components.table(ev, vector, noise)
 
     def _unwarped(self, ev: Evaluator, warped: jax.Array) -> tuple[jax.Array, jax.Array | float]:
         """The ordinary coordinates at the start of a position, and the log Jacobian."""
@@ -210,7 +234,7 @@ class Gradient(Update):
     def _log_density(self, ev: Evaluator, position: Any, offset: Any) -> tuple[Any, Any]:
         """Also gives that of each component, and the effects, which their children see moved by the offset."""
         count, effects, value = self._parts[0].leaf.size, self._effects, self._components.spare_density(ev, position)
-        position = self._components.vector(ev, position)
+        position = self._vector(ev, position)
         ordinary, log_slope = self._unwarped(ev, position[:count])
         ev, drawn = ev.given({self._parts[0].leaf: ordinary}), position[count:]
         if effects:
@@ -224,7 +248,7 @@ class Gradient(Update):
 
     def _coordinates(self, ev: Evaluator, point: hmc.Point) -> list[jax.Array]:
         """Of each part, with the effects centred."""
-        ordinary = self._components.vector(ev, point.position)[: self._parts[0].leaf.size]
+        ordinary = self._vector(ev, point.position)[: self._parts[0].leaf.size]
         return [self._unwarped(ev, ordinary)[0], *point.notes[:1]]
 
     def _placed(self, ev: Evaluator, point: hmc.Point) -> Evaluator:
@@ -259,7 +283,7 @@ class Gradient(Update):
 
         if effects:
             position = jax.lax.cond(known, lambda: here, whitened) if self._alone else whitened()
-        position = jnp.where(known | cache.restarted, cache.position, self._components.table(ev, position, noise))
+        position = jnp.where(known | cache.restarted, cache.position, self._position(ev, position, noise))
         start = hmc.Point(position, cache.log_density, cache.gradient, (here[count:],) * 2 if effects else ())
         first_turn = jnp.where(probing, -1, known)
 
@@ -320,7 +344,7 @@ class Gradient(Update):
             if self._alone and volume.shape[1] > 1:
                 tuning = self._parts_restarted(xp, tuning, volume, clock)
             volume = xp.sum(volume, axis=-1)
-        (trajectory, stand_ins, warp), cache, diagnostics, (history, probes, _) = tuning
+        (trajectory, stand_ins, warp, blocks), cache, diagnostics, (history, probes, _) = tuning
         if warp and self._powers is not None:
             warp = hmc_adaptation.rewarp(xp, warp, self._powers, history, clock)
         magnified = 1.0
@@ -329,9 +353,16 @@ class Gradient(Update):
             magnified = xp.concatenate(
                 [xp.ones_like(cache.position[:, 0, : self._parts[0].leaf.size]), factors], axis=1
             )
+        if self._blocks and blocks and (xp is not np or clock.within(schedule.METRIC)):
+            age, recent = hmc_adaptation._history(xp, history, clock)
+            factors = xp.broadcast_to(magnified, cache.position[:, 0].shape)[:, None, None]
+            seen = history.draws, history.slopes, age < recent
+            blocks, draws, slopes = self._blocks.retune(xp, blocks, *seen, factors, clock.within(schedule.METRIC))
+            history, magnified = history._replace(draws=draws, slopes=slopes), 1.0
         trajectory, history = hmc_adaptation.retune(xp, trajectory, history, clock, magnified)
         cache = cache._replace(known=xp.zeros_like(cache.known))
-        return Tuning(Parameters(trajectory, stand_ins, warp), cache, diagnostics, Adaptation(history, probes, volume))
+        parameters = Parameters(trajectory, stand_ins, warp, blocks)
+        return Tuning(parameters, cache, diagnostics, Adaptation(history, probes, volume))
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,8 @@ _FLOOR = 0.95  # a power of the smallest float: on the edge (see `edges.py`), bu
 class Collapsed(Update):
     """Another update, made with some cells integrated out, and then a draw of those."""
 
-    def __init__(self, integral: Integral, candidate: Candidate) -> None:
-        self._integral, self._inner = integral, (inner := candidate.update)
+    def __init__(self, integral: Integral, candidate: Candidate, repeats: int) -> None:
+        self._integral, self._inner, self._repeats = integral, (inner := candidate.update), repeats
         self.latents, self.needs = inner.latents, [*inner.needs, *integral.needs]
         self.name, self.version, self.method, self.failure = inner.name, inner.version, inner.method, inner.failure
         self.title, self.is_exact = f"{inner.title}, with {integral.words} integrated out", inner.is_exact
@@ -43,7 +43,7 @@ class Collapsed(Update):
     @property
     def cost(self) -> float:
         cells = sum(latent.leaf.size for latent in self._integral.latents)
-        return self._inner.cost + operations(self._integral.needs) + _VARIATE * cells
+        return self._inner.cost + self._repeats * (operations(self._integral.needs) + _VARIATE * cells)
 
     def initial_tuning(self) -> Tuning:
         return self._inner.initial_tuning()
@@ -63,6 +63,7 @@ class Collapsing:
 
     rule: Rule
     integral: Integral
+    repeats: int = 1  # how often that evaluates its nodes
 
     @property
     def name(self) -> str:
@@ -71,7 +72,8 @@ class Collapsing:
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         for own in self.rule.propose(restated(model, self.integral.priors()), free):
             if isinstance(own, Candidate):
-                yield Candidate(own.writes, functools.partial(Collapsed, self.integral, own), assists=own.assists)
+                build = functools.partial(Collapsed, self.integral, own, self.repeats)
+                yield Candidate(own.writes, build, assists=own.assists)
             else:
                 yield own
 
