@@ -21,6 +21,7 @@ from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf
+from jaxgibbs.graph.products import work_with_lookups
 from jaxgibbs.mcmc import schedule
 from jaxgibbs.mcmc.schedule import Clock
 from jaxgibbs.mcmc.slice import PROBES, Widths, learn_width, slice_move
@@ -109,7 +110,10 @@ class StandbySlice(Slice):
     def __init__(self, model: ModelView, latents: Sequence[Latent], when: Leaf, budget: float = math.inf) -> None:
         super().__init__(model, latents)
         self._when, self.title = when, f"{self.title}, if the gradient block struggles"
-        self._early_share = budget / self._cost_of_a_round
+        # A colour of many cells waits for its slowest, and their densities are gathered and scattered.
+        colours, cells = self._colouring.count, self._coordinates.leaf.size
+        probes = colours * (PROBES + 2 * math.log2(cells / colours))
+        self._early_share = budget / max(self._cost_of_a_round, probes * work_with_lookups([self._colouring.density]))
 
     @property
     def cost(self) -> float:
