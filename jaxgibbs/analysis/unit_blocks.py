@@ -101,6 +101,7 @@ class UnitBlocks:
         self.needs = [Index.of(np.maximum(table, 0)) for table in tables]
         self._leaves = Blocks(*(tuple(Leaf(name, len(x) * x.size) for x in tables) for name in Blocks._fields))
         self.count = sum(table.shape[1] for table in tables)
+        self.cells = sum(int((table >= 0).sum()) for table in tables)
         self.cost = sum(table.size * (len(table) + 2 * _LOOKUP) for table in tables)
 
     def start(self) -> Blocks:

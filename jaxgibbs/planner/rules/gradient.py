@@ -41,7 +41,7 @@ from jaxgibbs.planner.update import Move, Tuning, Update
 
 _TYPICAL_STEPS = 6
 _RETRIES_OVERHEAD = 10_000  # operations that it adds to every sweep to be able to retry a trajectory
-_MOST_FOR_BLOCKS = 0.2  # of the cost of the density, that a matrix for each unit may add
+_MOST_FOR_BLOCKS = 0.05  # of the density's cost, that a matrix for each unit may add; units with few data gain little
 _MOST_LOST = 200  # sweeps in a row at a state with no density, after which rounding is not its cause
 _NEGLIGIBLE = 30  # a log ratio of masses
 _NEGLIGIBLE_PART = 5  # the same for a component, from its mean log density in a window, before the margin for its size
@@ -152,7 +152,9 @@ class Gradient(Update):
             firsts = zip(parts, (0, parts[0].leaf.size), strict=False)
             places = {p: first + at for part, first in firsts for p, at in part.places.items() if p not in guided}
             blocks = UnitBlocks(find_units(places, hidden, model.terms([*latents, *hidden])))
-            self._blocks = blocks if 0 < blocks.cost <= _MOST_FOR_BLOCKS * self._density_cost else None
+            # The preconditioner's own directions serve a few units as well.
+            if not metric.is_dense(blocks.cells) and blocks.cost <= _MOST_FOR_BLOCKS * self._density_cost:
+                self._blocks = blocks
         self._inverses = [part.inverse for part in parts if part.latents]
         self._inside = g.all_of([components.all_hold(inside), own(self._off_edge)])
         self._walls, self._is_guided = has_walls(model, latents), bool(guide)
