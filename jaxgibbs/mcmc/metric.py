@@ -133,8 +133,8 @@ def correlation_roots(xp: Any, draws: Any, slopes: Any, count: Any) -> tuple[Any
     moved = (spread_q > 0) & (spread_g > 0) & (count >= 4 * size)
     scale = xp.sqrt(xp.where(moved, spread_q, 1.0) / xp.where(moved, spread_g, 1.0))
     level = xp.sqrt(xp.max(xp.where(moved, spread_q * spread_g, 0.0), axis=-1, keepdims=True))
-    own = (xp.where(moved, x / xp.where(level > 0, level, 1.0), 0.0) for x in (draws / scale, slopes * scale))
-    stretch, basis = _geometric_mean(xp, *own, count)
+    q, g = (xp.where(moved, x / xp.where(level > 0, level, 1.0), 0.0) for x in (draws / scale, slopes * scale))
+    stretch, basis = _geometric_mean(xp, q, g, count)
     covariance = _transposed(xp, basis * stretch[..., None]) @ basis
     deviation = xp.sqrt(xp.sum(covariance * unit, axis=-2, keepdims=True))
     pairs = xp.where(moved & _transposed(xp, moved), 1 - unit, 0.0)

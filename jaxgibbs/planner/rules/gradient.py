@@ -200,7 +200,8 @@ class Gradient(Update):
         trajectory, history = hmc_adaptation.start(scale if self._effects else np.ones(shape), leaders)
         stand_ins, probes = self._effects.tuner.start() if self._effects else (None, None)
         no, zero, zeros = np.array(False), np.zeros(()), np.zeros(shape)
-        warp, blocks = self._warp and Warp.none(self._parts[0].leaf.size), self._blocks and self._blocks.start()
+        warp = self._warp and Warp.none(self._parts[0].leaf.size)
+        blocks = self._blocks.start() if self._blocks else None
         return Tuning(
             Parameters(trajectory, stand_ins, warp, blocks),
             Cache(no, np.zeros(self._size), zeros, zeros[0], zeros, zero, np.zeros(shape[1:], bool)),
