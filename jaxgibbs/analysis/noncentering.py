@@ -39,6 +39,7 @@ from jaxgibbs.analysis.gaussian import NormalSystem, Quadratic, quadratic
 from jaxgibbs.analysis.latents import Declined, by_variable, leaves_of
 from jaxgibbs.analysis.neighbours import Shear
 from jaxgibbs.analysis.sparse_cholesky import CholeskyFactor, SparseCholesky
+from jaxgibbs.analysis.spectral import SpectralFactor, Spectrum, find_pencil
 from jaxgibbs.analysis.stand_ins import StandIns, StandInTuner, count_pairs
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiler.latent import Latent
@@ -67,7 +68,7 @@ def vector_width(latent: Latent) -> int:
 @dataclass(frozen=True)
 class Roots:
     """The nodes from which the coordinates are made. The `matrix` has three parts, then the shears' shares
-    and the residuals' laws.
+    and the residuals' laws. Where a spectrum takes the place of the Cholesky factor, it has only the scale.
     """
 
     cholesky: SparseCholesky
@@ -87,7 +88,8 @@ class WithResiduals:
         return self._ev.given({self._leaf: x})(self._shift) * self._root
 
     def unwhiten(self, normal: Array) -> Array:
-        above, own = self._factor.unwhiten(normal[: self._first]), normal[self._first :]
+        above, own = jnp.split(normal, [self._first])
+        above = self._factor.unwhiten(above)
         expected = self._expected(jnp.concatenate([above, jnp.zeros_like(own)]))
         return jnp.concatenate([above, (expected + own) * self._root])
 
@@ -148,10 +150,8 @@ class Effects:
             Leaf("typical precision", self.size, POSITIVE),
         )
         self._added = g.concat([(added or {}).get(p) or g.literal(0, at.size) for p, at in self._places.items()])
-        forms = [
-            *self._stand_in_forms(above),
-            *(self._prior_form(latent, above, is_sparse) for latent in above.latents),
-        ]
+        forms = self._stand_in_forms(above)
+        forms += (prior_forms := [self._prior_form(latent, above, is_sparse) for latent in above.latents])
         for latent in residuals:
             forms += self._seen_from_above(latent, above, forms)
         system = NormalSystem(forms, [above.leaf])
@@ -162,15 +162,20 @@ class Effects:
             if is_field(p) and not is_sparse and (shear := fields.shear(p, int(at[0]), _cell_precisions(forms, at)))
         ]
         shares = [shear.share for shear in self._shears]
-        self.system = Roots(system.cholesky, [*system.matrix, *shares, *self._residual_laws(residuals)], shift)
         self._precisions = g.concat([_diagonal(latent, priors[latent].precision) for latent in self.latents])
-        self.needs: list[Node | Index] = [self._precisions, self._added, *system.cholesky.tables]
+        pencil = find_pencil(prior_forms, self._precisions, system.cholesky) if is_sparse and not residuals else None
+        matrix = [*system.matrix, *shares, *self._residual_laws(residuals)]
+        self.system = Roots(system.cholesky, [pencil.scale] if pencil else matrix, shift)
+        self.needs: list[Node | Index] = [self._precisions, self._added, *([] if pencil else system.cholesky.tables)]
+        if pencil:
+            sizes = zip(Spectrum._fields, [self.size**2] * 3 + [self.size] * 2, strict=True)
+            self._leaves = self._leaves._replace(spectrum=Spectrum._make(Leaf(*own) for own in sizes))
         self._levels = {latent: _level_precision(forms, above, latent) for latent in above.centred}
         for latent, precision in self._levels.items():
             self.own.set_law(latent, precision)
         self.needs += [*self._levels.values(), *(node for shear in self._shears for node in shear.needs)]
         passed_on = [p for p in above.latents if is_field(p) and p.leaf in self._added.leaves]
-        self.tuner = StandInTuner(self._places, self._vectors, passed_on, self._added, self._precisions)
+        self.tuner = StandInTuner(self._places, self._vectors, passed_on, self._added, self._precisions, pencil)
 
     def _prior_form(self, latent: Latent, above: Uncentred, is_sparse: bool) -> Quadratic:
         placed, cells = g.Substitution(above.local), g.take(above.leaf, above.places[latent])
@@ -269,10 +274,13 @@ class Effects:
         return powers if powers.any() else None
 
     def leaf_values(self, stand_ins: StandIns) -> dict[Leaf, Any]:
-        return {leaf: jnp.broadcast_to(x, (leaf.size,)) for leaf, x in zip(self._leaves, stand_ins, strict=True)}
+        pairs = zip(jax.tree.leaves(self._leaves), jax.tree.leaves(stand_ins), strict=True)
+        return {leaf: jnp.broadcast_to(x, (leaf.size,)) for leaf, x in pairs}
 
-    def factors(self, ev: Evaluator, roots: Sequence[Any]) -> Sheared:
+    def factors(self, ev: Evaluator, roots: Sequence[Any]) -> Sheared | SpectralFactor:
         """`roots` are the system's, in whichever coordinates `ev` knows."""
+        if self._leaves.spectrum:
+            return SpectralFactor(Spectrum._make(map(ev, self._leaves.spectrum)), *map(ev, roots))
         factor = CholeskyFactor(self.system.cholesky, ev, [root and ev(root) for root in roots[:3]], ev(roots[-1]))
         shares, laws = dict(zip(self._shears, map(ev, roots[3:]), strict=False)), roots[3 + len(self._shears) : -1]
         return Sheared(WithResiduals(factor, ev, self.leaf, *laws) if laws else factor, ev, shares)

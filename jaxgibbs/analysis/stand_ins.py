@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgibbs.analysis.spectral import Pencil, Spectrum
 from jaxgibbs.compiler.latent import Latent
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Node
@@ -34,6 +36,7 @@ class StandIns(NamedTuple):
     correlations: Array = 0.0  # the information matrix of each vector, scaled to a unit diagonal, less that diagonal
     effect: Array = 0.0  # a typical value
     precision: Array = 1.0  # a typical one of the prior
+    spectrum: Spectrum | None = None  # of the effects' precision matrix, if that has one unknown scale
 
 
 class Probes(NamedTuple):
@@ -63,15 +66,19 @@ class StandInTuner:
         passed_on: Collection[Latent],  # the fields whose data are counted in the stand-ins of residuals
         added: Node,  # to each effect, in the sum that its stand-in observes
         precisions: Node,  # of each effect's prior
+        pencil: Pencil | None = None,  # whose spectrum is kept with the stand-ins
     ) -> None:
         self._places, self._vectors, self._passed_on = places, vectors, passed_on
-        self._added, self._precisions = added, precisions
+        self._added, self._precisions, self._pencil = added, precisions, pencil
         self._size = sum(at.size for at in places.values())
 
     def start(self) -> tuple[StandIns, Probes]:
         zeros, pairs = np.zeros(self._size), np.zeros(count_pairs(self._vectors))
         stand_ins = StandIns(zeros + FIRST_INFORMATION, zeros, pairs, zeros, zeros + 1)
-        return stand_ins, Probes(zeros, zeros, zeros, zeros, pairs, pairs, np.zeros(1))
+        return self._with_spectrum(np, stand_ins), Probes(zeros, zeros, zeros, zeros, pairs, pairs, np.zeros(1))
+
+    def _with_spectrum(self, xp: Any, own: StandIns) -> StandIns:
+        return own._replace(spectrum=self._pencil.spectrum(xp, own.information, own.precision)) if self._pencil else own
 
     def _measured(self, x: Array, otherwise: float = 0.0) -> Array:
         """A value for each effect, but for the fields whose data the residuals measure."""
@@ -106,15 +113,17 @@ class StandInTuner:
 
         The signs cancel the other effects' part in the change of each slope (Hutchinson 1989).
         """
-        slope, fall, step = (
-            self._measured(slopes[0]),
-            self._measured(slopes[0] - slopes[1]),
-            self._measured(probe[1], 1.0),
-        )
-        pairs = self._ratios(fall, step), self._ratios(step, step)
-        seen = Probes(effect + ev(self._added), slope, fall / step, jnp.log(ev(self._precisions)), *pairs, 1.0)
-        usable = probe[0] & jnp.all(jnp.isfinite(seen.curvature))
-        return Probes(*(total + jnp.where(usable, x, 0.0) for total, x in zip(sums, seen, strict=True)))
+
+        def with_probe() -> Probes:
+            slope, fall = self._measured(slopes[0]), self._measured(slopes[0] - slopes[1])
+            step, inner = self._measured(probe[1], 1.0), ev.given({})
+            pairs = self._ratios(fall, step), self._ratios(step, step)
+            typical = jnp.log(inner(self._precisions))
+            seen = Probes(effect + inner(self._added), slope, fall / step, typical, *pairs, 1.0)
+            usable = jnp.all(jnp.isfinite(seen.curvature))
+            return Probes(*(total + jnp.where(usable, x, 0.0) for total, x in zip(sums, seen, strict=True)))
+
+        return jax.lax.cond(probe[0], with_probe, lambda: sums)
 
     def _by_vector(self, pairs: Array) -> list[Array]:
         """The pairs of each latent of vectors, with the axes (data set, row, element, element)."""
@@ -138,7 +147,7 @@ class StandInTuner:
 
         `climbs` counts each chain's steep rises.
         """
-        probes, old = xp.sum(sums.probes, axis=1), StandIns(*(x[:, 0] for x in stand_ins))
+        probes, old = xp.sum(sums.probes, axis=1), jax.tree.map(lambda x: x[:, 0], stand_ins)
         effect, slope, curvature, typical, responses, steps = (xp.sum(x, axis=1) / probes for x in sums[:-1])
         typical = xp.exp(typical)
         pairs = zip(self._by_vector(responses), self._by_vector(steps), strict=True)
@@ -174,7 +183,8 @@ class StandInTuner:
             xp.where(usable, typical, old.precision),
         )
         magnified = xp.where(usable, xp.sqrt((typical + information) / (typical + old.information)), 1.0)
-        return StandIns(*(x[:, None] for x in tuned)), Probes(*map(xp.zeros_like, sums)), magnified
+        tuned = jax.tree.map(lambda x: x[:, None], self._with_spectrum(xp, tuned))
+        return tuned, Probes(*map(xp.zeros_like, sums)), magnified
 
 
 def _regression(xp: Any, responses: Array, steps: Array, probes: Array) -> Array:

@@ -9,7 +9,7 @@ from quick_compilation import quickly
 import jaxgibbs as jg
 from jaxgibbs.analysis.effect_choice import choose_effects
 from jaxgibbs.analysis.normal_integral import NormalIntegral
-from jaxgibbs.analysis.stand_ins import Probes, StandIns
+from jaxgibbs.analysis.stand_ins import StandIns
 from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.graph.evaluate import Evaluator
@@ -228,8 +228,8 @@ def test_probes_measure_the_curvature_of_each_vector():
 
     steps = rng.choice([-1, 1], (30, 24)) * rng.uniform(0.01, 0.1, 24)
     sums = quickly(lambda: jax.lax.scan(observe, sums, steps)[0])
-    lanes = (kind(*(np.asarray(x)[None, None] for x in own)) for kind, own in ((StandIns, stand_ins), (Probes, sums)))
-    tuned = StandIns(*(x[0, 0] for x in effects.tuner.retune(np, *lanes, np.zeros((1, 1)), Clock(300, 1000))[0]))
+    lanes = jax.tree.map(lambda x: np.asarray(x)[None, None], (stand_ins, sums))
+    tuned = jax.tree.map(lambda x: x[0, 0], effects.tuner.retune(np, *lanes, np.zeros((1, 1)), Clock(300, 1000))[0])
 
     def placed(normal):
         given = ev.given(effects.leaf_values(tuned))

@@ -34,7 +34,8 @@ def _(own: StandIns, rng):
         rng.uniform(0.2, 2, (2, own.pull.size)),
         rng.normal(size=(2, own.pull.size)),
     )
-    return StandIns(information, pull, rng.uniform(-0.3, 0.3, own.correlations.size), effect, precision)
+    correlations = rng.uniform(-0.3, 0.3, own.correlations.size)
+    return StandIns(information, pull, correlations, effect, precision, awkward(own.spectrum, rng))
 
 
 @awkward.register

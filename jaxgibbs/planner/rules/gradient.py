@@ -237,9 +237,9 @@ class Gradient(Update):
     def _log_density(self, ev: Evaluator, position: Any, offset: Any) -> tuple[Any, Any]:
         """Also gives that of each component, and the effects, which their children see moved by the offset."""
         count, effects, value = self._parts[0].leaf.size, self._effects, self._components.spare_density(ev, position)
-        position = self._vector(ev, position)
-        ordinary, log_slope = self._unwarped(ev, position[:count])
-        ev, drawn = ev.given({self._parts[0].leaf: ordinary}), position[count:]
+        warped, drawn = jnp.split(self._vector(ev, position), [count])
+        ordinary, log_slope = self._unwarped(ev, warped)
+        ev = ev.given({self._parts[0].leaf: ordinary})
         if effects:
             factors = effects.factors(ev, self._system)
             drawn, value = factors.unwhiten(drawn), log_slope - 0.5 * factors.log_determinant
