@@ -41,9 +41,9 @@ class ModelView:
         return view
 
     def with_tails_of(self, latents: Iterable[Latent]) -> ModelView:
-        """The view in which these latents are at times drawn from their priors, whose draws may round to an edge."""
+        """The view in which these latents too get draws, exact or from their priors, that may round to an edge."""
         view = copy.copy(self)
-        view._resting = frozenset(latents)
+        view._resting = self._resting.union(latents)
         return view
 
     def off_edge(self, latent: Latent) -> Node:
