@@ -12,6 +12,7 @@ from jaxgibbs.analysis.effect_priors import NearNormal, jointly_normal, near_nor
 from jaxgibbs.analysis.fields import is_field
 from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.noncentering import MANY_EFFECTS, Effects, vector_width
+from jaxgibbs.analysis.redundancy import redundant_means
 from jaxgibbs.analysis.sparse_cholesky import SparseCholesky
 from jaxgibbs.analysis.transforms import Coordinates
 from jaxgibbs.compiler.latent import Latent
@@ -73,11 +74,13 @@ def choose_effects(
     while scaled:
         has_fields = any(map(is_field, scaled))
         sums = _convolutions(scaled, leaves_of(latents) - hidden - leaves_of(scaled), terms) if has_fields else {}
+        redundant = redundant_means(scaled, priors, terms)
         apart = list(dict.fromkeys([*_residuals(scaled), *sums]))
         # Residuals see a field with its constraint, which effects that are whitened with it do not.
         choices = [[]] if not apart else [apart, []] if has_fields else [[], apart]
         for residuals, is_sparse in itertools.product(choices, (True, False) if has_fields else (True,)):
             means = frozenset().union(*(own.mean.leaves for latent, own in scaled.items() if latent not in residuals))
+            means = means.difference(*(node.leaves for node in redundant.values()))
             # The residuals are placed last, so nothing that is whitened before them may depend on them.
             above = {p for p in priors if p.leaf in means and p.prior.leaves.isdisjoint(leaves_of(residuals))}
             wider = jointly_normal({p: own for p, own in priors.items() if p in scaled or p in above})
@@ -85,7 +88,7 @@ def choose_effects(
                 with contextlib.suppress(Declined):
                     others = leaves_of(latents) - hidden - leaves_of(chosen)
                     added = sums if residuals else _added(chosen, others, terms)
-                    effects = Effects(chosen, residuals, added, is_sparse)
+                    effects = Effects(chosen, residuals, added | redundant, is_sparse)
                     if _is_affordable(effects.system.cholesky, effects.latents, 0 if chosen is wider else most_work):
                         return effects
         del scaled[max(scaled, key=lambda latent: operations([latent.prior.density]))]

@@ -22,6 +22,7 @@ from jaxgibbs.graph import linear
 from jaxgibbs.graph.nodes import Leaf, Node
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.fallback import blocks
+from jaxgibbs.planner.policy.rates import is_seen_rate
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.conjugate import ConjugateDraw
 from jaxgibbs.planner.rules.gaussian import GaussianBlock, Integration
@@ -180,6 +181,10 @@ def _slices_are_dear(selection: Selection, latents: Sequence[Latent], below: Nor
     return density + below.cost < affordable
 
 
+def _is_vague_rate(model: ModelView, latent: Latent) -> bool:
+    return is_seen_rate(model, latent, SMALL_SHAPE) and may_underflow(conditional(model.factors([latent]), latent))
+
+
 def gradient_block(selection: Selection) -> None:
     """A parameter of the data's law is often tied to its neighbours, so they join the block even if they are exact.
 
@@ -190,6 +195,10 @@ def gradient_block(selection: Selection) -> None:
         return
     smooth = [latent for latent in widest.writes if latent not in selection.apart]
     exact, better = exact_updates(model, smooth)
+    rates = [p for p in smooth if p in better and _is_vague_rate(model, p)]
+    selection.model = selection.model.with_tails_of(rates)
+    selection.take(selection.ask(ConjugateDraw(), rates))
+    model, better = selection.marginal, better.difference(rates)
     around = model.blanket(latent for total in model.sums for latent in total.latents)
     hard = [latent for latent in smooth if latent not in exact]
     for latent in hard:

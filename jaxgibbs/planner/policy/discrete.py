@@ -43,8 +43,8 @@ MOST_JOINT_VALUES, LEAST_PLANNING, PLANNING_PER_OPERATION, MOST_PLANNING = 2048,
 MOST_UNROLLED = 30  # levels of a recursion through both states and other unknowns; each is compiled on its own
 MOST_COPIES = 8  # of the terms, one for each joint value of a cell and the flags above it; each is compiled on its own
 # A full table needs no lookups, and its program serves any data of one shape. So an elimination takes its place only if
-# the table is dear enough to matter, small enough to list, and costs this many times more.
-SHARING_RANGE, SHARING_GAIN = (10_000, 5_000_000), 1.5
+# the table is dear enough to matter, and costs this many times more.
+LEAST_SHARED, SHARING_GAIN = 10_000, 1.5
 LEAST_DEFERRED_DRAW = (
     50_000  # operations; a smaller redraw is made in every sweep, as a branch around it has a cost too
 )
@@ -108,10 +108,10 @@ def _may_share(model: ModelView, candidate: Candidate) -> bool:
     """
     total, around = _states_of(candidate.redraws), model.blanket(candidate.writes) - leaves_of(candidate.writes)
     if isinstance(total, NestedSum):
-        return _cost(model, candidate) >= SHARING_RANGE[0]
+        return _cost(model, candidate) >= LEAST_SHARED
     if type(total) is not DiscreteSum or total.lanes <= total.steps or any(leaf.range.whole for leaf in around):
         return False
-    return SHARING_RANGE[0] <= _cost(model, candidate) <= SHARING_RANGE[1]
+    return _cost(model, candidate) >= LEAST_SHARED
 
 
 def _best_sum(model: ModelView, latents: Sequence[Latent]) -> Candidate | str:
