@@ -54,6 +54,17 @@ def test_a_flag_is_summed_out_with_its_counts(code):
     assert updates(code, 4, "z") - {"regeneration"} == {"count_filter"}
 
 
+@pytest.mark.parametrize(
+    ("prior", "expected"),
+    [("b ~ dnorm(0, 1)", False), ("m ~ dunif(1, 9); b ~ dnorm(0, m)", True)],
+    ids=["fixed", "not"],
+)
+def test_a_rate_beside_relaxed_counts_needs_no_gradient_block_of_its_own_if_its_prior_is_fixed(prior, expected):
+    found = updates(f"{prior}; {STAGES.replace('dpois(N[', 'dpois(exp(b) * N[')}", 4, "b")
+    assert "relaxation" in found
+    assert ("hmc" in found) == expected
+
+
 def test_a_plain_term_of_a_total_is_neither_summed_out_nor_relaxed():
     assert updates(OPEN.format(first="dpois(5 * a)", arrive="a"), 4, "S", plain=["S"]) == {"slice"}
 
