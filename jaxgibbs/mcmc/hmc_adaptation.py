@@ -35,15 +35,17 @@ _HISTORY, _FEWEST_SLOTS = 400_000, 24  # numbers to keep of a history that need 
 _RETREAT = 1.4  # of the log step, after a divergence among the first trajectories of an early window
 
 
-class _Lengthening(NamedTuple):
+class Lengthening(NamedTuple):
     reach: float  # the squared jump to aim at, as a share of that between independent draws
     outwards: float  # the least power of the time with which the jump must still grow
     after: int  # the part of warm-up in which the length stays as it is
 
 
-_ALONE = _Lengthening(0.8, 0.55, schedule.METRIC)
+ALONE = Lengthening(0.8, 0.55, schedule.METRIC)
+# A curved ridge, as of a rate with the counts that it generates, takes several doublings, so they begin early.
+ALONG_RIDGES = Lengthening(0.6, 0.25, schedule.EARLY)
 # Among many components some chain is always in a tail, which takes longer to leave than the mean jump shows.
-_SIDE_BY_SIDE = _Lengthening(1.2, 0.25, schedule.SHAPE)
+_SIDE_BY_SIDE = Lengthening(1.2, 0.25, schedule.SHAPE)
 
 
 class Window(NamedTuple):
@@ -241,7 +243,7 @@ def outweighed(height: np.ndarray, volume: np.ndarray, size: int, margin: float)
     return lower & (at_most < mass.max(axis=1, keepdims=True) - margin), best
 
 
-def _length_factor(xp: Any, adaptation: Adaptation, used: Any, rule: _Lengthening) -> Any:
+def _length_factor(xp: Any, adaptation: Adaptation, used: Any, rule: Lengthening) -> Any:
     """Lengthens trajectories while the slowest coordinate moves little and is still heading outwards at their end."""
     draws, share, window = adaptation.draws, (used / xp.sum(used))[:, None], adaptation.window
     mean = xp.mean(xp.sum(share * draws, axis=2, keepdims=True), axis=1, keepdims=True)
@@ -261,7 +263,7 @@ def retune(
     adaptation: Adaptation,
     clock: Clock,
     magnified: Any = 1.0,
-    lengthening: _Lengthening = _ALONE,
+    lengthening: Lengthening = ALONE,
 ) -> tuple[Parameters, Adaptation]:
     """Pools the chains at the end of a window. The coordinates are about to be `magnified` by that factor."""
     if adaptation.draws.ndim == 5:

@@ -22,14 +22,15 @@ from jaxgibbs.graph.nodes import Leaf
 from jaxgibbs.library.backend import NUMPY
 from jaxgibbs.library.discrete import BERNOULLI, CATEGORICAL
 from jaxgibbs.library.supports import FIXED_SUM
+from jaxgibbs.mcmc.hmc_adaptation import ALONG_RIDGES
 from jaxgibbs.planner.candidate import Candidate
 from jaxgibbs.planner.policy.continuous import MOST_FACTORISATION
-from jaxgibbs.planner.policy.fallback import FEW_VALUES, is_enumerable
+from jaxgibbs.planner.policy.fallback import FEW_VALUES, blocks, is_enumerable
 from jaxgibbs.planner.policy.modes import MOST_JUMPING_CELLS, MOST_SWITCHES
 from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.exchange import Exchanges
 from jaxgibbs.planner.rules.gradient import GradientBlock
-from jaxgibbs.planner.rules.slicing import OccasionalSlicing
+from jaxgibbs.planner.rules.slicing import OccasionalSlicing, Slicing
 
 if TYPE_CHECKING:
     from jaxgibbs.analysis.count_sums import ChainSum
@@ -213,7 +214,7 @@ def filter_counts(selection: Selection) -> None:
 
 def _trajectory(model: ModelView, latents: Sequence[Latent]) -> Candidate:
     """One Hamiltonian trajectory with one acceptance, which is reversible."""
-    (block,) = GradientBlock(MOST_FACTORISATION).propose(model, latents)
+    (block,) = GradientBlock(MOST_FACTORISATION, lengthening=ALONG_RIDGES).propose(model, latents)
     assert isinstance(block, Candidate) and not block.marginalizes
     return block
 
@@ -239,6 +240,19 @@ def _relaxed(selection: Selection, counts: Sequence[Latent]) -> tuple[list[Candi
     return [*selection.ask(rule, [*counts, *(p for p in model.joint.latents if p in along)])], rule.slices_are_due
 
 
+def _slice_rates(selection: Selection, relaxed: Candidate) -> None:
+    """Given the counts, a rate's scale changes as the relaxed move carries it along, so no one step size suits it.
+
+    So rates with fixed priors and no other neighbours are kept out of the gradient block, if their slices are cheap.
+    """
+    model, rates = selection.model, [latent for latent in relaxed.writes if not latent.discrete]
+    if any(p.prior.leaves - {p.leaf} for p in rates) or model.blanket(rates) - leaves_of(relaxed.writes):
+        return
+    if sum(own.cost for group in blocks(model, rates) for own in selection.ask(Slicing(), group)) <= relaxed.cost:
+        selection.apart.update(rates)
+        selection.note(GradientBlock.name, rates, "it follows its gradient together with the counts")
+
+
 def _move_chains(selection: Selection, counts: Sequence[Latent]) -> None:
     """A relaxed move with random steps in its aid, or those alone for many counts that the data show to be tiny."""
     from jaxgibbs.planner.rules.walking import Walking
@@ -253,6 +267,8 @@ def _move_chains(selection: Selection, counts: Sequence[Latent]) -> None:
     budget = STEPS_BESIDE_RELAXED * sum(own.cost for own in relaxed)
     steps = [*selection.ask(Walking(LONGEST_LOCAL_SUM, steps_are_due, budget), moved)]
     selection.take([*relaxed, *(steps or selection.ask(OccasionalSlicing(steps_are_due, share), moved))])
+    for own in relaxed:
+        _slice_rates(selection, own)
 
 
 def relax_chains(selection: Selection) -> None:

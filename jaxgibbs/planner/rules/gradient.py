@@ -96,8 +96,8 @@ class Gradient(Update):
     )
     pools = schedule.ENDS
 
-    def __init__(self, model: ModelView, latents: Sequence[Latent], most_work: float, signals: Signals) -> None:
-        self._signals = signals
+    def __init__(self, model: ModelView, latents: Sequence[Latent], rule: GradientBlock) -> None:
+        self._signals, self._lengthening, most_work = rule.signals, rule.lengthening, rule.most_work
         self._sums = sums = model.sums_near(latents)
         self.latents, hidden = latents, [latent for total in sums for latent in total.latents]
         bounding = frozenset().union(*(latent.prior.edges for latent in latents))
@@ -362,7 +362,7 @@ class Gradient(Update):
             seen = history.draws, history.slopes, age < recent
             blocks, draws, slopes = self._blocks.retune(xp, blocks, *seen, factors, clock.within(schedule.METRIC))
             history, magnified = history._replace(draws=draws, slopes=slopes), 1.0
-        trajectory, history = hmc_adaptation.retune(xp, trajectory, history, clock, magnified)
+        trajectory, history = hmc_adaptation.retune(xp, trajectory, history, clock, magnified, self._lengthening)
         cache = cache._replace(known=xp.zeros_like(cache.known))
         parameters = Parameters(trajectory, stand_ins, warp, blocks)
         return Tuning(parameters, cache, diagnostics, Adaptation(history, probes, volume))
@@ -374,11 +374,12 @@ class GradientBlock:
 
     most_work: float  # that whitening the effects may take, in evaluations of the density
     signals: Signals = field(default_factory=lambda: Signals(Leaf("struggles", 1), Leaf("is refused", 1)))
+    lengthening: hmc_adaptation.Lengthening = hmc_adaptation.ALONE
     name = "gradient block"
 
     def propose(self, model: ModelView, free: Sequence[Latent]) -> Proposals:
         smooth, reasons = differentiable(model, free)
         yield from reasons
         if smooth:
-            build = functools.partial(Gradient, model, smooth, self.most_work, self.signals)
+            build = functools.partial(Gradient, model, smooth, self)
             yield Candidate(smooth, build, model.sums_near(smooth))
