@@ -126,11 +126,15 @@ def next_variant(
         plan = planned(variant)
         if [(u.name, u.latents) for u in plan.updates] == [(u.name, u.latents) for u in default.updates]:
             continue
-        # A plan that loses costs its own warm-up and another for the leader. At best it needs no thinning.
-        # One that only adds updates has the default plan's trajectories, which may be far longer than is typical.
-        cost = cost_of(plan) + (0 if variant.plain else max(first.cost - cost_of(default), 0))
+        # A plan that loses costs its own warm-up and another for the leader. One with a gradient block has the default
+        # plan's trajectories, which may be far longer than is typical. Further updates at best need no thinning, and
+        # plain ones seldom mix better than a leader that is not slow.
+        cost, thin = cost_of(plan) + (0 if variant.plain else max(first.cost - cost_of(default), 0)), 1.0
+        if variant.plain:
+            cost *= max(first.cost / cost_of(default), 1) if any(u.name == "hmc" for u in plan.updates) else 1
+            thin = _sweeps_per_draw(min(leader.sweeps_per_ess, SLOW), chains)
         price = COMPILATION + chains * warmup * (cost + leader.cost)
-        saving = ahead - chains * DEFAULT_DRAWS * cost
+        saving = ahead - chains * DEFAULT_DRAWS * thin * cost
         if saving > (REPAID if variant.plain else REPAID_BY_ADDING) * price or (
             failing and price < ahead + 2 * COMPILATION
         ):
