@@ -71,14 +71,16 @@ def compiled(
     *example_args: Any,
     donate: tuple[int, ...] = (),
     while_compiling: Callable[[], None] | None = None,
+    one_thread: bool = False,
 ) -> Callable[..., Any]:
     """`function` compiled for arguments shaped like the examples. Call both inside one `precision_scope`.
 
     It must have no side effects, as it is not even traced if an earlier process has compiled a function with the same
     fingerprint. If only the lowered text is the same, it is traced but not compiled. `while_compiling`, meant for
     imports, runs on another thread while XLA works. A call consumes the device arrays at the positions in `donate`.
+    With `one_thread`, a CPU does not split the program's long loops among threads.
     """
-    options = _options()
+    options = _options() | ({"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if one_thread else {})
     store = Store(target.current(), options, example_args)
     structure = store.structure((function, donate, _lowerings))
     if key := store.linked(structure):

@@ -221,16 +221,18 @@ class Block:
         padded[:active] = lanes
         table = self._table[padded]
         table[active:, chunk.ACTIVE] = 0
-        packed = {dtype: cells[padded] for dtype, cells in states.items()}
         where = slice(lanes[0], lanes[-1] + 1) if lanes[-1] - lanes[0] < active else lanes
+        packed = {dtype: cells[where if active == geometry.width else padded] for dtype, cells in states.items()}
 
         def take(name: str, new: np.ndarray) -> None:
             at = (stretch.draw or 0) + done
             draws[name][where, at : at + count] = new[:active, :count]
 
         packed, outcomes = self.executable(order, table, packed, self._data, take)
+        if stretch.first >= self.settings.warmup:
+            packed = self._layout.without_adaptation(packed)
         for dtype, cells in packed.items():
-            states[dtype][where] = cells[:active]
+            states[dtype][where, : cells.shape[1]] = cells[:active]
         return outcomes[:active]
 
     def _fail(self, lane: int, done: int, status: int) -> None:

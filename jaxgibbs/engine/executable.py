@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgibbs.backend import machine
 from jaxgibbs.backend.compile import Precision, cast, precision_scope
 from jaxgibbs.backend.target import Target, devices, using
 from jaxgibbs.engine import chunk, simd
@@ -20,6 +21,7 @@ from jaxgibbs.engine.sampler import Data, Sampler
 from jaxgibbs.engine.saved import Packed
 from jaxgibbs.engine.settings import Settings
 
+_FEW_CORES = 4  # which the usual chains fill, so that splitting a long loop among threads only mixes up their caches
 _memos: dict[int, dict[Any, Any]] = {}
 
 
@@ -50,6 +52,7 @@ class Executable:
             split=[1, 2],
             donate=(2,) if geometry.resident else (5,),
             while_compiling=while_compiling,
+            one_thread=geometry.threaded and machine.cores() <= _FEW_CORES,
         )
 
     def data(self, sampler: Sampler, first: int) -> Data:

@@ -50,10 +50,11 @@ class Placement:
         split: Collection[int],
         donate: tuple[int, ...] = (),
         while_compiling: Callable[[], None] | None = None,
+        one_thread: bool = False,
     ) -> Callable[..., Any]:
         """All results and the arguments at the positions in `split` are split, so no device waits for another."""
         if self._mesh is None:
-            return compiled(function, *examples, donate=donate, while_compiling=while_compiling)
+            return compiled(function, *examples, donate=donate, while_compiling=while_compiling, one_thread=one_thread)
         specs = tuple(_SPLIT if k in split else _WHOLE for k in range(len(examples)))
         mapped = jax.shard_map(function, mesh=self._mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
         if self._mesh.is_multi_process:  # every host retunes and keeps the results, so each needs them whole

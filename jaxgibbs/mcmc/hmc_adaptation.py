@@ -187,7 +187,7 @@ def _as_components(xp: Any, tree: Any, count: int) -> Any:
     return jax.tree.map(lambda x: xp.moveaxis(x.reshape(len(x) // count, count, *x.shape[1:]), 1, -1), tree)
 
 
-def _history(xp: Any, adaptation: Adaptation, clock: Clock) -> tuple[Any, Any]:
+def recent_history(xp: Any, adaptation: Adaptation, clock: Clock) -> tuple[Any, Any]:
     """The age of each slot of the history, and the age below which a slot belongs to the settled part of the window."""
     slots = adaptation.draws.shape[2]
     recent = xp.minimum(xp.floor(0.8 * adaptation.window.sweeps[0, 0]), xp.clip(clock.number - climb.SWEEPS, 0, slots))
@@ -202,7 +202,7 @@ def log_volume(xp: Any, adaptation: Adaptation, clock: Clock) -> Any:
     if adaptation.draws.ndim == 5:
         volumes = log_volume(xp, _as_datasets(xp, adaptation), clock)
         return _as_components(xp, volumes, adaptation.draws.shape[-1])
-    age, recent = _history(xp, adaptation, clock)
+    age, recent = recent_history(xp, adaptation, clock)
     share, latest = (age < recent)[:, None] / xp.maximum(recent, 1), (clock.number - 1) % age.size
     draws, slopes = (
         xp.sum(share * (x - xp.sum(share * x, axis=2, keepdims=True)) ** 2, axis=2)
@@ -217,7 +217,7 @@ def rewarp(xp: Any, warp: Warp, powers: np.ndarray, adaptation: Adaptation, cloc
     Only those are warped whose slopes are smaller where the standard deviation is. A gamma prior on a precision can
     instead make a cliff there, which the warp would steepen.
     """
-    age, recent = _history(xp, adaptation, clock)
+    age, recent = recent_history(xp, adaptation, clock)
     x = Warp(*(own[:, :, None] for own in warp)).forward(xp, adaptation.draws[..., : powers.size])[0]
     share = (age < recent)[:, None] / (recent * x.shape[1])
     mean = xp.sum(share * x, axis=(1, 2), keepdims=True)
@@ -270,7 +270,7 @@ def retune(
         count, (parameters, adaptation) = adaptation.draws.shape[-1], _as_datasets(xp, (parameters, adaptation))
         apart = retune(xp, parameters, adaptation, clock, magnified, _SIDE_BY_SIDE)
         return _as_components(xp, apart, count)
-    window, (age, recent) = adaptation.window, _history(xp, adaptation, clock)
+    window, (age, recent) = adaptation.window, recent_history(xp, adaptation, clock)
     size, count = adaptation.draws.shape[3], xp.maximum(window.sweeps[0, 0], 1)
     reshaping, last = clock.within(schedule.METRIC), clock.number == clock.warmup
     shape, length = parameters.metric, parameters.length

@@ -357,7 +357,7 @@ class Gradient(Update):
                 [xp.ones_like(cache.position[:, 0, : self._parts[0].leaf.size]), factors], axis=1
             )
         if self._blocks and blocks and (xp is not np or clock.within(schedule.METRIC)):
-            age, recent = hmc_adaptation._history(xp, history, clock)
+            age, recent = hmc_adaptation.recent_history(xp, history, clock)
             factors = xp.broadcast_to(magnified, cache.position[:, 0].shape)[:, None, None]
             seen = history.draws, history.slopes, age < recent
             blocks, draws, slopes = self._blocks.retune(xp, blocks, *seen, factors, clock.within(schedule.METRIC))
