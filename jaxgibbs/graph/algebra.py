@@ -136,7 +136,7 @@ def _take(node: Node, index: Index) -> Node:
     positions = index.array
     if isinstance(node, Take):
         return take(node.source, node.index.array[positions])
-    if isinstance(node, Postponed) and index.stride != 0:
+    if isinstance(node, Postponed) and index.size and index.stride != 0:
         return apply(node.function, *(take(x, index) if x.size > 1 else x for x in node.terms), size=index.size)
     if isinstance(node, Constant) and index.stride != 0:
         return selected(node, positions)

@@ -36,6 +36,8 @@ def postponed(node: Node) -> Constant | None:
 
 def selected(data: Constant, positions: np.ndarray) -> Constant:
     """Some cells of each data set."""
+    if not len(positions):
+        return Constant(np.zeros((*shape_of(data)[:-1], 0)))
     if isinstance(data, SmallCounts):
         return SmallCounts(take_columns(data.cells, positions))
     table = data.value

@@ -65,6 +65,14 @@ def test_selections_and_sums_reach_a_device_as_if_they_were_stored(last):
         assert sum(x.nbytes for x in arguments.batched.values()) == data.nbytes + data.size
 
 
+def test_a_selection_of_no_cells_is_empty():
+    y = Constant(np.random.default_rng(1).integers(0, 2, SHAPE).astype(float))
+    counts = g.take(y, np.arange(SHAPE[1])[::-1])
+    for node in (y, counts, g.apply("-", 1, y), g.apply("-", 1, counts)):
+        nothing = g.take(node, [])
+        assert nothing.size == 0 and g.value_of(nothing).shape == (SHAPE[0], 0)
+
+
 @pytest.mark.parametrize("last", [1.0, 2.0, -1.0, 0.5, np.nan, np.inf, -np.inf])
 def test_one_odd_cell_fails_the_checks_that_it_should(last):
     data = np.random.default_rng(1).integers(0, 2, SHAPE).astype(float)
