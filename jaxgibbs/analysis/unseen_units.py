@@ -82,6 +82,8 @@ class UnseenUnits:
         self.rates = [latent for latent in model.joint.latents if latent.leaf in above]
         if not all(is_binary(p.leaf.range) and p.prior.mask is None for p in flags) or above & hidden or not above:
             raise Declined("its states do not hang on flags with an unknown rate")
+        if any(flag.prior.edges for flag in flags):
+            raise Declined("its flags are bounded")
         near = model.blanket(states) - above
         draws = {p: prior_draw(p) for p in model.joint.latents if p.leaf in near and p.leaf.range == REAL}
         draws = {p: draw for p, draw in draws.items() if draw and p.leaf.size > 1 and p.active is None}
@@ -128,7 +130,7 @@ class UnseenUnits:
         outside = [*rest, *(term for term in outside if term.leaves.isdisjoint(hidden))]
         if any((owners[own.indices] >= 0).any() for own in reads(outside, self.latents)):
             raise Declined("the effects of an unseen unit are read elsewhere")
-        for rows in reads([latent.prior.density for latent in self.latents], self.latents):
+        for rows in reads([latent.prior.checked for latent in self.latents], self.latents):
             first = np.repeat(rows.indptr[:-1], np.diff(rows.indptr))
             if (owners[rows.indices] != owners[rows.indices[first]]).any():
                 raise Declined("the effects of different units depend on each other")

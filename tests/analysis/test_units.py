@@ -14,18 +14,23 @@ from jaxgibbs.analysis.view import ModelView
 from jaxgibbs.backend.compile import precision_scope
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.numerics.random_stream import RandomStream
+from jaxgibbs.planner.policy import parents
 
 SEEN, UNITS, SITES = 5, 12, 3
 COMMUNITY = """model {{ rate ~ dunif(0, 1)
-  for (k in 1:12) {{ w[k] ~ dbern(rate); a[k] ~ dnorm({mean}, 0.25)
+  for (k in 1:12) {{ w[k] ~ {flag}; a[k] ~ {effect}
     for (i in 1:3) {{ z[k, i] ~ dbern(w[k] * ilogit(a[k] + i)); y[k, i] ~ dbern(z[k, i] * 0.6) }} }}
   {extra} }}"""
 
 
-def unseen_units(mean="-3", extra="", **data):
+def community_plan(flag="dbern(rate)", effect="dnorm(-3, 0.25)", extra="", **data):
     y = np.zeros((UNITS, SITES))
     y[:SEEN, 0] = 1
-    view = ModelView(jg.Model(COMMUNITY.format(mean=mean, extra=extra), {"y": y} | data).plan().joint)
+    return jg.Model(COMMUNITY.format(flag=flag, effect=effect, extra=extra), {"y": y} | data).plan()
+
+
+def unseen_units(**changes):
+    view = ModelView(community_plan(**changes).joint)
     return UnseenUnits(view, [latent for latent in view.joint.latents if latent.discrete], 4000, 8)
 
 
@@ -50,12 +55,39 @@ def test_many_candidates_give_the_marginal_likelihood_of_the_rate():
     ("changes", "reason"),
     [
         ({"extra": "x ~ dnorm(a[12], 1)", "x": 1}, "read elsewhere"),
-        ({"mean": "rate"}, "read by more than the flags"),
+        ({"effect": "dnorm(rate, 0.25)"}, "read by more than the flags"),
     ],
 )
 def test_effects_that_matter_beyond_their_unit_get_no_candidates(changes, reason):
     with pytest.raises(Declined, match=reason):
         unseen_units(**changes)
+
+
+def test_truncated_flags_get_no_candidates():
+    with pytest.raises(Declined, match="bounded"):
+        unseen_units(flag="dbin(rate, 1) T(, most[k])", most=np.arange(UNITS) < 9)
+
+
+def test_effects_that_only_a_bound_ties_to_another_unit_get_no_candidates():
+    code = """model { rate ~ dunif(0, 1)
+      for (k in 1:4) { w[k] ~ dbern(rate); b[k] ~ dnorm(0, 1); a[k] ~ dunif(b[5 - k] - 1, b[5 - k] + 1)
+        y[k] ~ dbin(w[k] * ilogit(a[k] + b[k]), 3) } }"""
+    view = ModelView(jg.Model(code, {"y": [1, 0, 0, 0]}).plan().joint)
+    with pytest.raises(Declined, match="depend on each other"):
+        UnseenUnits(view, [latent for latent in view.joint.latents if latent.discrete], 8, 8)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"effect": "dnorm(c[k] - 3, 0.25); c[k] ~ dbern(share)", "extra": "share ~ dunif(0, 1)"},
+        {"extra": "for (j in 1:4) { v[j] ~ dbern(rate); u[j] ~ dbin(v[j] / 2, 3) }", "u": [0, 1, 0, 2]},
+    ],
+)
+def test_no_candidates_are_drawn_given_the_states_of_another_sum(changes, monkeypatch):
+    monkeypatch.setattr(parents, "MOST_CANDIDATE_WORK", np.inf)
+    assert "unseen units" in str(community_plan())
+    assert "unseen units" not in str(community_plan(**changes))
 
 
 def test_crossed_effects_make_two_kinds_of_unit():

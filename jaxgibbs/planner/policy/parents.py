@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxgibbs.analysis.edges import on_edge
-from jaxgibbs.analysis.latents import Declined
+from jaxgibbs.analysis.latents import Declined, leaves_of
 from jaxgibbs.analysis.priors import has_quantiles, prior_draw, prior_quantile
 from jaxgibbs.analysis.restated import Integral
 from jaxgibbs.analysis.switches import is_plain_real
@@ -20,6 +20,7 @@ from jaxgibbs.planner.policy.selection import Selection
 from jaxgibbs.planner.rules.conjugate import ConjugateDraw
 from jaxgibbs.planner.rules.parents import Collapsing, ProposingFromPrior
 from jaxgibbs.planner.rules.slicing import Slicing
+from jaxgibbs.planner.scheduler import reads
 
 NEGLIGIBLE = 1e-4  # a share of a prior that slices may miss, as it lies below the smallest float
 # For the effects of each unseen unit. The rate of inclusion is slow if a good share of the units are hard to see, and
@@ -51,9 +52,10 @@ def update_parents(selection: Selection, integral: Integral) -> None:
 def free_inclusion_rates(selection: Selection) -> None:
     """The effects of unseen units hold the rate of inclusion in place, even with the flags summed out.
 
-    So it also gets slices with those effects nearly integrated out.
+    So it also gets slices with those effects nearly integrated out. These come before any redraw, and so may not read
+    what another sum has left stale.
     """
-    model = selection.model
+    model, summed = selection.model, leaves_of(p for total in selection.marginal.sums for p in total.latents)
     for total in selection.marginal.sums:
         users = [own for own in selection.chosen if total in own.marginalizes]
         if not users or not total.is_complete or not all(latent.discrete for latent in total.latents):
@@ -64,4 +66,5 @@ def free_inclusion_rates(selection: Selection) -> None:
             if is_fast and all(is_plain_real(model, latent) for latent in units.rates):
                 for own in selection.ask(Collapsing(Slicing(), units, CANDIDATES), units.rates):
                     own = replace(own, marginalizes=[total], assists=own.writes)
-                    selection.take([own] if own.cost <= MOST_CANDIDATE_WORK * users[0].cost else [])
+                    if summed.isdisjoint(reads(own)) and own.cost <= MOST_CANDIDATE_WORK * users[0].cost:
+                        selection.take([own])
