@@ -201,7 +201,7 @@ def test_truncated_effects_are_whitened(prior):
     joint, effects = effects_of(code, y=np.zeros(3))
     m, s, p = (next(own for own in joint.latents if own.name == name) for name in "msp")
     assert effects.latents == [p]
-    stand_ins = StandIns(np.full(3, 1e-9), np.zeros(3))
+    stand_ins = effects.tuner._with_spectrum(np, StandIns(np.full(3, 1e-9), np.zeros(3), precision=np.ones(3)))
 
     def drawn(concentration):
         ev = Evaluator.traced({m.leaf: jnp.array([0.3]), s.leaf: concentration} | effects.leaf_values(stand_ins))

@@ -83,12 +83,12 @@ def multivariate(rng, n):
 
 
 @model(
-    """a ~ dt(0, 2, 3); b ~ ddexp(0.5, 1.5); tau ~ dgamma(3, 2); u ~ dnorm(b, tau)
+    """a ~ dt(0, 2, 2.5); b ~ ddexp(0.5, 1.5); tau ~ dgamma(3, 2); u ~ dnorm(b, tau)
     for (i in 1:3) { y[i] ~ dt(a + b * x[i], 2, 2); w[i] ~ ddexp(u - a * x[i], 2) }""",
     ["through a scale mixture, moved with tau"],
 )
 def mixtures(rng, n):
-    x, a, b = np.array([1.0, -0.5, 2.0]), rng.standard_t(3, (n, 1)) / 2**0.5, rng.laplace(0.5, 1 / 1.5, (n, 1))
+    x, a, b = np.array([1.0, -0.5, 2.0]), rng.standard_t(2.5, (n, 1)) / 2**0.5, rng.laplace(0.5, 1 / 1.5, (n, 1))
     tau = rng.gamma(3, 1 / 2, (n, 1))
     u = rng.normal(b, tau**-0.5)
     observed = {"y": a + b * x + rng.standard_t(2, (n, 3)) / 2**0.5, "w": rng.laplace(u - a * x, 1 / 2)}
@@ -169,7 +169,7 @@ planted("dense normal draw too wide", "conjugate", "normal", wrap(SparseCholesky
 planted("multivariate draw too wide", "multivariate", "normal", wrap(SparseCholesky, "draw", _noise_too_large))
 planted("eliminated draw too wide", "effects", "normal", wrap(SparseCholesky, "draw", _noise_too_large))
 planted("wrong fill in a chain", "banded", "normal", wrap(SparseCholesky, "draw", _wrong_fill))
-planted("t weights of the wrong shape", "mixtures", "normal", wrap(variates, "gamma", _shifted(-0.5)))
+planted("t weights of the wrong shape", "mixtures", "normal", wrap(variates, "chi_square", _shifted(-1)))
 planted(
     "Laplace weights too large",
     "mixtures",
