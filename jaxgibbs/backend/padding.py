@@ -2,7 +2,8 @@
 
 XLA fuses the arithmetic that makes a pad's operand into the pad's own loop, where it reads its inputs under a mask.
 With AVX-512, LLVM then drops the mask of a load that feeds a fused multiply-add, so the loop reads far outside the
-array, and the process dies if that memory is not mapped. Here no arithmetic runs under such a mask.
+array, and the process dies if that memory is not mapped. Long arithmetic under the mask of a short pad has also given
+wrong gradients. Here no arithmetic runs under a mask.
 """
 
 from __future__ import annotations
@@ -19,14 +20,14 @@ from jaxlib.mlir.dialects import stablehlo
 from jaxgibbs.backend import target
 from jaxgibbs.backend.materialize import stored, unfused
 
-_UNROLLED = 64  # a loop over no more elements is unrolled, and needs no mask
+_SHORT = 64  # elements; a pad that only copies so few is unrolled, and needs no mask
 
 Config = Sequence[tuple[int, int, int]]  # the padding before, after and between the elements of each axis
 
 
 def _is_masked(inner: int, outer: int) -> bool:
     """Whether padding from one size to another makes a loop with masked loads."""
-    return 1 < inner < outer and outer > _UNROLLED and target.compiler() == "cpu"
+    return 1 < inner < outer and target.compiler() == "cpu"
 
 
 def lower_pad(context: Any, x: Any, value: Any, *, padding_config: Config) -> Any:
@@ -38,7 +39,7 @@ def lower_pad(context: Any, x: Any, value: Any, *, padding_config: Config) -> An
         return lax.dynamic_update_slice(unfused(lambda own: jnp.full(result.shape, own), value), x, before)
 
     if _is_masked(operand.size, result.size):
-        if min(before + after) >= 0 and not any(between):
+        if result.size > _SHORT and min(before + after) >= 0 and not any(between):
             return mlir.lower_fun(copied, multiple_results=False)(context, x, value)
         (x,) = mlir.lower_fun(stored, multiple_results=False)(
             context.replace(avals_in=[operand], avals_out=[operand]), x
