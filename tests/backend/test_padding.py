@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxgibbs.backend.compile import compiled, precision_scope
+from jaxgibbs.backend.compile import compile_only, compiled, precision_scope
 from jaxgibbs.graph import algebra as g
 from jaxgibbs.graph.evaluate import Evaluator
 from jaxgibbs.graph.nodes import Leaf
@@ -83,6 +83,14 @@ def check(total, count, start):
 def test_a_pad_reads_only_its_operand():
     done = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU masks its pads")
+def test_no_arithmetic_is_fused_into_a_short_pad():
+    """With enough of it the loop is not unrolled, and under AVX-512 a gradient has come out wrong."""
+    program = compile_only(lambda x: lax.pad(x / (1 + x), np.float32(0), [(2, 0, 0)]), np.ones(2, np.float32))
+    with_pads = [own for own in program.as_text().split("\n}") if " pad(" in own]
+    assert with_pads and not any(" divide(" in own for own in with_pads)
 
 
 if __name__ == "__main__":
